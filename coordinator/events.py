@@ -1,0 +1,58 @@
+"""The one stream that every API dialect writes out, whichever workers produced it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tutti_proto.generation_pb2 import FinishReason, TokenLogprob, ToolCall
+
+
+@dataclass(slots=True)
+class Started:
+    """A worker has accepted the request. Comes once, before any output."""
+
+    node: str
+    prompt_tokens: int
+
+
+@dataclass(slots=True)
+class Output:
+    """Read in the order of its fields. At least one is not empty, and calls have their ids."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: Sequence[ToolCall] = ()
+    logprobs: Sequence[TokenLogprob] = ()
+
+
+@dataclass(slots=True)
+class Moved:
+    """The reply goes on from another node."""
+
+    node: str
+
+
+@dataclass(slots=True)
+class Idle:
+    """Nothing has been sent for a while, so a stream needs a keep-alive. May precede Started."""
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Finished:
+    """The last event of a reply that did not fail."""
+
+    reason: FinishReason.ValueType
+    usage: Usage
+    stop_string: str = ""
+    first_token_seconds: float = 0.0  # from the request's arrival
+    decode_seconds: float = 0.0  # from the first token to the last
+
+
+Event = Started | Output | Moved | Idle | Finished

@@ -1,0 +1,1 @@
+"""Keys, certificates and the checks in front of every route."""

@@ -1,0 +1,33 @@
+"""The operator's choices for one coordinator."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    home: Path  # keys, certificates and stored responses
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 50051
+    advertise: str | None = None  # the host by which nodes reach this coordinator
+    redis: str | None = None
+
+    aliases: tuple[tuple[str, str], ...] = ()  # (glob pattern, served name)
+    reasoning_field: str = "reasoning_content"
+    queue_limit: int = 1024
+    queue_timeout: float = 30.0  # how long a request waits while no worker of its model runs
+    stall_timeout: float = 60.0  # how long one engine step may take
+    keep_alive: float = 10.0
+    response_days: float = 30.0
+
+    api_keys: tuple[str, ...] = ()
+    admin_key: str | None = None
+    allowed_hosts: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+
+    searxng: str | None = None
+    browse_hosts: tuple[str, ...] = ()  # may be fetched though their addresses are not global
+    hosted_search: bool = False  # serve the Responses API's `web_search` tool

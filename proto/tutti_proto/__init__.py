@@ -1,0 +1,1 @@
+"""The messages and the gRPC service that join coordinators and nodes."""

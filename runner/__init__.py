@@ -1,0 +1,1 @@
+"""A node: models, prompts, generation and the engines that run them."""

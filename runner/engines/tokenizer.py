@@ -1,0 +1,37 @@
+"""What the code above the engines knows of a model's tokens."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+
+class Span(NamedTuple):
+    """Part of a prompt. A `literal` span gets ordinary tokens even if it spells a marker."""
+
+    text: str
+    literal: bool = False
+
+
+class Tokenizer(Protocol):
+    """Safe to use from any thread."""
+
+    @property
+    def pieces(self) -> Sequence[bytes]:
+        """Each token's bytes, by id, markers included. Padding tokens are empty or left off."""
+
+    @property
+    def markers(self) -> Mapping[str, int]:
+        """Every added token, special or not, by its text."""
+
+    @property
+    def control(self) -> frozenset[int]:
+        """The markers that are special: never text for a client."""
+
+    @property
+    def vocabulary_hash(self) -> str:
+        """The same on both engines for one model."""
+
+    def encode(self, spans: Sequence[Span]) -> list[int]:
+        """Tokenize the spans as one text, adding no BOS or EOS."""
+
+    def frame(self, tokens: Sequence[int]) -> list[int]:
+        """Add what the model expects around raw text, such as BOS, or CLS and SEP."""

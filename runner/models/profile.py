@@ -1,0 +1,28 @@
+"""All that the runner knows of how a model behaves. Code reads this, never the model's name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Profile:
+    context: int = 4096  # what the model supports; an engine may offer less
+    stop_markers: tuple[str, ...] = ()  # the text of each token that ends a turn
+    sampling: Mapping[str, float] = field(default_factory=dict)  # by generation.proto's names
+
+    reasoning_format: str | None = None  # a name in `parsers.REASONING_FORMATS`
+    toggleable: bool = False
+    efforts: tuple[str, ...] = ()  # the levels that the model tells apart, lowest first
+    default_effort: str = "none"  # "none" if it does not think unless asked to
+    thinking_budget: int | None = None
+
+    call_format: str | None = None  # a name in `parsers.CALL_FORMATS`
+    builtin_tools: tuple[str, ...] = ()
+
+    renderer: str = "template"  # or "harmony"
+    template: str = ""  # the model's own Jinja chat template
+    template_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token, eos_token, ...
+
+    embedding_size: int = 0  # 0 for a model that generates
+
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False)  # by field name

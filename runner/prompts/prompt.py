@@ -1,0 +1,15 @@
+"""A rendered prompt."""
+
+from dataclasses import dataclass
+
+from parsers.events import Opening
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    tokens: list[int]
+    opening: Opening
+    # Ascending token counts at which later prompts are likely to branch off: the end of the
+    # instructions and tools, and the end of what the next turn will render the same way.
+    checkpoints: tuple[int, ...] = ()

@@ -3,8 +3,10 @@
 PROTOCOL_VERSION = "1"
 PROTOCOL_KEY = "tutti-protocol"
 SECRET_KEY = "tutti-secret"
+# Sent instead of the secret by a node that rejects the certificate, so that both ends can say so.
+REFUSAL_KEY = "tutti-refusal"
 
-# The name in every coordinator's certificate. Trust comes from the pinned CA, not from DNS.
+# The name in every coordinator's certificate. Trust comes from the pin, not from DNS.
 TLS_NAME = "tutti-coordinator"
 
 HEARTBEAT_SECONDS = 0.5

@@ -1,0 +1,71 @@
+"""A GGUF's vocabulary, through llama.cpp. ctypes lets go of the GIL during each call."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Self
+
+import llama_cpp
+
+from runner.engines.vocabulary import Added, Vocabulary
+from runner.errors import RunnerError
+
+SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+USER_DEFINED = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+
+class LlamaTokenizer(Vocabulary):
+    """Reads the vocabulary of `model`, which must outlive it."""
+
+    def __init__(self, model: Any) -> None:
+        self._vocab = vocab = llama_cpp.llama_model_get_vocab(model)
+        texts: list[str] = []
+        added: dict[int, Added] = {}
+        self._user_defined: set[str] = set()
+        for token in range(llama_cpp.llama_vocab_n_tokens(vocab)):
+            text = llama_cpp.llama_vocab_get_text(vocab, token).decode(errors="replace")
+            texts.append(text)
+            kind = llama_cpp.llama_vocab_get_attr(vocab, token)
+            if kind & (SPECIAL | USER_DEFINED) and not self._mistaken(token, text, kind):
+                added[token] = Added(
+                    special=bool(kind & SPECIAL),
+                    strips_left=bool(kind & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
+                    strips_right=bool(kind & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
+                )
+                if not kind & SPECIAL:
+                    self._user_defined.add(text)
+        super().__init__(texts, added)
+
+    @classmethod
+    def from_file(cls, gguf: Path | str) -> Self:
+        """Load the vocabulary alone, without the weights."""
+        params = llama_cpp.llama_model_default_params()
+        params.vocab_only = True
+        model = llama_cpp.llama_model_load_from_file(os.fsencode(gguf), params)
+        if not model:
+            raise RunnerError(f"llama.cpp cannot read {gguf}. Download or convert it again.")
+        tokenizer = cls(model)
+        weakref.finalize(tokenizer, llama_cpp.llama_model_free, model)
+        return tokenizer
+
+    def _mistaken(self, token: int, text: str, kind: int) -> bool:
+        """llama.cpp takes any `</s>` for a control token, also where it is only an HTML tag."""
+        plain = text == "</s>" and kind & llama_cpp.LLAMA_TOKEN_ATTR_NORMAL
+        return bool(plain) and token != llama_cpp.llama_vocab_eos(self._vocab)
+
+    @property
+    def _always_matched(self) -> Collection[str]:
+        return self._user_defined
+
+    def _native(self, text: str, *, special: bool = False, framed: bool = False) -> list[int]:
+        data = text.encode()
+        count = -(len(data) + 4)
+        while count < 0:  # the room needed, negated
+            room = -count
+            tokens = (ctypes.c_int32 * room)()
+            count = llama_cpp.llama_tokenize(
+                self._vocab, data, len(data), tokens, room, framed, special
+            )
+        return tokens[:count]

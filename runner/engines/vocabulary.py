@@ -1,0 +1,131 @@
+"""The part of tokenizing that both engines share, so that they give the same tokens."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from runner.engines.markers import marker_pattern
+from runner.engines.pieces import token_pieces
+from runner.engines.tokenizer import Span
+
+# Converters and llama.cpp disagree with Hugging Face on which barred tokens are special.
+BARRED = re.compile(r"<[|｜].*>|<.*[|｜]>")
+# Merges with nothing, so it can take the space that SentencePiece puts before a text.
+SENTINEL = "\x01"
+WHITE_SPACE = " \t\n\r\v\f"
+
+
+class Added(NamedTuple):
+    """A token that is matched by its text, before the rest is split."""
+
+    special: bool
+    strips_left: bool = False
+    strips_right: bool = False
+
+
+def is_marker(text: str) -> bool:
+    """Added runs of white space and single characters are only a way to write plain text."""
+    return len(text) > 1 and bool(text.replace("▁", " ").strip())
+
+
+class Vocabulary(ABC):
+    """A `Tokenizer` that finds markers itself, and leaves the text between them to an engine."""
+
+    def __init__(self, texts: Sequence[str], added: dict[int, Added]) -> None:
+        self.pieces = token_pieces(texts, added)
+        self.markers = {texts[i]: i for i in added if self.pieces[i] and is_marker(texts[i])}
+        self.control = frozenset(
+            i for text, i in self.markers.items() if added[i].special or BARRED.fullmatch(text)
+        )
+        self.vocabulary_hash = _hash(self.pieces)
+        self._added = {i: added[i] for i in self.markers.values()}
+        self._pattern = marker_pattern(self.markers)
+
+        word = self._native("a")
+        self._lead = self._native(SENTINEL) if self._bytes(word).startswith(b" ") else []
+        marker = next(iter(self.markers), "")
+        self._space_after_marker = self._native(marker + "a", special=True)[-len(word) :] == word
+        framed = self._native("a", framed=True)
+        start = framed.index(word[0])
+        self._prefix, self._suffix = framed[:start], framed[start + len(word) :]
+
+    @abstractmethod
+    def _native(self, text: str, *, special: bool = False, framed: bool = False) -> list[int]:
+        """The engine's own tokens. It must match markers if `special`, and may do so anyway."""
+
+    @property
+    def _always_matched(self) -> Collection[str]:
+        """The markers that `_native` matches even when it is not asked to."""
+        return ()
+
+    def encode(self, spans: Sequence[Span]) -> list[int]:
+        tokens: list[int] = []
+        before = None
+        for text, after in self._runs(spans):
+            if before is not None and self._added[before].strips_right:
+                text = text.lstrip(WHITE_SPACE)
+            if after is not None and self._added[after].strips_left:
+                text = text.rstrip(WHITE_SPACE)
+            if text:
+                tokens += self._ordinary(text, opens=before is None or self._space_after_marker)
+            if after is not None:
+                tokens.append(after)
+            before = after
+        return tokens
+
+    def frame(self, tokens: Sequence[int]) -> list[int]:
+        written = list(tokens[: len(self._prefix)]) == self._prefix
+        return [*([] if written else self._prefix), *tokens, *self._suffix]
+
+    def _runs(self, spans: Sequence[Span]) -> Iterator[tuple[str, int | None]]:
+        """Each stretch of ordinary text, with the marker that ends it."""
+        run: list[str] = []
+        for literal, group in groupby((s for s in spans if s.text), lambda span: span.literal):
+            text = "".join(span.text for span in group)
+            first, *rest = [text] if literal else self._pattern.split(text)
+            run.append(first)
+            for marker, following in zip(rest[::2], rest[1::2], strict=True):
+                yield "".join(run), self.markers[marker]
+                run = [following]
+        yield "".join(run), None
+
+    def _ordinary(self, text: str, opens: bool) -> list[int]:
+        if not self._pattern.search(text):
+            return self._part(text, opens)
+        tokens: list[int] = []
+        for part in self._cut_markers(text):
+            for token in self._part(part, opens and not tokens):
+                # Merges can arrive at a marker too, where it is also in the base vocabulary.
+                if token in self._added and (marker := self.pieces[token].decode()) in part:
+                    tokens += [t for character in marker for t in self._part(character, False)]
+                else:
+                    tokens.append(token)
+        return tokens
+
+    def _cut_markers(self, text: str) -> Iterator[str]:
+        """Cut each marker that the engine would match, where a word ends and so a token would."""
+        start = 0
+        for match in self._pattern.finditer(text):
+            if match[0] in self._always_matched:
+                word_end = re.search(r"[^\W\d_](?=[\W_])", match[0])
+                cut = match.start() + (word_end.end() if word_end else len(match[0]) // 2)
+                yield text[start:cut]
+                start = cut
+        yield text[start:]
+
+    def _part(self, text: str, opens: bool) -> list[int]:
+        if opens or not self._lead:
+            return self._native(text)
+        return self._native(SENTINEL + text)[len(self._lead) :]
+
+    def _bytes(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(self.pieces[token] for token in tokens)
+
+
+def _hash(pieces: Sequence[bytes]) -> str:
+    # Spaces are left out because converters rewrite them in added and WordPiece tokens.
+    joined = b"\0".join(pieces).replace("▁".encode(), b"").replace(b" ", b"")
+    return hashlib.sha256(joined.rstrip(b"\0")).hexdigest()[:16]

@@ -1,0 +1,83 @@
+"""Speculation by lookup: guess that a reply goes on as an earlier passage did.
+
+A guess only adds rows to a batch. Each token is still sampled from the model's own logits with
+its own draw, and a guess is kept only if it is that token, so the distribution cannot change.
+"""
+
+import heapq
+from bisect import bisect_right
+from collections.abc import Sequence
+
+# Matches are grouped by length. Each group starts with a chance that the match goes on for one
+# more token, and learns the reply's own.
+_MATCH_LENGTHS = (2, 3, 4, 6, 10, 16, 32)
+_FIRST_CHANCES = (0.2, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
+_LEARNING_RATES = (0.1, 0.1, 0.1, 0.08, 0.05, 0.03, 0.015)
+
+
+class Drafter:
+    """Follows one job's tokens. It scores every guess, also those too weak to be evaluated."""
+
+    def __init__(self) -> None:
+        self._text = ""  # a character for each token, so that `rfind` does the searching
+        self._source = 0  # where the matched passage goes on
+        self._matched = 0
+        self._chances = list(_FIRST_CHANCES)
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Catch up with the job's tokens."""
+        known = len(self._text)
+        self._text += "".join(map(chr, tokens[known:]))
+        text = self._text
+        for position in range(known, len(text)):
+            if not self._matched:
+                break
+            right = text[position] == text[self._source]
+            group = _group(self._matched)
+            self._chances[group] += _LEARNING_RATES[group] * (right - self._chances[group])
+            self._source += 1
+            self._matched = self._matched + 1 if right else 0
+        self._seek_longer_match()
+
+    def chance(self, index: int) -> float:
+        """That guess number `index` is right, if those before it are."""
+        return self._chances[_group(self._matched + index)] if self._matched else 0.0
+
+    def guess(self, count: int) -> list[int]:
+        # A passage that runs into the end of the text is a repeat, and goes on as one.
+        passage = self._text[self._source : self._source + count]
+        return [ord(passage[index % len(passage)]) for index in range(count)]
+
+    def _seek_longer_match(self) -> None:
+        text = self._text
+        for length in _MATCH_LENGTHS:
+            if length > self._matched:
+                start = text.rfind(text[-length:], 0, len(text) - 1)
+                if start < 0:
+                    return
+                self._source, self._matched = start + length, length
+
+
+def _group(matched: int) -> int:
+    return bisect_right(_MATCH_LENGTHS, matched) - 1
+
+
+def draft_lengths(
+    drafters: Sequence[Drafter], limits: Sequence[int], rows: int, overhead: float
+) -> list[int]:
+    """Share at most `rows` guesses among the jobs of one step, for the most tokens per second.
+
+    A step costs `overhead` plus one for each row. A guess pays if its chance of being kept is
+    above the step's tokens per cost without it, so a busy batch takes only the surest.
+    """
+    lengths = [0] * len(drafters)
+    tokens, cost = float(len(drafters)), overhead + len(drafters)
+    offers = [(-drafter.chance(0), i) for i, drafter in enumerate(drafters) if limits[i] > 0]
+    heapq.heapify(offers)
+    while offers and rows > 0 and -offers[0][0] > tokens / cost:
+        negated, i = heapq.heappop(offers)
+        lengths[i] += 1
+        tokens, cost, rows = tokens - negated, cost + 1, rows - 1
+        if lengths[i] < limits[i]:
+            heapq.heappush(offers, (negated * drafters[i].chance(lengths[i]), i))
+    return lengths

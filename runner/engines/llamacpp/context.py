@@ -1,0 +1,133 @@
+"""One llama.cpp context: evaluating batches, and editing the sequences in its KV cache."""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.engines.llamacpp import native
+
+# A batch is computed in one piece. In a second piece, a sliding window could overwrite cells that
+# are needed again once a wrong guess in the first is taken back.
+BATCH_ROWS = 512
+DRAFT_ROWS = 63
+MOST_SEQUENCES = 256
+
+_KV_FULL = 1
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+class AllocationError(Exception):
+    """llama.cpp could not make a model or a context. The message is its reason."""
+
+
+class Run(NamedTuple):
+    """Successive tokens of one sequence in a batch."""
+
+    sequence: int
+    position: int
+    tokens: Sequence[int]
+    outputs: int  # how many of the last tokens get logits
+
+
+class Context:
+    def __init__(
+        self, model: int, cells: int, sequences: int, threads: int, embedding: bool = False
+    ) -> None:
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx, params.n_seq_max = cells, sequences
+        # An embedding model reads its whole input at once.
+        params.n_batch = params.n_ubatch = cells if embedding else BATCH_ROWS
+        params.n_outputs_max = 0 if embedding else sequences + DRAFT_ROWS
+        params.n_threads = params.n_threads_batch = threads
+        params.embeddings = embedding
+        params.kv_unified, params.swa_full, params.no_perf = True, False, True
+        # On wherever the device can do it. Forcing it would move attention to the CPU elsewhere.
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
+        self.pointer = llama_cpp.llama_init_from_model(model, params)
+        if not self.pointer:
+            raise AllocationError(native.last_failure())
+        self.memory = llama_cpp.llama_get_memory(self.pointer)
+        self._batch = llama_cpp.llama_batch_ext_init(self.pointer)
+        self.cells: int = llama_cpp.llama_n_ctx(self.pointer)
+        self.rows: int = llama_cpp.llama_n_ubatch(self.pointer)
+        self.sequences = sequences
+        self.vocabulary: int = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(model)
+        )
+        self.window: int = llama_cpp.llama_model_n_swa(model)
+        self.recurrent: bool = llama_cpp.llama_model_is_recurrent(
+            model
+        ) or llama_cpp.llama_model_is_hybrid(model)
+
+    @property
+    def forgets(self) -> bool:
+        """Whether going on destroys state that an earlier position needs."""
+        return self.recurrent or self.window > 0
+
+    def evaluate(self, runs: Iterable[Run]) -> bool:
+        """Compute a batch. False means that the KV cache is full, and nothing has changed."""
+        batch, position = self._batch, ctypes.c_int32()
+        native.batch_clear(batch)
+        for run in runs:
+            row = 0
+            for position.value, token in enumerate(run.tokens, run.position):
+                row = native.batch_add(batch, run.sequence, token)
+                native.batch_set_position(batch, row, position)
+            for output in range(run.outputs):
+                native.batch_set_output(batch, row - output, True)
+        status = llama_cpp.llama_process(self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if status not in (0, _KV_FULL):
+            raise RuntimeError(f"llama.cpp failed with status {status}: {native.last_failure()}")
+        return bool(status == 0)
+
+    def logits(self, outputs: int) -> NDArray[np.float32]:
+        """Wait for the batch, and return its outputs in order. They last until the next batch."""
+        address = native.get_logits(self.pointer)
+        floats = (ctypes.c_char * (outputs * self.vocabulary * 4)).from_address(address or 0)
+        return np.frombuffer(floats, np.float32).reshape(outputs, self.vocabulary)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        native.sequence_remove(self.memory, sequence, length, -1)
+
+    def share(self, source: int, target: int, length: int) -> None:
+        """Give `target` the first cells of `source`. Nothing is copied."""
+        llama_cpp.llama_memory_seq_cp(self.memory, source, target, 0, length)
+
+    def shortest_rewind(self, sequence: int, length: int) -> int:
+        """The least length that a sequence can be cut to and go on exactly.
+
+        llama.cpp cuts a sliding window anywhere without complaint, and then gives wrong logits.
+        """
+        if self.recurrent:
+            return length
+        oldest = llama_cpp.llama_memory_seq_pos_min(self.memory, sequence) if self.window else 0
+        return min(length, oldest + self.window - 1) if oldest else 0
+
+    def save(self, sequence: int) -> NDArray[np.uint8]:
+        """Copy out the part of a sequence that gets forgotten: its window or recurrent state."""
+        size = llama_cpp.llama_state_seq_get_size_ext(self.pointer, sequence, _PARTIAL)
+        state = np.empty(size, np.uint8)
+        llama_cpp.llama_state_seq_get_data_ext(
+            self.pointer, _bytes(state), size, sequence, _PARTIAL
+        )
+        return state
+
+    def restore(self, sequence: int, state: NDArray[np.uint8]) -> bool:
+        """False means that there was no room, and the sequence must be cleared."""
+        return bool(
+            llama_cpp.llama_state_seq_set_data_ext(
+                self.pointer, _bytes(state), len(state), sequence, _PARTIAL
+            )
+        )
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_ext_free(self._batch)
+        llama_cpp.llama_free(self.pointer)
+
+
+def _bytes(array: NDArray[np.uint8]) -> object:
+    return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

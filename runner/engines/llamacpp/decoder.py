@@ -1,0 +1,168 @@
+"""Continuous batching: jobs join and leave between steps, and share one pool of KV cells."""
+
+import time
+from itertools import pairwise
+
+from runner.engines.interface import Job, StepReport
+from runner.engines.llamacpp.batch import BatchPlanner, Entry, Slot
+from runner.engines.llamacpp.context import Context
+from runner.engines.llamacpp.prefixes import (
+    CHECKPOINTS_PER_SEQUENCE,
+    Match,
+    PrefixCache,
+    common_length,
+)
+from runner.engines.sampling import Floats, Sampler, SamplingError
+from runner.errors import InvalidRequest
+
+# A shared prefix this long is worth waiting a step for, or a checkpoint.
+_WORTH_SHARING = 16
+# A job starts only if every running job would have room for this many more tokens.
+_HEADROOM = 32
+
+
+class Decoder:
+    def __init__(self, context: Context, checkpoint_bytes: int, overhead: float | None) -> None:
+        self._context = context
+        self._cache = PrefixCache(context, checkpoint_bytes)
+        # A recurrent state cannot take back a wrong guess.
+        self._planner = BatchPlanner(context.rows, None if context.recurrent else overhead)
+        self._jobs: dict[Job, Slot | None] = {}  # in order of arrival; None while it waits
+        self._preempted: set[Job] = set()
+        self._full = False  # nothing more starts until a job leaves
+
+    @property
+    def prefill_backlog(self) -> int:
+        return sum(
+            len(job.tokens) if slot is None else 0 if slot.decoding else slot.pending
+            for job, slot in self._jobs.items()
+        )
+
+    def add(self, job: Job) -> None:
+        vocabulary = self._context.vocabulary
+        if not job.tokens or min(job.tokens) < 0 or max(job.tokens) >= vocabulary:
+            message = f"the prompt must hold one or more token ids from 0 to {vocabulary - 1}"
+            job.fail(InvalidRequest(message, "prompt"))
+        elif not job.next.done:
+            self._jobs[job] = None
+
+    def drop(self, job: Job, keep: bool = True) -> None:
+        if job in self._jobs:
+            if slot := self._jobs.pop(job):
+                self._cache.release(slot.cached, keep)
+            self._preempted.discard(job)
+            self._full = False
+
+    def step(self) -> StepReport:
+        self._start_waiting_jobs()
+        began = time.perf_counter()
+        entries = self._evaluate()
+        if not entries:
+            return StepReport(0, 0)
+        logits = self._context.logits(sum(entry.run.outputs for entry in entries))
+        self._planner.record(sum(len(e.run.tokens) for e in entries), time.perf_counter() - began)
+
+        row = prefilled = decoded = 0
+        for entry in entries:
+            slot, run = entry.slot, entry.run
+            prefilled += len(run.tokens) if entry.prefill else 0
+            slot.cached.tokens += run.tokens
+            if len(slot.cached.tokens) in slot.marks and entry.prefill:
+                self._cache.checkpoint(slot.cached)
+            if run.outputs:
+                self._deliver(slot, logits[row : row + run.outputs])
+                row += run.outputs
+                decoded += 1
+        return StepReport(prefilled, decoded)
+
+    def _running(self) -> list[Slot]:
+        return [slot for slot in self._jobs.values() if slot]
+
+    def _start_waiting_jobs(self) -> None:
+        if self._full:
+            return
+        for job in [job for job, slot in self._jobs.items() if slot is None]:
+            match = self._cache.match(job.tokens)
+            if self._awaits_prefix(job, match):
+                continue
+            if not self._has_room(job):
+                self._full = True
+                return
+            self._start(job, match)
+
+    def _awaits_prefix(self, job: Job, match: Match) -> bool:
+        """Whether a running job is about to compute much more of this prompt than is cached."""
+        for slot in self._running():
+            if not slot.decoding:
+                shared = min(common_length(slot.job.tokens, job.tokens), len(job.tokens) - 1)
+                if shared >= match.length + _WORTH_SHARING and shared > len(slot.cached.tokens):
+                    if self._context.forgets:
+                        slot.marks.add(shared)
+                    return True
+        return False
+
+    def _has_room(self, job: Job) -> bool:
+        texts = [slot.job.tokens for slot in self._running()] + [job.tokens]
+        excess = sum(len(text) + _HEADROOM for text in texts) - self._context.cells
+        if excess <= 0 or len(texts) == 1:
+            return True
+        return excess <= sum(common_length(*pair) for pair in pairwise(sorted(texts)))
+
+    def _start(self, job: Job, match: Match) -> None:
+        cached = self._cache.claim(job.tokens, job.prompt_length, match)
+        slot = self._jobs[job] = Slot(job, cached, Sampler(job))
+        if job not in self._preempted:
+            job.cached_tokens = min(len(cached.tokens), job.prompt_length)
+        if self._context.forgets:
+            marks = list(job.checkpoints) or [job.prompt_length - 1]
+            slot.marks = {marks[0], *marks[1 - CHECKPOINTS_PER_SEQUENCE :]}
+            # Where one prompt has branched off, others will.
+            if match.branch >= match.length + _WORTH_SHARING:
+                slot.marks.add(match.branch)
+
+    def _evaluate(self) -> list[Entry]:
+        """Compute the next batch. For room, give up idle sequences, guesses, then newest jobs."""
+        speculate = True
+        while running := self._running():
+            entries = self._planner.plan(running, speculate)
+            if self._context.evaluate(entry.run for entry in entries):
+                return entries
+            if self._cache.evict():
+                continue
+            newest = running[-1]
+            if speculate:
+                speculate = False
+            elif len(running) > 1:
+                self._cache.release(newest.cached)
+                self._jobs[newest.job] = None
+                self._preempted.add(newest.job)
+                self._full = True
+            else:
+                self._fail(newest, RuntimeError("the reply does not fit in the KV cache"))
+        return []
+
+    def _deliver(self, slot: Slot, logits: Floats) -> None:
+        """Sample from each row whose tokens the job has turned out to hold, and drop the rest."""
+        job, held = slot.job, slot.cached.tokens
+        slot.decoding = True
+        length = len(held) - len(logits)
+        for row in logits:
+            if job.tokens[length] != held[length]:
+                break
+            length += 1
+            if length == len(job.tokens):  # otherwise the next token is forced
+                try:
+                    sampled = slot.sampler.sample(row)
+                except SamplingError as error:
+                    return self._fail(slot, error)
+                if job.accept(*sampled).done:
+                    break
+        if length < len(held):
+            del held[length:]
+            self._context.truncate(slot.cached.id, length)
+        if job.next.done:
+            self.drop(job)
+
+    def _fail(self, slot: Slot, error: Exception) -> None:
+        self.drop(slot.job, keep=False)
+        slot.job.fail(error)

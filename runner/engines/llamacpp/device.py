@@ -1,0 +1,79 @@
+"""The devices that this build of llama.cpp can compute on."""
+
+import ctypes
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.engines.llamacpp import native
+from runner.engines.machine import Device, host_memory, is_apple_silicon
+
+_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
+_NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so"))
+_BACKEND_NAMES = {"MTL": "Metal"}
+
+
+class Processor(NamedTuple):
+    """One ggml device, here or on a shard."""
+
+    handle: int
+    backend: str
+    description: str
+    free: int
+    total: int
+    shares_host_memory: bool
+
+
+def describe(handle: int) -> Processor:
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    native.device_memory(handle, free, total)
+    backend = native.backend_name(native.device_backend(handle)).decode()
+    backend = _BACKEND_NAMES.get(backend, backend)
+    shared = native.device_type(handle) != _GPU or (backend == "Metal" and is_apple_silicon())
+    description = native.device_description(handle).decode(errors="replace")
+    return Processor(handle, backend, description, free.value, total.value, shared)
+
+
+def gpus() -> list[Processor]:
+    """As llama.cpp chooses them: integrated ones only if there is no other."""
+    return _processors(_GPU) or _processors(_INTEGRATED_GPU)
+
+
+def cpu() -> Processor:
+    return _processors(_CPU)[0]
+
+
+def _processors(kind: int) -> list[Processor]:
+    native.start()
+    handles = map(native.device_at, range(native.device_count()))
+    return [describe(handle) for handle in handles if native.device_type(handle) == kind]
+
+
+def name_of(processors: list[Processor]) -> str:
+    if not processors:
+        return "CPU"
+    return f"{processors[0].backend} ({', '.join(p.description for p in processors)})"
+
+
+def probe() -> Device:
+    found = gpus()
+    total, free = host_memory()
+    dedicated = [gpu for gpu in found if not gpu.shares_host_memory]
+    return Device(
+        name_of(found),
+        total + sum(gpu.total for gpu in dedicated),
+        free + sum(gpu.free for gpu in dedicated),
+        warning="" if found else _unused_gpu_warning(),
+    )
+
+
+def _unused_gpu_warning() -> str:
+    if is_apple_silicon():
+        gpu, flag = "an Apple GPU", "GGML_METAL"
+    elif any(file.exists() for file in _NVIDIA_DRIVER_FILES):
+        gpu, flag = "an NVIDIA GPU", "GGML_CUDA"
+    else:
+        return ""
+    return (
+        f"this machine has {gpu}, but llama.cpp cannot use it and will run on the CPU; check the"
+        f' driver, or reinstall llama-cpp-python with CMAKE_ARGS="-D{flag}=ON -DGGML_RPC=ON"'
+    )

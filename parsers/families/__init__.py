@@ -1,0 +1,1 @@
+"""One file for each way that models write reasoning and calls."""

@@ -1,0 +1,152 @@
+"""Harmony, the format of gpt-oss: a turn is a series of messages, each with a header."""
+
+import re
+
+from parsers.events import Call, Content, Header, Opening, Phase, Reasoning
+from parsers.families.harmony_header import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    MESSAGE,
+    START,
+    is_other_role,
+    may_be_lead,
+    read_header,
+    split_body,
+)
+from parsers.jsontext import as_arguments
+from parsers.machine import Machine
+from parsers.syntax import CallFormat, ReasoningFormat
+
+STOPS = ("<|return|>", "<|call|>")
+
+# No real header is longer. This bounds the work of looking at one while it grows.
+_HEADER_SIZE = 256
+
+
+class HarmonyMachine(Machine):
+    def __init__(self, opening: Opening) -> None:
+        super().__init__()
+        self._written: set[Phase] = set()  # the fields that have text
+        self._next_header()
+        if opening is not Opening.TURN:
+            reasoning = opening in (Opening.REASONING, Opening.WITHIN_REASONING)
+            self._open_body(Header("analysis" if reasoning else "final"))
+        if opening in (Opening.WITHIN_REASONING, Opening.WITHIN_CONTENT):
+            self._written.add(self._phase)
+
+    @property
+    def phase(self) -> Phase:
+        return self._phase
+
+    @property
+    def header(self) -> Header | None:
+        if self._phase is Phase.FRAMING:
+            return read_header(self._lead, self._units[:_HEADER_SIZE])
+        return None if self._phase is Phase.DONE else self._header
+
+    def text(self, text: str) -> None:
+        if self._phase is Phase.FRAMING and not self._units:
+            text = self._read_lead(text)
+        if not text or self._phase is Phase.DONE:
+            return
+        if self._phase is Phase.FRAMING:
+            self._units += text
+        elif self._phase is Phase.CALL:
+            self._arguments.append(text)
+        else:
+            self._written.add(self._phase)
+            text, self._separator = self._separator + text, ""
+            self.events.append(Content(text) if self._phase is Phase.CONTENT else Reasoning(text))
+
+    def marker(self, marker: str) -> None:
+        if marker in (START, END) or (marker == CHANNEL and self._phase is not Phase.FRAMING):
+            if marker != END and self._phase is not Phase.FRAMING:
+                self.malformed += 1
+            self._end_message()
+            if self._phase is not Phase.DONE:
+                self._next_header(after_start=marker == START)
+                self._units += [marker] * (marker == CHANNEL)
+        elif self._phase is not Phase.FRAMING:
+            self.malformed += 1
+        elif self._after_start and not self._units and is_other_role(self._lead, framed=True):
+            self.malformed += 1
+            self._phase = Phase.DONE
+        elif marker == MESSAGE:
+            self._open_body(read_header(self._lead, self._units))
+        else:
+            self._units.append(marker)
+
+    def finish(self, *, cut: bool) -> None:
+        if not cut:
+            self._end_message()
+        self._phase = Phase.DONE
+
+    def _next_header(self, *, after_start: bool = False) -> None:
+        self._phase = Phase.FRAMING
+        self._after_start = after_start
+        self._lead = ""
+        self._units: list[str] = []  # the rest of the header: markers and single characters
+
+    def _read_lead(self, text: str) -> str:
+        """Take text while it may be the start of a header, and return the rest."""
+        for index, character in enumerate(text):
+            if not self._lead and character.isspace():
+                continue
+            self._lead += character
+            long = len(self._lead) > _HEADER_SIZE
+            if long or not may_be_lead(self._lead, after_start=self._after_start):
+                self._lead_is_text()
+                return text[index + 1 :]
+        return ""
+
+    def _lead_is_text(self) -> None:
+        self.malformed += 1
+        if self._after_start and is_other_role(self._lead, framed=False):
+            self._phase = Phase.DONE
+            return
+        text = self._lead.removeprefix("assistant") if self._after_start else self._lead
+        self._open_body(Header())
+        self.text(text.lstrip())
+
+    def _open_body(self, header: Header) -> None:
+        self._header = header
+        self._arguments: list[str] = []
+        if header.recipient:
+            self._phase = Phase.CALL
+        elif header.channel in (None, "final", "commentary"):
+            self._phase = Phase.CONTENT
+        else:
+            self._phase = Phase.REASONING
+        self._separator = "\n\n" if self._phase in self._written else ""
+
+    def _end_message(self) -> None:
+        if self._phase is Phase.FRAMING:
+            self._end_header()
+        if self._phase is Phase.CALL and self._header.recipient:
+            self.events.append(Call(self._header.recipient, as_arguments("".join(self._arguments))))
+
+    def _end_header(self) -> None:
+        """The message ends, and has had no `<|message|>`."""
+        other_role = self._after_start and is_other_role(self._lead, framed=False)
+        if not other_role and (
+            self._units or re.search(r"\bto=(functions\.|assistant)", self._lead)
+        ):
+            self.malformed += 1
+            header, body = split_body(self._lead, self._units)
+            self._open_body(header)
+            self.text(body)
+        elif self._lead.strip() not in ("", "assistant"):
+            self._lead_is_text()
+
+
+REASONING = ReasoningFormat(
+    signs=tuple(map(re.escape, (START, CHANNEL, MESSAGE))),
+    tokens=(START, END, CHANNEL, MESSAGE, *STOPS),
+    open=f"{CHANNEL}analysis{MESSAGE}",
+    close=END,
+    markers=(START, END, CHANNEL, CONSTRAIN, MESSAGE),
+    control=True,
+    stops=STOPS,
+)
+CALLS = CallFormat(signs=REASONING.signs, tokens=REASONING.tokens, stops=STOPS)

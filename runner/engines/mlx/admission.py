@@ -1,0 +1,84 @@
+"""Which sequences hold cache memory, and what each can reuse when it starts."""
+
+import numpy as np
+
+from runner.engines.mlx.batch import Batch
+from runner.engines.mlx.model import Model
+from runner.engines.mlx.prefixes import Entry, Prefixes, shared_length
+from runner.engines.mlx.sequence import Sequence
+
+_WORTH_SHARING = 16  # tokens, below which a prefix earns neither a wait nor a checkpoint
+_HEADROOM = 64  # tokens that all must have room to grow by before another starts
+
+
+class Admission:
+    def __init__(self, model: Model, batch: Batch, cache_bytes: int) -> None:
+        self._model, self._batch, self._cache_bytes = model, batch, cache_bytes
+        self._prefixes = Prefixes()
+        self.waiting: list[Sequence] = []
+        self.active: list[Sequence] = []  # oldest first
+
+    def admit(self) -> None:
+        """Start waiting sequences in order, for as long as they fit."""
+        for sequence in list(self.waiting):
+            if self.active and self._need([*self.active, sequence], _HEADROOM) > self._cache_bytes:
+                break
+            self._start(sequence)
+        self._prefixes.shrink(self._cache_bytes - self._need(self.active))
+
+    def make_room(self) -> None:
+        """Preempt the youngest sequences until the rest fit."""
+        while self._need(self.active) > self._cache_bytes and len(self.active) > 1:
+            sequence = self.active[-1]
+            if sequence in self._batch:
+                self._batch.release([sequence])
+            self.retire(sequence)
+            if not sequence.ended:
+                sequence.ids = np.array(sequence.job.tokens, np.int64)
+                sequence.state = self._model.new_state()
+                self.waiting.insert(0, sequence)
+        if self._need(self.active) > self._cache_bytes:
+            self.active[0].state.checkpoints.clear()
+
+    def retire(self, sequence: Sequence) -> None:
+        """Keep an active sequence's cache for reuse. It must have left the batch."""
+        self.active.remove(sequence)
+        if sequence.state.length and not sequence.failed:
+            self._prefixes.keep(sequence.job.tokens, sequence.state)
+            self._prefixes.shrink(self._cache_bytes - self._need(self.active))
+
+    def _need(self, sequences: list[Sequence], growth: int = 0) -> int:
+        """In a batch, every row is padded to the longest."""
+        footprint = self._model.footprint
+        longest = max((len(sequence.job.tokens) for sequence in sequences), default=0)
+        checkpoints = sum(len(sequence.state.checkpoints) for sequence in sequences)
+        return len(sequences) * footprint.at(longest + growth) + checkpoints * footprint.fixed
+
+    def _start(self, sequence: Sequence) -> None:
+        """Branch off the longest prefix, unless another sequence is about to compute more of it."""
+        job = sequence.job
+        wanted = sequence.ids[:-1]  # the last token is always computed, for its logits
+        sources: list[Entry | Sequence] = [*reversed(self._prefixes.entries), *self.active]
+        shared = {source: shared_length(wanted, source.ids) for source in sources}
+        reach = {source: source.state.reach(length) for source, length in shared.items()}
+        reused = max(reach.values(), default=0)
+        for other in self.active:
+            if other.backlog and shared[other] >= max(reused, other.state.length) + _WORTH_SHARING:
+                other.stops.add(shared[other])
+                return
+        if reused:
+            source = max(reach, key=reach.__getitem__)
+            state = source.state
+            if isinstance(source, Entry):
+                self._prefixes.touch(source)
+            elif source in self._batch:
+                state = self._batch.view(source)
+            sequence.state = state.branch(reused)
+        sequence.stops = {*job.checkpoints, job.prompt_length - 1}
+        # Where one prompt has left another, a third is likely to.
+        if (fork := max(shared.values(), default=0)) >= reused + _WORTH_SHARING:
+            sequence.stops.add(fork)
+        if not sequence.started:
+            sequence.started, job.cached_tokens = True, min(reused, job.prompt_length)
+        self.waiting.remove(sequence)
+        self.active.append(sequence)

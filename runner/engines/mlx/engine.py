@@ -1,0 +1,120 @@
+"""The MLX engine."""
+
+import collections.abc
+from pathlib import Path
+from typing import Literal
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.engines.interface import Engine, EngineSettings, Job, StepReport
+from runner.engines.mlx.admission import Admission
+from runner.engines.mlx.batch import Batch
+from runner.engines.mlx.device import probe, use_threads
+from runner.engines.mlx.limits import choose_limits
+from runner.engines.mlx.model import Model
+from runner.engines.mlx.prefill import Prefill
+from runner.engines.mlx.sequence import Sequence
+from runner.engines.mlx.speculation import Speculator
+from runner.engines.mlx.tokenizer import MlxTokenizer
+from runner.engines.tokenizer import Tokenizer
+from runner.errors import InvalidRequest, RunnerError
+
+
+def load(path: Path, settings: EngineSettings) -> Engine:
+    if settings.shards:
+        raise RunnerError("MLX cannot split a model across machines: use --engine llamacpp")
+    use_threads(settings.threads)
+    return MlxEngine(Model(path), MlxTokenizer(path), settings)
+
+
+class MlxEngine:
+    lexing: Literal["tokens", "text"] = "tokens"
+
+    def __init__(self, model: Model, tokenizer: Tokenizer, settings: EngineSettings) -> None:
+        device = probe()
+        limits = choose_limits(settings, model.footprint, model.trained_context, device.memory_free)
+        self.tokenizer, self.device = tokenizer, device.name
+        self.slots, self.context = limits.slots, limits.context
+        self._model = model
+        self._batch = Batch(model, limits.slots)
+        self._admission = Admission(model, self._batch, limits.cache_bytes)
+        self._prefill = Prefill(model)
+        speculate = settings.speculate and model.new_state().can_undo
+        self._speculator = Speculator(model) if speculate else None
+        self._steps = 0
+
+    @property
+    def prefill_backlog(self) -> int:
+        admission = self._admission
+        return sum(sequence.backlog for sequence in admission.waiting + admission.active)
+
+    def add(self, job: Job) -> None:
+        try:
+            self._admission.waiting.append(Sequence(job, self._model))
+        except Exception as error:
+            job.fail(error)
+
+    def step(self) -> StepReport:
+        self._steps += 1
+        admission = self._admission
+        sequences = admission.waiting + admission.active
+        for sequence in sequences:
+            sequence.served = False
+        admission.make_room()
+        prefilled = self._read_prompts()
+        self._decode()
+        for sequence in [s for s in admission.active if s.ended]:
+            admission.retire(sequence)
+        return StepReport(prefilled, sum(sequence.served for sequence in sequences))
+
+    def drop(self, job: Job) -> None:
+        admission = self._admission
+        admission.waiting = [s for s in admission.waiting if s.job is not job]
+        for sequence in [s for s in admission.active if s.job is job]:
+            if sequence in self._batch:
+                self._batch.release([sequence], settle=False)
+            admission.retire(sequence)
+
+    def embed(self, tokens: collections.abc.Sequence[int]) -> NDArray[np.float32]:
+        raise InvalidRequest("this model generates text and gives no embeddings", "model")
+
+    def close(self) -> None:
+        self._batch.close()
+        del self._admission, self._batch, self._prefill, self._speculator, self._model
+        mx.clear_cache()
+
+    def _read_prompts(self) -> int:
+        admission, spent = self._admission, 0
+        budget = self._prefill.budget(streaming=any(not s.backlog for s in admission.active))
+        while True:
+            admission.admit()
+            reading = [s for s in admission.active if s.backlog and s not in self._batch]
+            if not reading or spent >= budget:
+                return spent
+            # Taking turns, a short prompt need not wait for a long one, nor starve it.
+            sequence = reading[0] if self._steps % 2 else min(reading, key=lambda s: s.backlog)
+            try:
+                spent += self._prefill.advance(sequence, budget - spent)
+            except Exception as error:
+                sequence.fail(error)
+                admission.retire(sequence)
+
+    def _decode(self) -> None:
+        active = self._admission.active
+        if self._speculator and len(active) == 1 and self._speculate(self._speculator, active[0]):
+            return
+        self._batch.step([s for s in active if not (s.backlog or s.ended or s in self._batch)])
+
+    def _speculate(self, speculator: Speculator, sequence: Sequence) -> bool:
+        if sequence.backlog or sequence.ended or not speculator.wants(sequence):
+            return False
+        if sequence in self._batch:
+            self._batch.release([sequence])
+            return True
+        try:
+            speculator.step(sequence)
+        except Exception as error:
+            sequence.fail(error)
+        return True

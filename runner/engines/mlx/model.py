@@ -1,0 +1,80 @@
+"""Loading a model's weights, and learning its shape by running it."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from runner.engines.mlx.device import on_cpu
+from runner.engines.mlx.library import load_config, load_model, make_prompt_cache
+from runner.engines.mlx.state import Footprint, State
+from runner.errors import RunnerError
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_UNSTATED_CONTEXT = 32_768  # recurrent models have no limit of their own
+_ENCODERS = ("bert", "mpnet")
+_USE_GGUF = "serve a GGUF of it with --engine llamacpp"
+
+
+class Model:
+    """Called as mlx-lm's models are, but its logits are float32 whatever the weights' type."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            config = _checked_config(path)
+            self._network, _ = load_model(path, lazy=True, trust_remote_code=False)
+            if on_cpu():
+                self._network.set_dtype(mx.float32)  # half precision is emulated there
+            mx.eval(self._network.parameters())
+            text = config | (config.get("text_config") or {})
+            lengths = (int(text[key]) for key in _CONTEXT_KEYS if text.get(key))
+            self.trained_context = next(lengths, _UNSTATED_CONTEXT)
+            self._measure(path)
+        except RunnerError:
+            raise
+        except Exception as error:  # mlx-lm raises whatever a bad file happens to cause
+            cause = f"{type(error).__name__}: {error}".splitlines()[0][:200].rstrip(".: ")
+            raise RunnerError(
+                f"MLX cannot load {path} ({cause}): download it again, or {_USE_GGUF}"
+            ) from error
+
+    def __call__(self, inputs: mx.array, cache: list[Any]) -> mx.array:
+        logits: mx.array = self._network(inputs, cache=cache)
+        return logits.astype(mx.float32)
+
+    def new_state(self) -> State:
+        return State(make_prompt_cache(self._network))
+
+    def extend(self, state: State, tokens: list[int]) -> mx.array:
+        """Add tokens to one sequence. Their logits cost nothing unless they are used."""
+        logits = self(mx.array([tokens]), state.layers)[0]
+        state.length += len(tokens)
+        return logits
+
+    def _measure(self, path: Path) -> None:
+        state = self.new_state()
+        if not state.can_batch:
+            raise RunnerError(f"mlx-lm cannot batch requests for {path}: {_USE_GGUF}")
+        for _ in range(2):  # the first pass also compiles kernels
+            start = time.perf_counter()
+            logits = self.extend(state, [0])
+            mx.eval(logits)
+            self.token_seconds = time.perf_counter() - start
+        self.vocabulary = logits.shape[-1]
+        self.footprint = Footprint.of(state)
+
+
+def _checked_config(path: Path) -> dict[str, Any]:
+    if not (path / "config.json").is_file():
+        raise RunnerError(
+            f"{path} is not a folder with a config.json, which MLX needs: "
+            "give it safetensors weights, or use --engine llamacpp for a GGUF"
+        )
+    config: dict[str, Any] = load_config(path)
+    if config.get("model_file") is not None:
+        raise RunnerError(f"{path} needs its own Python code, which is never run: {_USE_GGUF}")
+    kind = str(config.get("model_type"))
+    if (path / "modules.json").exists() or any(name in kind for name in _ENCODERS):
+        raise RunnerError(f"{path} is an embedding model, which MLX does not serve: {_USE_GGUF}")
+    return config

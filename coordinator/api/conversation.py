@@ -1,0 +1,130 @@
+"""Normalises a conversation once, for every dialect."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from coordinator.api.errors import invalid, unsupported
+from coordinator.api.limits import MAX_MESSAGES
+from coordinator.api.wire import json_text
+from coordinator.errors import ApiError
+from tutti_proto.generation_pb2 import (
+    ROLE_ASSISTANT,
+    ROLE_SYSTEM,
+    ROLE_TOOL,
+    ROLE_USER,
+    Chat,
+    Message,
+    ToolCall,
+)
+
+ROLES = {
+    "system": ROLE_SYSTEM,
+    "developer": ROLE_SYSTEM,
+    "user": ROLE_USER,
+    "assistant": ROLE_ASSISTANT,
+    "tool": ROLE_TOOL,
+}
+
+
+def join_parts(texts: Iterable[str | None]) -> str:
+    return "\n".join(text for text in texts if text)
+
+
+def not_text(field: str, kind: str) -> ApiError:
+    return unsupported(field, f"{kind!r:.60} content", "Models here read text only: remove it.")
+
+
+def past_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
+    """Arguments may be an object, or text that need not be JSON: the model may have erred."""
+    if isinstance(arguments, dict) and arguments.keys() == {"_raw"}:
+        arguments = arguments["_raw"] if isinstance(arguments["_raw"], str) else arguments
+    text = arguments if isinstance(arguments, str) else json_text(arguments or {})
+    return ToolCall(id=call_id or "", name=name, arguments=text if text.strip() else "{}")
+
+
+def arguments_object(call: ToolCall) -> dict[str, Any]:
+    """For APIs whose arguments are an object. `past_call` undoes the `_raw` wrapping."""
+    try:
+        value = msgspec.json.decode(call.arguments)
+    except (msgspec.DecodeError, RecursionError):
+        value = None
+    return value if isinstance(value, dict) else {"_raw": call.arguments}
+
+
+def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
+    """Merge the opening system messages, and give each result its call's id, name and place."""
+    messages = list(messages)
+    if not 0 < len(messages) <= MAX_MESSAGES:
+        raise invalid(field, f"expected 1 to {MAX_MESSAGES} messages, got {len(messages)}.")
+    opening = next((i for i, m in enumerate(messages) if m.role != ROLE_SYSTEM), len(messages))
+    if opening > 1:
+        text = "\n\n".join(message.content for message in messages[:opening] if message.content)
+        messages[:opening] = [Message(role=ROLE_SYSTEM, content=text)]
+
+    calls = _Calls(field)
+    ordered: list[Message] = []
+    results: list[tuple[int, int, Message]] = []
+    for index, message in enumerate(messages):
+        if message.role == ROLE_TOOL:
+            results.append((calls.answer(message), index, message))
+            continue
+        # Most templates show no ids, so a result is known only by its place among its neighbours.
+        ordered += [result for _, _, result in sorted(results)]
+        results.clear()
+        ordered.append(message)
+        if message.calls:
+            calls.add_turn(message.calls)
+    return Chat(messages=ordered + [result for _, _, result in sorted(results)])
+
+
+class _Calls:
+    """The calls so far, numbered in order."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+        self._calls: list[ToolCall] = []
+        self._by_id: dict[str, int] = {}
+        # The last turn's calls, first call last, under each key by which a result may ask for one.
+        self._waiting: dict[tuple[str, str], list[int]] = {}
+        self._answered: set[int] = set()
+
+    def add_turn(self, calls: Iterable[ToolCall]) -> None:
+        first = len(self._calls)
+        self._calls += calls
+        self._waiting = {}
+        for number in reversed(range(first, len(self._calls))):
+            call = self._calls[number]
+            keys = [("id", call.id), ("name", call.name), ("name", "")]
+            # Made from the place, so that the prompt's prefix is the same on the next turn.
+            call.id = call.id or f"call{number:05}"
+            self._by_id[call.id] = number
+            for key in keys:
+                self._waiting.setdefault(key, []).append(number)
+
+    def answer(self, result: Message) -> int:
+        """Complete `result` from its call, and return that call's number."""
+        number = self._find(result)
+        if number is not None:
+            self._answered.add(number)
+            result.call_id, result.name = self._calls[number].id, self._calls[number].name
+            return number
+        if not result.name:
+            problem = f"the tool result with call id {result.call_id!r:.80} answers no earlier call"
+            raise invalid(self._field, f"{problem}. Send the call with that tool_call_id first.")
+        return len(self._calls)
+
+    def _find(self, result: Message) -> int | None:
+        if result.call_id in self._by_id:
+            number = self._next(("id", result.call_id))
+            return self._by_id[result.call_id] if number is None else number
+        if result.call_id and not result.name:
+            return self._next(("id", ""))
+        return self._next(("name", result.name))
+
+    def _next(self, key: tuple[str, str]) -> int | None:
+        waiting = self._waiting.get(key, [])
+        while waiting and waiting[-1] in self._answered:
+            waiting.pop()
+        return waiting[-1] if waiting else None

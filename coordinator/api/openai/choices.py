@@ -1,0 +1,151 @@
+"""What Chat Completions and Completions replies share: the envelope around their choices."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from coordinator.api.errors import openai_error
+from coordinator.api.wire import SSE, encode, new_id, one_line, sse_data
+from coordinator.errors import ApiError
+from coordinator.events import Event, Finished, Moved, Output, Started
+from tutti_proto import generation_pb2 as pb
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+_FINISH_REASONS: dict[int, FinishReason] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+    pb.FINISH_REASON_REPETITION: "length",
+}
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class CompletionDetails(Struct):
+    reasoning_tokens: int
+
+
+class CompletionUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
+
+
+class Timings(Struct):
+    """Tutti's own account of one choice."""
+
+    node: str  # the one that finished it
+    first_token_seconds: float
+    decode_seconds: float
+    tokens_per_second: float | None
+
+
+class Ending(Struct, kw_only=True):
+    index: int
+    finish_reason: FinishReason
+    stop_reason: Literal["repetition"] | None
+
+
+def ending(finished: Finished, index: int) -> dict[str, Any]:
+    """The fields of an `Ending`."""
+    return {
+        "index": index,
+        "finish_reason": _FINISH_REASONS[finished.reason],
+        "stop_reason": "repetition" if finished.reason == pb.FINISH_REASON_REPETITION else None,
+    }
+
+
+class ChoicesWriter(ABC):
+    media_type = SSE
+    id_prefix: str
+    chunk_object: str
+
+    def __init__(self, model: str, prompts: int, n: int, include_usage: bool) -> None:
+        self._envelope: dict[str, Any] = {
+            "id": new_id(self.id_prefix),
+            "created": int(time.time()),
+            "model": model,
+        }
+        head = one_line({**self._envelope, "object": self.chunk_object})[:-1]
+        self._head = b'data: %b,"choices":[' % head
+        self._n = n
+        self._choices = prompts * n
+        self._include_usage = include_usage
+        self._nodes: dict[int, str] = {}
+        self._finished: dict[int, Finished] = {}
+
+    @abstractmethod
+    def _output(self, output: Output, choice: int) -> bytes:
+        """The chunks for some output."""
+
+    @abstractmethod
+    def _blank(self, first: bool) -> dict[str, object]:
+        """A choice's fields in a chunk that adds no output."""
+
+    def write(self, event: Event, choice: int) -> bytes:
+        if type(event) is Output:
+            return self._output(event, choice)
+        if isinstance(event, Started | Moved):
+            self._nodes[choice] = event.node
+            first = isinstance(event, Started)
+            note = {"node" if first else "moved_to": event.node}
+            return self._chunk(choice, self._blank(first), note)
+        if isinstance(event, Finished):
+            return self._finish(event, choice)
+        return b": keep-alive\n\n"
+
+    def fail(self, error: ApiError) -> bytes:
+        return sse_data(openai_error(error))
+
+    def _chunk(self, choice: int, fields: dict[str, object], note: object = None) -> bytes:
+        body = one_line({"index": choice, "finish_reason": None} | fields)
+        extension = b',"tutti":' + one_line(note) if note else b""
+        return b"%b%b]%b}\n\n" % (self._head, body, extension)
+
+    def _finish(self, finished: Finished, choice: int) -> bytes:
+        self._finished[choice] = finished
+        fields = self._blank(first=False) | ending(finished, choice)
+        chunk = self._chunk(choice, fields, self._timings(choice))
+        if len(self._finished) < self._choices:
+            return chunk
+        if self._include_usage:
+            chunk += b'%b],"usage":%b}\n\n' % (self._head, encode(self._usage()))
+        return chunk + b"data: [DONE]\n\n"
+
+    def _summary(self, replies: Sequence[Sequence[Event]]) -> dict[str, Any]:
+        """All of a whole reply but its choices."""
+        for choice, events in enumerate(replies):
+            for event in events:
+                if isinstance(event, Finished):
+                    self._finished[choice] = event
+                elif isinstance(event, Started | Moved):
+                    self._nodes[choice] = event.node
+        return self._envelope | {"usage": self._usage(), "tutti": self._timings(0)}
+
+    def _timings(self, choice: int) -> Timings:
+        finished = self._finished[choice]
+        steps, seconds = finished.usage.completion_tokens - 1, finished.decode_seconds
+        speed = round(steps / seconds, 2) if steps > 0 and seconds > 0 else None
+        first = round(finished.first_token_seconds, 6)
+        return Timings(self._nodes[choice], first, round(seconds, 6), speed)
+
+    def _usage(self) -> CompletionUsage:
+        usages = [self._finished[choice].usage for choice in range(self._choices)]
+        prompts = usages[:: self._n]  # a prompt counts once, however many choices it has
+        read = sum(usage.prompt_tokens for usage in prompts)
+        written = sum(usage.completion_tokens for usage in usages)
+        return CompletionUsage(
+            prompt_tokens=read,
+            completion_tokens=written,
+            total_tokens=read + written,
+            prompt_tokens_details=PromptDetails(sum(usage.cached_tokens for usage in prompts)),
+            completion_tokens_details=CompletionDetails(sum(u.reasoning_tokens for u in usages)),
+        )

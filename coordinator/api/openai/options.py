@@ -1,0 +1,62 @@
+"""What Chat Completions and Completions requests share."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from coordinator.api.errors import invalid
+from coordinator.api.limits import MAX_CHOICES
+from coordinator.api.sampling import Positive, SamplingOptions, Stops
+from coordinator.api.tools import ANY_OBJECT, Schema
+from coordinator.api.validation import Lacking
+from coordinator.api.wire import json_text
+
+# Options of vLLM and llama-server that would change the reply, so ignoring them would mislead.
+PEER_OPTIONS: Lacking = {
+    **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "chat_template"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("bad_words", "stop_token_ids", "allowed_token_ids", "prompt_logprobs"), ()),
+    **dict.fromkeys(("echo", "ignore_eos", "use_beam_search"), (False,)),
+    **dict.fromkeys(("min_tokens", "mirostat", "dry_multiplier", "xtc_probability"), (0,)),
+    **dict.fromkeys(("best_of", "typical_p"), (1,)),
+    "n_predict": (-1,),
+}
+
+
+class JsonSchema(Struct):
+    schema: Schema
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema: Schema | None = None  # where llama-server takes it
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class CompletionOptions(SamplingOptions, kw_only=True):
+    model: str | None = None
+    max_tokens: Positive | None = None
+    stop: Stops | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+def response_schema(wanted: ResponseFormat | None) -> str:
+    if wanted is None or wanted.type == "text":
+        return ""
+    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+    if schema is not None:
+        return json_text(schema)
+    if wanted.type == "json_schema":
+        raise invalid("response_format.json_schema", "this field is required.")
+    return ANY_OBJECT

@@ -1,0 +1,39 @@
+"""One reasoning control for every spelling of it."""
+
+from typing import Any, Literal, get_args
+
+from coordinator.api.errors import invalid
+from coordinator.api.wire import json_text
+from tutti_proto.cluster_pb2 import ModelInfo
+from tutti_proto.generation_pb2 import Chat
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def set_reasoning(
+    chat: Chat,
+    model: ModelInfo,
+    effort: str | None = None,
+    thinking: bool | None = None,
+    template_kwargs: dict[str, Any] | None = None,
+) -> None:
+    """The dialect's own fields win over the same control in `template_kwargs`."""
+    kwargs = dict(template_kwargs or {})
+    level = kwargs.pop("reasoning_effort", None)
+    if level is not None and level not in get_args(Effort):
+        problem = f"{level!r:.80} is not one of {', '.join(get_args(Effort))}."
+        raise invalid("chat_template_kwargs.reasoning_effort", problem)
+    for name in ("enable_thinking", "thinking"):
+        switch = kwargs.pop(name, None)
+        if not isinstance(switch, bool | None):
+            raise invalid(f"chat_template_kwargs.{name}", "expected true or false.")
+        thinking = switch if thinking is None else thinking
+
+    # Given both, each model follows the control that it has: the switch, or else the level.
+    always_reasons = model.reasons and not model.toggleable
+    if thinking is not False or always_reasons:
+        chat.effort = effort or level or ""
+    if thinking is not None:
+        chat.thinking = thinking
+    if kwargs:
+        chat.template_kwargs = json_text(kwargs)

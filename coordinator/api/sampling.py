@@ -1,0 +1,112 @@
+"""Sampling options and token limits, with the same ranges in every dialect."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from coordinator.api.errors import invalid
+from coordinator.api.limits import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS, UINT32_MAX
+from tutti_proto.generation_pb2 import LoopGuard, Request, Sampling
+
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.1, le=10)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+Stops = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
+
+_RANDOM_SEED = -1  # as in llama.cpp and Ollama
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 do not overlap
+
+
+class LoopGuardOptions(Struct, forbid_unknown_fields=True):
+    """A loop is a period of up to `max_period` tokens, `min_repeats` times over `min_tokens`."""
+
+    enabled: bool | None = None
+    max_period: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    min_repeats: Annotated[int, Meta(ge=2, le=1024)] | None = None
+    min_tokens: Annotated[int, Meta(ge=2, le=65536)] | None = None
+
+
+class SamplingOptions(Struct, kw_only=True):
+    """Options that every dialect takes under these names. Unset ones take the model's defaults."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Share | None = None
+    seed: int | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    repeat_penalty: RepetitionPenalty | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    thinking_token_budget: Count | None = None
+    loop_guard: bool | LoopGuardOptions | None = None
+
+
+def new_request(
+    options: SamplingOptions, max_tokens: int | None = None, stop: str | list[str] | None = None
+) -> Request:
+    """A request with all but its input and tools."""
+    return Request(
+        max_tokens=clamped(max_tokens),
+        stop=[text for text in ([stop] if isinstance(stop, str) else stop or ()) if text],
+        thinking_budget=clamped(options.thinking_token_budget),
+        loop_guard=_loop_guard(options.loop_guard),
+        sampling=Sampling(
+            logit_bias={_token(key): bias for key, bias in (options.logit_bias or {}).items()},
+            repetition_penalty=options.repetition_penalty or options.repeat_penalty,
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            temperature=options.temperature,
+            top_k=clamped(options.top_k),
+            top_p=options.top_p,
+            min_p=options.min_p,
+            seed=None if options.seed in (None, _RANDOM_SEED) else (options.seed or 0) % 2**64,
+        ),
+    )
+
+
+def clamped(count: int | None) -> int | None:
+    """A limit too large for the protocol is no limit in practice."""
+    return None if count is None else min(max(count, 0), UINT32_MAX)
+
+
+def ask_for_logprobs(request: Request, wanted: bool | None, alternatives: int | None) -> None:
+    if wanted:
+        request.top_logprobs = alternatives or 0
+    elif alternatives:
+        raise invalid("top_logprobs", "needs logprobs to be true.")
+
+
+def fan_out(request: Request, choices: int) -> list[Request]:
+    """One request for each choice. The first keeps the seed, so it equals the reply for n = 1."""
+    requests = [request]
+    for index in range(1, choices):
+        copy = Request()
+        copy.CopyFrom(request)
+        if request.sampling.HasField("seed"):
+            copy.sampling.seed = (request.sampling.seed + index * _SEED_STRIDE) % 2**64
+        requests.append(copy)
+    return requests
+
+
+def _token(key: str) -> int:
+    if not (key.isascii() and key.isdecimal() and len(key) < 10):
+        raise invalid("logit_bias", f"{key!r:.40} is not a token id. /tokenize gives the ids.")
+    return int(key)
+
+
+def _loop_guard(options: bool | LoopGuardOptions | None) -> LoopGuard:
+    if not isinstance(options, LoopGuardOptions):
+        return LoopGuard(disabled=options is False)
+    return LoopGuard(
+        disabled=options.enabled is False,
+        max_period=options.max_period or 0,
+        min_repeats=options.min_repeats or 0,
+        min_tokens=options.min_tokens or 0,
+    )

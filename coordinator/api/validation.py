@@ -1,0 +1,94 @@
+"""Turns parsed JSON into a request type, or into an error that names the field and the cure."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from coordinator.api.errors import invalid, unsupported
+from coordinator.errors import ApiError
+
+T = TypeVar("T")
+
+# A request type's `lacking` class variable: the options of its API that we do not have, by dotted
+# path, each with the values that ask for nothing. Null and empty values never ask for anything.
+Lacking = Mapping[str, tuple[object, ...]]
+
+_STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
+_MISSING = re.compile(r"Object missing required field `(.+)`")
+_JSON_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_MAX_WHOLE_FLOATS = 16
+
+
+def validate(value: Any, kind: type[T]) -> T:
+    if not isinstance(value, dict):
+        raise ApiError(400, "The request body must be a JSON object.")
+    _refuse_lacking(value, getattr(kind, "lacking", {}))
+    repairs = 0
+    while True:
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            problem, at, path = str(error).rpartition(" - at `$")
+            problem, path = (problem, path.rstrip("`")) if at else (path, "")
+        repairs += 1
+        steps = [name or int(index) for name, index in _STEP.findall(path)]
+        repairable = repairs <= _MAX_WHOLE_FLOATS and "`int" in problem and "[...]" not in path
+        if not (repairable and _make_integer(value, steps)):
+            raise _explained(problem, path, steps, kind)
+
+
+def _refuse_lacking(body: dict[str, Any], lacking: Lacking) -> None:
+    for path, neutral in lacking.items():
+        name, _, inner = path.partition(".")
+        value = body.get(name)
+        if inner:
+            value = value.get(inner) if isinstance(value, dict) else None
+        if value is not None and value not in ("", [], *neutral):
+            raise unsupported(path, "this option")
+
+
+def _make_integer(value: Any, steps: list[str | int]) -> bool:
+    """JSON has one kind of number, and some clients write 256 as 256.0."""
+    for step in steps[:-1]:
+        value = value[step]
+    number = value[steps[-1]]
+    if not (isinstance(number, float) and number.is_integer()):
+        return False
+    value[steps[-1]] = int(number)
+    return True
+
+
+def _explained(problem: str, path: str, steps: list[str | int], kind: type) -> ApiError:
+    if missing := _MISSING.fullmatch(problem):
+        return invalid(f"{path}.{missing[1]}".lstrip("."), "this field is required.")
+    field = path.lstrip(".").replace("[...]", "")
+    if problem.startswith(("Invalid enum value", "Invalid value")):
+        given = problem.partition("value ")[2]
+        valid = dict.fromkeys(_choices(inspect.type_info(kind), steps))
+        return invalid(field, f"{given:.80} is not one of {', '.join(map(str, valid))}.")
+    problem = re.sub(r"\w+", lambda word: _JSON_NAMES.get(word[0], word[0]), problem)
+    problem = problem.replace("`", "").replace(" | ", " or ")
+    return invalid(field, f"{problem[0].lower()}{problem[1:]}.")
+
+
+def _choices(kind: inspect.Type, steps: list[str | int]) -> Iterator[object]:
+    """The literal values that `kind` allows at the end of `steps`."""
+    match kind:
+        case inspect.Metadata():
+            yield from _choices(kind.type, steps)
+        case inspect.UnionType():
+            for member in kind.types:
+                yield from _choices(member, steps)
+        case inspect.LiteralType() if not steps:
+            yield from kind.values
+        case inspect.ListType() if steps:
+            yield from _choices(kind.item_type, steps[1:])
+        case inspect.StructType() if steps:
+            if steps == [kind.tag_field]:
+                yield kind.tag
+            for field in kind.fields:
+                if field.encode_name == steps[0]:
+                    yield from _choices(field.type, steps[1:])

@@ -15,7 +15,7 @@ from coordinator.api.wire import json_response
 from coordinator.services import Services
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Endpoint:
     method: str
     path: str

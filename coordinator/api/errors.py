@@ -3,13 +3,15 @@
 import logging
 import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 from starlette.responses import Response
 
 from coordinator.api.wire import json_response
 from coordinator.errors import ApiError
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,13 @@ class OllamaError(Struct):
 def invalid(field: str, problem: str) -> ApiError:
     """A 400 whose message starts with the field, as only OpenAI's shape has a place for it."""
     return ApiError(400, f"{field}: {problem}", field=field)
+
+
+def required(value: T | None, field: str) -> T:
+    """For a field that only some kinds of an object need."""
+    if value is None:
+        raise invalid(field, "this field is required.")
+    return value
 
 
 def unsupported(field: str, what: str, cure: str = "Remove it.") -> ApiError:

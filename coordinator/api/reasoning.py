@@ -2,12 +2,26 @@
 
 from typing import Any, Literal, get_args
 
+from msgspec import Struct
+
 from coordinator.api.errors import invalid
+from coordinator.api.sampling import Count
 from coordinator.api.wire import json_text
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Chat
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class ThinkingOptions(Struct):
+    """Anthropic's spelling, which several Chat Completions services have taken up."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Count | None = None
+
+    @property
+    def on(self) -> bool:
+        return self.type != "disabled"
 
 
 def set_reasoning(

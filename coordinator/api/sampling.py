@@ -1,12 +1,14 @@
 """Sampling options and token limits, with the same ranges in every dialect."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
 from coordinator.api.errors import invalid
 from coordinator.api.limits import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS, UINT32_MAX
 from tutti_proto.generation_pb2 import LoopGuard, Request, Sampling
+
+T = TypeVar("T")
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -49,13 +51,16 @@ class SamplingOptions(Struct, kw_only=True):
 
 
 def new_request(
-    options: SamplingOptions, max_tokens: int | None = None, stop: str | list[str] | None = None
+    options: SamplingOptions,
+    max_tokens: int | None = None,
+    stop: str | list[str] | None = None,
+    thinking_budget: int | None = None,
 ) -> Request:
-    """A request with all but its input and tools."""
+    """A request with all but its input and tools. `thinking_budget` is the dialect's spelling."""
     return Request(
-        max_tokens=clamped(max_tokens),
+        max_tokens=_clamped(max_tokens),
         stop=[text for text in ([stop] if isinstance(stop, str) else stop or ()) if text],
-        thinking_budget=clamped(options.thinking_token_budget),
+        thinking_budget=_clamped(first_set(options.thinking_token_budget, thinking_budget)),
         loop_guard=_loop_guard(options.loop_guard),
         sampling=Sampling(
             logit_bias={_token(key): bias for key, bias in (options.logit_bias or {}).items()},
@@ -63,7 +68,7 @@ def new_request(
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             temperature=options.temperature,
-            top_k=clamped(options.top_k),
+            top_k=_clamped(options.top_k),
             top_p=options.top_p,
             min_p=options.min_p,
             seed=None if options.seed in (None, _RANDOM_SEED) else (options.seed or 0) % 2**64,
@@ -71,9 +76,13 @@ def new_request(
     )
 
 
-def clamped(count: int | None) -> int | None:
+def _clamped(count: int | None) -> int | None:
     """A limit too large for the protocol is no limit in practice."""
     return None if count is None else min(max(count, 0), UINT32_MAX)
+
+
+def first_set(*spellings: T | None) -> T | None:
+    return next((value for value in spellings if value is not None), None)
 
 
 def ask_for_logprobs(request: Request, wanted: bool | None, alternatives: int | None) -> None:

@@ -1,5 +1,11 @@
-"""OpenAI's Chat Completions, Completions, Embeddings and Models, and their llama-server kin."""
+"""OpenAI's Chat Completions, Completions, Embeddings and Models, and llama-server's additions."""
 
-from coordinator.api.openai import chat, models
+from coordinator.api.openai import chat, completions, embeddings, models, tokenize
 
-ENDPOINTS = (*chat.ENDPOINTS, *models.ENDPOINTS)
+ENDPOINTS = (
+    *chat.ENDPOINTS,
+    *completions.ENDPOINTS,
+    *embeddings.ENDPOINTS,
+    *models.ENDPOINTS,
+    *tokenize.ENDPOINTS,
+)

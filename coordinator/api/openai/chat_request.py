@@ -5,15 +5,15 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 
 from coordinator.api.conversation import ROLES, join_parts, normalise, not_text, past_call
-from coordinator.api.errors import invalid, unsupported
+from coordinator.api.errors import invalid, required, unsupported
 from coordinator.api.openai.options import PEER_OPTIONS, CompletionOptions, response_schema
-from coordinator.api.reasoning import Effort, set_reasoning
+from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
 from coordinator.api.sampling import (
     Count,
     Positive,
     TopLogprobs,
     ask_for_logprobs,
-    clamped,
+    first_set,
     new_request,
 )
 from coordinator.api.tools import (
@@ -94,11 +94,6 @@ class ReasoningOptions(Struct):
     max_tokens: Count | None = None
 
 
-class ThinkingOptions(Struct):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Count | None = None
-
-
 class ChatRequest(CompletionOptions, kw_only=True):
     messages: list[ChatMessage]
     max_completion_tokens: Positive | None = None
@@ -123,12 +118,19 @@ class ChatRequest(CompletionOptions, kw_only=True):
 
 
 def chat_request(body: ChatRequest, model: ModelInfo) -> Request:
-    request = new_request(body, body.max_completion_tokens or body.max_tokens, body.stop)
+    reasoning = body.reasoning or ReasoningOptions()
+    thinking, budget = body.thinking, reasoning.max_tokens
+    if isinstance(thinking, ThinkingOptions):
+        budget = first_set(budget, thinking.budget_tokens)
+        thinking = thinking.on
+    request = new_request(body, body.max_completion_tokens or body.max_tokens, body.stop, budget)
     request.chat.CopyFrom(normalise(chat_messages(body.messages)))
     request.response_schema = response_schema(body.response_format)
     ask_for_logprobs(request, body.logprobs, body.top_logprobs)
     _set_tools(request, body)
-    _set_reasoning(request, body, model)
+    effort = body.reasoning_effort or reasoning.effort
+    switch = first_set(reasoning.enabled, thinking, body.enable_thinking)
+    set_reasoning(request.chat, model, effort, switch, body.chat_template_kwargs)
     return request
 
 
@@ -142,8 +144,7 @@ def chat_tools(tools: list[ChatTool] | None, field: str = "tools") -> list[Tool]
         if tool.type not in (None, "function"):
             what = f"the tool type {tool.type!r:.60}"
             raise unsupported(f"{field}[{index}].type", what, "Offer function tools only.")
-        if (f := tool.function) is None:
-            raise invalid(f"{field}[{index}].function", "this field is required.")
+        f = required(tool.function, f"{field}[{index}].function")
         found.append(function_tool(f.name, f.description, f.parameters, f.strict))
     return found
 
@@ -185,10 +186,8 @@ def _content(content: str | list[str | ContentPart] | None, field: str) -> tuple
             thoughts.append(part.thinking or part.text)
         elif part.type not in _TEXT_PARTS:
             raise not_text(f"{field}[{index}]", part.type)
-        elif part.text is None and part.refusal is None:
-            raise invalid(f"{field}[{index}].text", "this field is required.")
         else:
-            texts.append(part.text or part.refusal)
+            texts.append(required(part.refusal or part.text, f"{field}[{index}].text"))
     return join_parts(texts), join_parts(thoughts)
 
 
@@ -207,17 +206,3 @@ def _set_tools(request: Request, body: ChatRequest) -> None:
         offer_tools(request, tools, choice.allowed_tools.mode, parallel=parallel)
     else:
         raise invalid(f"tool_choice.{choice.type}", "this field is required.")
-
-
-def _set_reasoning(request: Request, body: ChatRequest, model: ModelInfo) -> None:
-    reasoning = body.reasoning or ReasoningOptions()
-    thinking, budget = body.thinking, reasoning.max_tokens
-    if isinstance(thinking, ThinkingOptions):
-        budget = thinking.budget_tokens if budget is None else budget
-        thinking = thinking.type != "disabled"
-    if budget is not None and body.thinking_token_budget is None:
-        request.thinking_budget = clamped(budget) or 0
-    switches = (reasoning.enabled, thinking, body.enable_thinking)
-    switch = next((each for each in switches if each is not None), None)
-    effort = body.reasoning_effort or reasoning.effort
-    set_reasoning(request.chat, model, effort, switch, body.chat_template_kwargs)

@@ -1,0 +1,48 @@
+"""Anthropic's Messages API."""
+
+from msgspec import Struct
+from starlette.responses import Response
+
+from coordinator.api.anthropic.reply import Message, MessageWriter
+from coordinator.api.anthropic.request import CountRequest, MessageRequest, message_request
+from coordinator.api.endpoint import Endpoint
+from coordinator.api.exchange import Exchange
+from coordinator.api.wire import SSE
+
+_FIELD_NAMES = {
+    "response_format": "output_config.format",
+    "stop": "stop_sequences",
+    "reasoning_effort": "output_config.effort",
+}
+
+
+class TokenCount(Struct):
+    input_tokens: int
+
+
+async def create_message(exchange: Exchange, body: MessageRequest) -> Response:
+    """Answer a conversation, in Anthropic's dialect."""
+    model = exchange.model(body.model)
+    request = message_request(body, model, body.max_tokens)
+    writer = MessageWriter(model.name, body.max_tokens)
+    return exchange.generate(model, [request], writer, body.stream)
+
+
+async def count_tokens(exchange: Exchange, body: CountRequest) -> TokenCount:
+    """Count the tokens in the prompt that a Messages request gives the model."""
+    model = exchange.model(body.model)
+    rendered = await exchange.render(model, message_request(body, model))
+    return TokenCount(len(rendered.tokens))
+
+
+ENDPOINTS = (
+    Endpoint("POST", "/v1/messages", create_message, MessageRequest, Message, SSE, _FIELD_NAMES),
+    Endpoint(
+        "POST",
+        "/v1/messages/count_tokens",
+        count_tokens,
+        CountRequest,
+        TokenCount,
+        field_names=_FIELD_NAMES,
+    ),
+)

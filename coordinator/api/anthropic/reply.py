@@ -1,0 +1,179 @@
+"""Writes Messages replies."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from coordinator.api.conversation import arguments_object
+from coordinator.api.delivery import split_text
+from coordinator.api.errors import anthropic_error
+from coordinator.api.wire import SSE, json_text, new_id, one_line, sse_event
+from coordinator.errors import ApiError
+from coordinator.events import Event, Finished, Idle, Output, Started, Usage
+from tutti_proto import generation_pb2 as pb
+
+# Clients drop a thinking block that has no signature. Ours are plain text, so none is checked.
+_SIGNATURE = "dHV0dGk="
+_DELTA = (
+    b"event: content_block_delta\ndata: "
+    b'{"type":"content_block_delta","index":%d,"delta":{"type":"%b_delta","%b":%b}}\n\n'
+)
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str = _SIGNATURE
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+ReplyBlock = ThinkingBlock | TextBlock | ToolUseBlock
+
+
+class OutputDetails(Struct):
+    thinking_tokens: int
+
+
+class MessageUsage(Struct):
+    input_tokens: int  # those that were not cached
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+    output_tokens_details: OutputDetails
+
+
+class LoopNote(Struct):
+    stop_reason: Literal["repetition"]
+
+
+class Message(Struct, tag="message", kw_only=True):
+    id: str
+    role: Literal["assistant"] = "assistant"
+    model: str
+    content: list[ReplyBlock]
+    stop_reason: str | None = None
+    stop_sequence: str | None = None
+    usage: MessageUsage
+    tutti: LoopNote | UnsetType = UNSET
+
+
+class MessageWriter:
+    media_type = SSE
+
+    def __init__(self, model: str, max_tokens: int) -> None:
+        self._id = new_id("msg_")
+        self._model = model
+        self._max_tokens = max_tokens
+        self._index = -1
+        self._open: bytes | None = None  # the kind of the block that is being written
+
+    def write(self, event: Event, choice: int) -> bytes:
+        if type(event) is Output:
+            written = self._text(b"thinking", event.reasoning) if event.reasoning else b""
+            if event.content:
+                written += self._text(b"text", event.content)
+            for call in event.calls:
+                written += self._call(call)
+            return written
+        if isinstance(event, Started):
+            usage = _usage(Usage(prompt_tokens=event.prompt_tokens))
+            message = Message(id=self._id, model=self._model, content=[], usage=usage)
+            return _event("message_start", message=message)
+        if isinstance(event, Finished):
+            delta = _event("message_delta", delta=self._ending(event), usage=_usage(event.usage))
+            return self._close() + delta + _event("message_stop")
+        return _event("ping") if isinstance(event, Idle) else b""
+
+    def fail(self, error: ApiError) -> bytes:
+        return sse_event("error", anthropic_error(error))
+
+    def whole(self, replies: Sequence[Sequence[Event]]) -> Message:
+        *events, finished = replies[0]
+        assert isinstance(finished, Finished)
+        return Message(
+            id=self._id,
+            model=self._model,
+            content=list(_blocks(events)),
+            usage=_usage(finished.usage),
+            **self._ending(finished),
+        )
+
+    def _text(self, kind: bytes, text: str) -> bytes:
+        start = b""
+        if self._open != kind:
+            start = self._start(kind, TextBlock("") if kind == b"text" else ThinkingBlock("", ""))
+        return start + _DELTA % (self._index, kind, kind, one_line(text))
+
+    def _call(self, call: pb.ToolCall) -> bytes:
+        start = self._start(b"tool_use", ToolUseBlock(call.id, call.name, {}))
+        deltas = [
+            _DELTA % (self._index, b"input_json", b"partial_json", one_line(text))
+            for text in split_text(json_text(arguments_object(call)))
+        ]
+        return b"".join([start, *deltas, self._close()])
+
+    def _start(self, kind: bytes, block: ReplyBlock) -> bytes:
+        closing = self._close()
+        self._open = kind
+        self._index += 1
+        return closing + _event("content_block_start", index=self._index, content_block=block)
+
+    def _close(self) -> bytes:
+        kind, self._open = self._open, None
+        if kind is None:
+            return b""
+        stop = _event("content_block_stop", index=self._index)
+        if kind != b"thinking":
+            return stop
+        return _DELTA % (self._index, b"signature", b"signature", one_line(_SIGNATURE)) + stop
+
+    def _ending(self, finished: Finished) -> dict[str, Any]:
+        ending: dict[str, Any] = {"stop_reason": "max_tokens", "stop_sequence": None}
+        if finished.reason == pb.FINISH_REASON_REPETITION:
+            ending["tutti"] = LoopNote("repetition")
+        elif finished.reason == pb.FINISH_REASON_TOOL_CALLS:
+            ending["stop_reason"] = "tool_use"
+        elif finished.reason == pb.FINISH_REASON_STOP:
+            ending["stop_reason"] = "stop_sequence" if finished.stop_string else "end_turn"
+            ending["stop_sequence"] = finished.stop_string or None
+        elif finished.usage.completion_tokens < self._max_tokens:
+            ending["stop_reason"] = "model_context_window_exceeded"
+        return ending
+
+
+def _event(name: str, **fields: object) -> bytes:
+    return sse_event(name, {"type": name, **fields})
+
+
+def _usage(usage: Usage) -> MessageUsage:
+    return MessageUsage(
+        input_tokens=usage.prompt_tokens - usage.cached_tokens,
+        cache_read_input_tokens=usage.cached_tokens,
+        cache_creation_input_tokens=0,
+        output_tokens=usage.completion_tokens,
+        output_tokens_details=OutputDetails(usage.reasoning_tokens),
+    )
+
+
+def _blocks(events: Sequence[Event]) -> Iterator[ReplyBlock]:
+    """The blocks that a client would build from the stream."""
+    pieces: list[tuple[type, Any]] = []
+    for event in events:
+        if isinstance(event, Output):
+            pieces += [(ThinkingBlock, event.reasoning), (TextBlock, event.content)]
+            pieces += [(ToolUseBlock, call) for call in event.calls]
+    for kind, run in groupby((piece for piece in pieces if piece[1]), key=lambda piece: piece[0]):
+        if kind is ToolUseBlock:
+            yield from (ToolUseBlock(c.id, c.name, arguments_object(c)) for _, c in run)
+        else:
+            yield kind("".join(text for _, text in run))

@@ -1,0 +1,86 @@
+"""A Messages body, and the request that it means."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from coordinator.api.anthropic.blocks import Block, Turn, plain_messages
+from coordinator.api.conversation import normalise
+from coordinator.api.errors import required, unsupported
+from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
+from coordinator.api.sampling import Positive, SamplingOptions, Stops, new_request
+from coordinator.api.tools import Schema, ToolMode, ToolName, function_tool, offer_tools
+from coordinator.api.validation import Lacking
+from coordinator.api.wire import json_text
+from tutti_proto.cluster_pb2 import ModelInfo
+from tutti_proto.generation_pb2 import Request, Tool
+
+_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required"}
+
+
+class MessageTool(Struct):
+    type: str | None = None
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: Schema | None = None
+    strict: bool | None = None
+
+
+class MessageToolChoice(Struct):
+    type: Literal["auto", "none", "any", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: Schema
+
+
+class OutputConfig(Struct):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountRequest(SamplingOptions, kw_only=True):
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    model: str | None = None
+    system: str | list[Block] | None = None
+    stop_sequences: Stops | None = None
+    tools: list[MessageTool] | None = None
+    tool_choice: MessageToolChoice | None = None
+    thinking: ThinkingOptions | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None  # the older place of `output_config.format`
+
+    lacking: ClassVar[Lacking] = {"mcp_servers": (), "container": ()}
+
+
+class MessageRequest(CountRequest, kw_only=True):
+    max_tokens: Positive
+    stream: bool | None = None
+
+
+def message_request(body: CountRequest, model: ModelInfo, max_tokens: int | None = None) -> Request:
+    thinking, config = body.thinking, body.output_config or OutputConfig()
+    budget = thinking.budget_tokens if thinking else None
+    request = new_request(body, max_tokens, body.stop_sequences, budget)
+    request.chat.CopyFrom(normalise(plain_messages(body.system, body.messages)))
+    set_reasoning(request.chat, model, config.effort, thinking.on if thinking else None)
+    if wanted := config.format or body.output_format:
+        request.response_schema = json_text(wanted.schema)
+
+    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())]
+    choice = body.tool_choice or MessageToolChoice("auto")
+    forced = required(choice.name, "tool_choice.name") if choice.type == "tool" else None
+    parallel = not choice.disable_parallel_tool_use
+    offer_tools(request, tools, _MODES.get(choice.type, "required"), forced, parallel)
+    return request
+
+
+def _tool(tool: MessageTool, field: str) -> Tool:
+    if tool.type not in (None, "custom"):
+        cure = "Offer only tools with their own input_schema."
+        raise unsupported(f"{field}.type", f"Anthropic's tool {tool.type!r:.60}", cure)
+    name = required(tool.name, f"{field}.name")
+    return function_tool(name, tool.description, tool.input_schema, tool.strict)

@@ -1,0 +1,38 @@
+"""Prompts and embedding inputs that are given as they stand, and the vectors that come back."""
+
+import math
+from array import array
+
+from coordinator.api.errors import invalid
+from coordinator.api.sampling import TokenId
+from tutti_proto.generation_pb2 import RawPrompt
+
+# A text, a list of token ids, or a list of either.
+Inputs = str | list[str | TokenId | list[TokenId]]
+
+
+def raw_prompts(inputs: Inputs, field: str, most: int) -> list[RawPrompt]:
+    if isinstance(inputs, str):
+        return [RawPrompt(text=inputs)]
+    tokens = [item for item in inputs if isinstance(item, int)]
+    if tokens and len(tokens) == len(inputs):
+        return [RawPrompt(tokens=tokens)]
+    if not 0 < len(inputs) <= most:
+        raise invalid(field, f"expected 1 to {most} items, got {len(inputs)}.")
+    prompts = []
+    for index, item in enumerate(inputs):
+        if isinstance(item, int) or item == []:
+            raise invalid(f"{field}[{index}]", "expected a string or a non-empty list of tokens.")
+        prompts.append(RawPrompt(text=item) if isinstance(item, str) else RawPrompt(tokens=item))
+    return prompts
+
+
+def vector(packed: bytes, dimensions: int | None) -> "array[float]":
+    """A worker's unit vector, cut to its first `dimensions` values and scaled back to length 1."""
+    values = array("f", packed)
+    if dimensions is None or dimensions == len(values):
+        return values
+    if dimensions > len(values):
+        raise invalid("dimensions", f"this model's vectors have only {len(values)}.")
+    length = math.hypot(*values[:dimensions]) or 1.0
+    return array("f", [value / length for value in values[:dimensions]])

@@ -1,0 +1,5 @@
+"""Ollama's API."""
+
+from coordinator.api.ollama import embed, generation, models
+
+ENDPOINTS = (*generation.ENDPOINTS, *embed.ENDPOINTS, *models.ENDPOINTS)

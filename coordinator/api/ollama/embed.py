@@ -1,0 +1,62 @@
+"""Ollama's /api/embed, and the older /api/embeddings."""
+
+import time
+
+from msgspec import Struct
+
+from coordinator.api.endpoint import Endpoint
+from coordinator.api.exchange import Exchange
+from coordinator.api.inputs import Inputs, raw_prompts, vector
+from coordinator.api.limits import MAX_EMBEDDING_INPUTS
+from coordinator.api.ollama.models import tagged_model
+from coordinator.api.sampling import Count
+from tutti_proto.generation_pb2 import Embed, Embeddings
+
+
+class EmbedRequest(Struct):
+    model: str | None = None
+    input: Inputs | None = None
+    truncate: bool | None = None
+    dimensions: Count | None = None
+
+
+class EmbedReply(Struct):
+    model: str
+    embeddings: list[list[float]]
+    prompt_eval_count: int
+    total_duration: int
+
+
+class SingleEmbedRequest(Struct):
+    model: str | None = None
+    prompt: str | None = None
+
+
+class SingleEmbedReply(Struct):
+    embedding: list[float]
+
+
+async def ollama_embed(exchange: Exchange, body: EmbedRequest) -> EmbedReply:
+    """Give a unit vector for each input. One over the context is cut, unless told otherwise."""
+    began = time.monotonic_ns()
+    model = tagged_model(exchange, body.model)
+    result = Embeddings()
+    if body.input:
+        inputs = raw_prompts(body.input, "input", MAX_EMBEDDING_INPUTS)
+        embed = Embed(inputs=inputs, truncate=body.truncate is not False)
+        result = await exchange.embed(model, embed)
+    vectors = [vector(packed, body.dimensions or None).tolist() for packed in result.vectors]
+    elapsed = time.monotonic_ns() - began
+    return EmbedReply(body.model or model.name, vectors, result.prompt_tokens, elapsed)
+
+
+async def ollama_embed_one(exchange: Exchange, body: SingleEmbedRequest) -> SingleEmbedReply:
+    """Give a unit vector for one prompt."""
+    reply = await ollama_embed(exchange, EmbedRequest(body.model, body.prompt))
+    return SingleEmbedReply(reply.embeddings[0] if reply.embeddings else [])
+
+
+ENDPOINTS = (
+    Endpoint("POST", "/api/embed", ollama_embed, EmbedRequest, EmbedReply),
+    Endpoint("POST", "/api/embeddings", ollama_embed_one, SingleEmbedRequest, SingleEmbedReply),
+)

@@ -1,0 +1,119 @@
+"""Completions: a prompt used as it stands, and its output unparsed."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+from starlette.responses import Response
+
+from coordinator.api.endpoint import Endpoint
+from coordinator.api.exchange import Exchange
+from coordinator.api.fold import fold
+from coordinator.api.inputs import Inputs, raw_prompts
+from coordinator.api.limits import MAX_CHOICES
+from coordinator.api.logprobs import token_logprobs
+from coordinator.api.openai.choices import ChoicesWriter, CompletionUsage, Ending, Timings, ending
+from coordinator.api.openai.options import PEER_OPTIONS, CompletionOptions, response_schema
+from coordinator.api.sampling import TopLogprobs, fan_out, new_request
+from coordinator.api.validation import Lacking
+from coordinator.api.wire import SSE
+from coordinator.events import Event, Output
+
+
+class CompletionRequest(CompletionOptions, kw_only=True):
+    prompt: Inputs
+    logprobs: TopLogprobs | None = None
+
+    lacking: ClassVar[Lacking] = {**PEER_OPTIONS, "suffix": ()}
+
+
+class TextLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class TextChoice(Ending, kw_only=True):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+class Completion(Struct, kw_only=True):
+    id: str
+    object: Literal["text_completion"] = "text_completion"
+    created: int
+    model: str
+    choices: list[TextChoice]
+    usage: CompletionUsage
+    tutti: Timings
+
+
+class CompletionWriter(ChoicesWriter):
+    id_prefix = "cmpl-"
+    chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionRequest, model: str, prompts: int) -> None:
+        super().__init__(model, prompts, body.n or 1, body.include_usage)
+        self._with_logprobs = body.logprobs is not None
+        self._offsets: Counter[int] = Counter()
+
+    def _blank(self, first: bool) -> dict[str, object]:
+        return {"text": "", "logprobs": None}
+
+    def _output(self, output: Output, choice: int) -> bytes:
+        logprobs = self._logprobs(output, choice)
+        return self._chunk(choice, {"text": output.content, "logprobs": logprobs})
+
+    def whole(self, replies: Sequence[Sequence[Event]]) -> Completion:
+        choices = [
+            TextChoice(text=output.content, logprobs=self._logprobs(output, i), **ending(end, i))
+            for i, (output, end) in enumerate(map(fold, replies))
+        ]
+        return Completion(choices=choices, **self._summary(replies))
+
+    def _logprobs(self, output: Output, choice: int) -> TextLogprobs | None:
+        if not self._with_logprobs:
+            return None
+        columns = TextLogprobs([], [], [], [])
+        for entry in token_logprobs(output.logprobs):
+            columns.tokens.append(entry.token)
+            columns.token_logprobs.append(entry.logprob)
+            top: dict[str, float] = {}
+            for other in (*entry.top_logprobs, entry):
+                top.setdefault(other.token, other.logprob)  # parts of characters share a name
+            columns.top_logprobs.append(top)
+            columns.text_offset.append(self._offsets[choice])
+            self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in entry.bytes)
+        return columns
+
+
+async def create_completion(exchange: Exchange, body: CompletionRequest) -> Response:
+    """Continue one or more prompts, with no chat template."""
+    model = exchange.model(body.model)
+    n = body.n or 1
+    prompts = raw_prompts(body.prompt, "prompt", MAX_CHOICES // n)
+    requests = []
+    for prompt in prompts:
+        request = new_request(body, body.max_tokens, body.stop)
+        request.raw.CopyFrom(prompt)
+        request.response_schema = response_schema(body.response_format)
+        if body.logprobs is not None:
+            request.top_logprobs = body.logprobs
+        requests += fan_out(request, n)
+    writer = CompletionWriter(body, model.name, len(prompts))
+    return exchange.generate(model, requests, writer, body.stream)
+
+
+ENDPOINTS = (
+    Endpoint(
+        "POST",
+        "/v1/completions",
+        create_completion,
+        CompletionRequest,
+        Completion,
+        SSE,
+        field_names={"messages": "prompt"},
+    ),
+)

@@ -1,0 +1,66 @@
+"""Embeddings."""
+
+import base64
+from typing import Literal
+
+from msgspec import Struct
+
+from coordinator.api.endpoint import Endpoint
+from coordinator.api.errors import invalid
+from coordinator.api.exchange import Exchange
+from coordinator.api.inputs import Inputs, raw_prompts, vector
+from coordinator.api.limits import MAX_EMBEDDING_INPUTS
+from coordinator.api.sampling import Positive
+from tutti_proto.generation_pb2 import Embed
+
+
+class EmbeddingRequest(Struct):
+    input: Inputs
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Positive | None = None
+
+
+class Embedding(Struct, tag_field="object", tag="embedding"):
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingList(Struct, tag_field="object", tag="list"):
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingUsage
+
+
+async def create_embeddings(exchange: Exchange, body: EmbeddingRequest) -> EmbeddingList:
+    """Give a unit vector for each input."""
+    model = exchange.model(body.model)
+    inputs = raw_prompts(body.input, "input", MAX_EMBEDDING_INPUTS)
+    if not all(each.text or each.tokens for each in inputs):
+        raise invalid("input", "an empty string has no embedding. Leave it out.")
+    result = await exchange.embed(model, Embed(inputs=inputs))
+    vectors = [vector(packed, body.dimensions) for packed in result.vectors]
+    as_base64 = body.encoding_format == "base64"
+    data = [
+        Embedding(index, base64.b64encode(values).decode() if as_base64 else values.tolist())
+        for index, values in enumerate(vectors)
+    ]
+    usage = EmbeddingUsage(result.prompt_tokens, result.prompt_tokens)
+    return EmbeddingList(model.name, data, usage)
+
+
+ENDPOINTS = (
+    Endpoint(
+        "POST",
+        "/v1/embeddings",
+        create_embeddings,
+        EmbeddingRequest,
+        EmbeddingList,
+        field_names={"messages": "input", "prompt": "input"},
+    ),
+)

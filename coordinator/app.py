@@ -148,7 +148,7 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
         raise StartupError(
-            f"cannot listen on {join_address(host, port)}: {reason}; choose another --port or --host"
+            f"cannot listen on {join_address(host, port)}: {reason}; change --port or --host"
         ) from None
 
 

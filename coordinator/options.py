@@ -100,6 +100,6 @@ def settings_from(flags: dict[str, Any]) -> Settings:
     keyless = is_loopback(settings.host) and not (settings.api_keys or settings.admin_key)
     if keyless and "*" in settings.cors_origins:
         raise click.UsageError(
-            "--cors '*' would let any web page drive this cluster: add --api-key, or name the origin"
+            "--cors '*' lets any web page drive this cluster: add --api-key, or name the origin"
         )
     return settings

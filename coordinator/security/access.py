@@ -30,12 +30,13 @@ class Access:
 
     @property
     def keys(self) -> KeyRing | None:
-        if not self.secrets:
+        if not self.secrets or not self.admin_key:
             return None
-        return KeyRing(
-            self.settings.api_keys or [self.secrets.api_key],
-            self.settings.admin_key or self.secrets.admin_key,
-        )
+        return KeyRing(self.settings.api_keys or [self.secrets.api_key], self.admin_key)
+
+    @property
+    def admin_key(self) -> str | None:
+        return self.settings.admin_key or (self.secrets.admin_key if self.secrets else None)
 
     @property
     def join_token(self) -> JoinToken | None:

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+EXTRAS ?= auto
+BIN := .venv/bin
+
+.PHONY: run setup test lint proto bench
+
+run: .venv/.installed
+	@exec $(BIN)/runner --ask "What is the capital of France?" $(ARGS)
+
+setup: | $(BIN)/pip
+	@$(BIN)/python scripts/bootstrap.py $(EXTRAS)
+	@touch .venv/.installed
+
+test: .venv/.developing
+	@scripts/test-tools.sh
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_proto.py --check
+
+proto: .venv/.developing
+	$(BIN)/python scripts/generate_proto.py
+
+bench: .venv/.developing
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tutti needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	@$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	@$(MAKE) --no-print-directory setup
+
+.venv/.developing: pyproject.toml | $(BIN)/pip
+	@$(MAKE) --no-print-directory setup EXTRAS="mlx llamacpp dev"
+	@touch $@

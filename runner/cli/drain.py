@@ -1,0 +1,27 @@
+"""`runner drain`: empty a node before maintenance."""
+
+import time
+from urllib.parse import quote
+
+import click
+
+from coordinator.flags import option
+from runner.cli.client import Client, with_client
+
+
+@click.command()
+@click.argument("node")
+@option("--undo", is_flag=True, help="Let the node take requests again.")
+@with_client
+def drain(client: Client, node: str, undo: bool) -> None:
+    """Move NODE's replies to other nodes and send it no more. Returns once it is idle."""
+    client.post(f"/api/nodes/{quote(node, safe='')}/{'resume' if undo else 'drain'}", {})
+    if undo:
+        click.echo(f"{node} takes requests again.")
+        return
+    while any(
+        entry["name"] == node and entry["running"] + entry["waiting"]
+        for entry in client.get("/api/cluster")["nodes"]
+    ):
+        time.sleep(0.2)
+    click.echo(f"{node} is drained, and can be stopped.")

@@ -1,0 +1,69 @@
+"""The `runner` command."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import click
+
+from coordinator.errors import StartupError
+from coordinator.logs import configure_logs, printable
+from coordinator.options import coordinator_options
+from runner.cli.options import node_options
+from runner.errors import RunnerError
+
+# Each subcommand's module in this package, imported when it is wanted.
+_COMMANDS = {
+    "chat": "chat",
+    "models": "catalog",
+    "pull": "catalog",
+    "show": "catalog",
+    "status": "status",
+    "drain": "drain",
+    "keys": "keys",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = import_module(f"runner.cli.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (RunnerError, StartupError) as error:
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.command(
+    cls=_Commands,
+    invoke_without_command=True,
+    subcommand_metavar="[COMMAND [ARGS]...]",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="tutti-runner")
+@node_options
+@coordinator_options
+@click.pass_context
+def main(context: click.Context, /, **flags: Any) -> None:
+    """Serve models on this machine, alone or as a node of a cluster."""
+    configure_logs(flags["log_format"], flags["log_level"])
+    if command := context.invoked_subcommand:
+        for parameter in context.command.params:
+            source = context.get_parameter_source(parameter.name or "")
+            if source is click.core.ParameterSource.COMMANDLINE:
+                flag = parameter.opts[0]
+                raise click.UsageError(f"put flags after the command: runner {command} {flag} ...")
+        return
+
+    from coordinator.lifecycle import run_until_stopped
+    from runner.cli.serve import serve
+
+    run_until_stopped(partial(serve, flags))

@@ -1,0 +1,103 @@
+"""The flags that shape a node."""
+
+import re
+from typing import Any
+
+import click
+
+from coordinator.flags import Command, option
+from runner.cli.catalog import cards_option, engine_option
+from runner.engines.interface import EngineSettings
+from tutti_proto.joining import JoinToken, join_address, split_address
+
+_COUNT = click.IntRange(1)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *([KMGT])(?:i?B)?", re.IGNORECASE)
+
+
+def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := _SIZE.fullmatch(text.strip())) or not float(match[1]):
+        raise click.BadParameter("write a size with its unit, such as 512M or 12G")
+    return int(float(match[1]) * 1024 ** (1 + "KMGT".index(match[2].upper())))
+
+
+def _addresses(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, ...]:
+    try:
+        return tuple(join_address(*split_address(p)) for p in (text or "").split(",") if p.strip())
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _token(_: click.Context, __: click.Parameter, text: str | None) -> JoinToken | None:
+    try:
+        return JoinToken.parse(text) if text else None
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _name(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"\w[\w .'’@:-]{0,63}", text):
+        raise click.BadParameter("use up to 64 letters, digits, spaces, dots and dashes")
+    return text
+
+
+def _layers(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text is not None and text != "all" and not text.isdecimal():
+        raise click.BadParameter("write a number of layers, or `all`")
+    return None if text is None else -1 if text == "all" else int(text)
+
+
+# fmt: off
+_OPTIONS = [
+    engine_option,
+    option("--model", "models", multiple=True, metavar="[NAME=]SOURCE",
+           help="A card, a Hugging Face repo, a folder or a GGUF. May be repeated."),
+    cards_option,
+    option("--join", metavar="ADDRESS[,ADDRESS]", callback=_addresses,
+           help="Work for these coordinators instead of hosting one."),
+    option("--join-token", metavar="TOKEN", callback=_token,
+           help="Needed to join a coordinator that is not on loopback."),
+    option("--name", callback=_name, help="The node's name.  [default: HOSTNAME-ENGINE]"),
+    option("--slots", type=_COUNT, help="Requests that each model decodes at once."),
+    option("--context", type=_COUNT, help="The most tokens in one request."),
+    option("--threads", type=_COUNT, help="Compute threads for each model."),
+    option("--memory", metavar="SIZE", callback=_size,
+           help="What loaded models may need in all, such as 24G."),
+    option("--cache-memory", metavar="SIZE", callback=_size,
+           help="The bound on each model's KV cache."),
+    option("--ignore-fit", is_flag=True, help="Load a model that seems too large."),
+    option("--speculate/--no-speculate", default=True, help="Draft tokens from repeated text."),
+    option("--gpu-layers", type=click.IntRange(0),
+           help="llama.cpp: layers on the GPU.  [default: as many as fit]"),
+    option("--cpu-moe", metavar="[LAYERS]", is_flag=False, flag_value="all", callback=_layers,
+           help="llama.cpp: keep the experts of this many layers, or all, on the CPU."),
+    option("--shards", metavar="ADDRESS[,ADDRESS]", callback=_addresses,
+           help="llama.cpp: split the model with these `runner shard` processes."),
+    option("--ask", metavar="TEXT", help="Once serving, ask this and print the reply."),
+]
+# fmt: on
+
+
+def node_options(command: Command) -> Command:
+    for add in reversed(_OPTIONS):
+        command = add(command)
+    return command
+
+
+def engine_settings_from(flags: dict[str, Any], engine: str) -> EngineSettings:
+    for name in ("gpu_layers", "cpu_moe", "shards"):
+        if engine != "llamacpp" and flags[name] not in (None, ()):
+            raise click.UsageError(f"--{name.replace('_', '-')} needs --engine llamacpp")
+    if flags["shards"] and len(flags["models"]) != 1:
+        raise click.UsageError("--shards needs exactly one --model, the one to split")
+    return EngineSettings(
+        slots=flags["slots"],
+        context=flags["context"],
+        threads=flags["threads"],
+        cache_bytes=flags["cache_memory"],
+        speculate=flags["speculate"],
+        gpu_layers=flags["gpu_layers"],
+        cpu_moe=flags["cpu_moe"],
+        shards=flags["shards"],
+    )

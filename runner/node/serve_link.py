@@ -1,0 +1,115 @@
+"""A worker's stream to one coordinator, which carries all requests between them."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+
+import grpc
+
+from runner.generation.scheduler import Scheduler
+from runner.node.endpoint import Endpoint, refusal_in
+from tutti_proto.cluster_pb2 import WorkerHello, WorkerReport
+from tutti_proto.cluster_pb2_grpc import ClusterStub
+from tutti_proto.generation_pb2 import Update
+from tutti_proto.transport import HEARTBEAT_SECONDS
+
+log = logging.getLogger(__name__)
+
+_REDIAL_SECONDS = 0.25
+_REFUSED_SECONDS = 3.0
+
+
+class Outbox:
+    """The updates of one connection. A new connection never sees an old one's."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[list[Update]] = SimpleQueue()
+        self._closed = False
+
+    def __call__(self, updates: list[Update]) -> None:
+        self._queue.put(updates)
+
+    def close(self) -> None:
+        self._closed = True
+        self._queue.put([])
+
+    def reports(self, hello: WorkerHello, scheduler: Scheduler) -> Iterator[WorkerReport]:
+        told = scheduler.load()
+        yield WorkerReport(hello=hello, load=told)
+        due = time.monotonic() + HEARTBEAT_SECONDS
+        while not (self._closed and self._queue.empty()):
+            updates = self._take(due - time.monotonic())
+            load = scheduler.load()
+            changed = (load.running, load.waiting) != (told.running, told.waiting)
+            if changed or not updates or time.monotonic() >= due:
+                told, due = load, time.monotonic() + HEARTBEAT_SECONDS
+                yield WorkerReport(updates=updates, load=load)
+            else:
+                yield WorkerReport(updates=updates)
+
+    def _take(self, patience: float) -> list[Update]:
+        try:
+            updates = [*self._queue.get(timeout=max(patience, 0))]
+        except Empty:
+            return []
+        while not self._queue.empty():
+            updates += self._queue.get()
+        return updates
+
+
+class ServeLink:
+    """Dials until it is closed."""
+
+    def __init__(self, endpoint: Endpoint, hello: WorkerHello, scheduler: Scheduler) -> None:
+        self.refusal = ""
+        self._endpoint = endpoint
+        self._hello = hello
+        self._scheduler = scheduler
+        self._outbox = Outbox()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._dial, daemon=True)
+        self._thread.start()
+
+    def report_load(self) -> None:
+        self._outbox([])
+
+    def close(self) -> None:
+        """What is already in the outbox is still delivered."""
+        self._closed.set()
+        self._outbox.close()
+
+    def wait(self, seconds: float) -> None:
+        self._thread.join(seconds)
+
+    def _dial(self) -> None:
+        while True:
+            outbox = self._outbox = Outbox()
+            if self._closed.is_set():
+                return
+            refusal = self._serve(outbox)
+            if refusal and refusal != self.refusal:
+                log.error("%s refuses this model: %s", self._endpoint.address, refusal)
+            self.refusal = refusal
+            self._closed.wait(_REFUSED_SECONDS if refusal else _REDIAL_SECONDS)
+
+    def _serve(self, outbox: Outbox) -> str:
+        scheduler = self._scheduler
+        try:
+            with self._endpoint.channel() as channel:
+                commands = ClusterStub(channel).Serve(
+                    outbox.reports(self._hello, scheduler), metadata=self._endpoint.metadata
+                )
+                for command in commands:
+                    self.refusal = ""
+                    for request in command.requests:
+                        scheduler.submit(request, outbox)
+                    for request_id in command.cancels:
+                        scheduler.cancel(outbox, request_id)
+        except grpc.RpcError as error:
+            return refusal_in(error) or ""
+        finally:
+            outbox.close()
+            scheduler.cancel_all(outbox)
+        return ""

@@ -1,0 +1,93 @@
+"""Install Tutti into the running environment, with llama.cpp built for this machine.
+
+bootstrap.py [EXTRA ...]    of mlx, llamacpp, dev; `auto` is the engine that suits the machine
+"""
+
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti"
+
+
+def pip(*arguments: str | Path, **environment: str) -> None:
+    command = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments]
+    if subprocess.run(command, env=os.environ | environment).returncode:
+        sys.exit(f"Set-up failed at `pip {arguments[0]}`; the cause is above.")
+
+
+def has_nvidia_gpu() -> bool:
+    tool = shutil.which("nvidia-smi")
+    return bool(tool and b"GPU " in subprocess.run([tool, "-L"], capture_output=True).stdout)
+
+
+def cuda_compiler() -> str | None:
+    return shutil.which(os.environ.get("CUDACXX", "nvcc")) or shutil.which(
+        "/usr/local/cuda/bin/nvcc"
+    )
+
+
+def cmake_flags() -> list[str]:
+    flags = ["-DGGML_RPC=ON", "-DLLAVA_BUILD=OFF"]
+    if has_nvidia_gpu():
+        if compiler := cuda_compiler():
+            flags += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={compiler}"]
+        else:
+            print("Found an NVIDIA GPU but no nvcc, so building for the CPU.")
+            print("To use the GPU, install the CUDA toolkit and run `make setup`.")
+    return flags + os.environ.get("CMAKE_ARGS", "").split()
+
+
+def processor_features() -> str:
+    """The build is tuned to the processor, so another one must not reuse it."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
+
+def llamacpp_requirement() -> str:
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    return str(next(line for line in extras["llamacpp"] if line.startswith("llama-cpp-python")))
+
+
+def llamacpp_wheel() -> Path:
+    """pip's own cache ignores CMake flags, so it could hand back a build without CUDA or RPC."""
+    requirement, flags = llamacpp_requirement(), cmake_flags()
+    recipe = repr((requirement, flags, platform.machine(), processor_features()))
+    folder = CACHE / "wheels" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
+    if not any(folder.glob("*.whl")):
+        print("Compiling llama.cpp, once. That takes some minutes.", flush=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft, tempfile.TemporaryDirectory() as kit:
+            # Copied, since CMAKE_ARGS cannot hold a path with a space.
+            trim = shutil.copy(ROOT / "scripts" / "llamacpp.cmake", kit)
+            pip(
+                *("wheel", "--no-deps", "--no-cache-dir", "--no-binary=llama-cpp-python"),
+                *("--wheel-dir", draft, requirement),
+                CMAKE_ARGS=" ".join([*flags, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={trim}"]),
+            )
+            built = next(Path(draft).glob("*.whl"))
+            built.rename(folder / built.name)
+    return next(folder.glob("*.whl"))
+
+
+def main() -> None:
+    apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    extras = {("mlx" if apple else "llamacpp") if name == "auto" else name for name in sys.argv[1:]}
+    if "llamacpp" in extras:
+        pip("install", "--no-deps", "--force-reinstall", llamacpp_wheel())
+    print("Installing Tutti and its dependencies.", flush=True)
+    pip("install", "--editable", f"{ROOT}[{','.join(sorted(extras))}]" if extras else ROOT)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from hypothesis import HealthCheck, settings
+
+from tests.support.models import ENGINES, FORMATS, MINILM, SMOLLM, scripted_model
+from tests.support.network import keep_to_loopback
+from tests.support.processes import Runner
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Fetch the real weights while there is a network, then leave it."""
+    os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+    os.environ["NO_PROXY"] = "127.0.0.1,localhost"
+    _fetch_weights()
+    config.isolated = keep_to_loopback()
+
+
+def pytest_report_header(config):
+    return f"network: {'loopback only' if config.isolated else 'not isolated (that needs root)'}"
+
+
+def _fetch_weights():
+    for repo in (SMOLLM, MINILM):
+        if not isinstance(try_to_load_from_cache(repo, "model.safetensors"), str):
+            snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@pytest.fixture(scope="session")
+def scripted():
+    """`scripted(engine)` is one shared `runner` that serves each scripted format by its name.
+
+    Tests must leave it as they found it.
+    """
+    started = {}
+    with ExitStack() as stack:
+
+        def runner_for(engine="llamacpp"):
+            if engine not in started:
+                models = {name: scripted_model(name, engine) for name in FORMATS}
+                started[engine] = stack.enter_context(Runner(engine, models))
+            return started[engine]
+
+        yield runner_for
+
+
+@pytest.fixture(params=ENGINES)
+def engine_name(request):
+    return request.param

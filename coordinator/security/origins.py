@@ -8,10 +8,13 @@ from coordinator.errors import ApiError
 from coordinator.settings import Settings
 from tutti_proto.joining import is_loopback, split_address
 
+# No one can register these, so no one can rebind them. The last is how a container calls its host.
+_RESERVED = ("localhost", "*.localhost", "host.docker.internal")
+
 
 class OriginPolicy:
     def __init__(self, settings: Settings) -> None:
-        names = ["localhost", settings.host, settings.advertise or "", *settings.allowed_hosts]
+        names = [*_RESERVED, settings.host, settings.advertise or "", *settings.allowed_hosts]
         if not is_loopback(settings.host):
             machine = socket.gethostname()
             short = machine.partition(".")[0]

@@ -21,6 +21,7 @@ _COMMANDS = {
     "status": "status",
     "drain": "drain",
     "keys": "keys",
+    "shard": "shard",
 }
 
 

@@ -12,7 +12,7 @@ _UP_LOOPBACK_RUNNING = 0x49
 
 
 def keep_to_loopback():
-    """Move this thread, and all that it starts, to a network of its own. That needs root on Linux."""
+    """Move this thread, and all that it starts, to a network of its own. That needs root."""
     if sys.platform != "linux" or ctypes.CDLL(None).unshare(_CLONE_NEWNET):
         return False
     with socket.socket() as handle:

@@ -109,6 +109,15 @@ class Server(Process):
     def nodes(self):
         return {node["name"]: node for node in self.http.get("/api/cluster").json()["nodes"]}
 
+    def wait_for_node(self, node, *models):
+        """Wait until the node's workers serve these models through this coordinator."""
+
+        def serves():
+            entry = self.nodes().get(node.name)
+            return entry and set(models) <= set(entry["models"])
+
+        node.wait_for(serves, f"{node.name} to serve {models}")
+
     def __exit__(self, *failure):
         self.http.close()
         super().__exit__(*failure)
@@ -122,13 +131,6 @@ class Coordinator(Server):
 
     def __enter__(self):
         return _started(self, "Try ")
-
-    def wait_for_node(self, node, *models):
-        """Wait until the node's workers serve these models through this coordinator."""
-        node.wait_for(
-            lambda: set(models) <= set(self.nodes().get(node.name, {}).get("models", [None])),
-            f"{node.name} to serve {models}",
-        )
 
 
 class Runner(Server):

@@ -1,6 +1,8 @@
 """One llama.cpp context: evaluating batches, and editing the sequences in its KV cache."""
 
 import ctypes
+import mmap
+import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,14 +16,9 @@ from runner.engines.llamacpp import native
 # are needed again once a wrong guess in the first is taken back.
 BATCH_ROWS = 512
 DRAFT_ROWS = 63
-MOST_SEQUENCES = 256
 
 _KV_FULL = 1
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-
-
-class AllocationError(Exception):
-    """llama.cpp could not make a model or a context. The message is its reason."""
 
 
 class Run(NamedTuple):
@@ -49,7 +46,7 @@ class Context:
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
         self.pointer = llama_cpp.llama_init_from_model(model, params)
         if not self.pointer:
-            raise AllocationError(native.last_failure())
+            raise native.LoadError(native.last_failure())
         self.memory = llama_cpp.llama_get_memory(self.pointer)
         self._batch = llama_cpp.llama_batch_ext_init(self.pointer)
         self.cells: int = llama_cpp.llama_n_ctx(self.pointer)
@@ -124,6 +121,18 @@ class Context:
             )
         )
 
+    def warm_up(self, on_host: bool) -> None:
+        """Compute one token, so that a lack of memory shows now and not in the first reply."""
+        try:
+            self.evaluate([Run(0, 0, [0], 1)])
+        except RuntimeError as error:
+            raise native.LoadError(str(error)) from None
+        llama_cpp.llama_synchronize(self.pointer)
+        if on_host and sys.platform == "linux":
+            for tensor in native.cache_tensors(self.memory):
+                _release_pages(native.tensor_data(tensor), native.tensor_bytes(tensor))
+        self.truncate(0, 0)
+
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self.pointer)
@@ -131,3 +140,11 @@ class Context:
 
 def _bytes(array: NDArray[np.uint8]) -> object:
     return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
+def _release_pages(address: int, size: int) -> None:
+    """llama.cpp zeroes the whole pool, which makes it resident. Linux can zero it on first use."""
+    skipped = -address % mmap.PAGESIZE
+    if (size := (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)

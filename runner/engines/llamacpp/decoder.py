@@ -13,7 +13,6 @@ from runner.engines.llamacpp.prefixes import (
     common_length,
 )
 from runner.engines.sampling import Floats, Sampler, SamplingError
-from runner.errors import InvalidRequest
 
 # A shared prefix this long is worth waiting a step for, or a checkpoint.
 _WORTH_SHARING = 16
@@ -39,11 +38,7 @@ class Decoder:
         )
 
     def add(self, job: Job) -> None:
-        vocabulary = self._context.vocabulary
-        if not job.tokens or min(job.tokens) < 0 or max(job.tokens) >= vocabulary:
-            message = f"the prompt must hold one or more token ids from 0 to {vocabulary - 1}"
-            job.fail(InvalidRequest(message, "prompt"))
-        elif not job.next.done:
+        if not job.next.done:
             self._jobs[job] = None
 
     def drop(self, job: Job, keep: bool = True) -> None:

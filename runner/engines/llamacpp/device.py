@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.engines.llamacpp import native
+from runner.engines.llamacpp.offload import Placement, Room
 from runner.engines.machine import Device, host_memory, is_apple_silicon
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
 _NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so"))
-_BACKEND_NAMES = {"MTL": "Metal"}
+_BACKEND_NAMES = {"MTL": "Metal", "RPC": "shard"}
+_COMPUTE_BUFFERS = 1 << 30
 
 
 class Processor(NamedTuple):
@@ -52,6 +54,33 @@ def name_of(processors: list[Processor]) -> str:
     if not processors:
         return "CPU"
     return f"{processors[0].backend} ({', '.join(p.description for p in processors)})"
+
+
+def summary(processors: list[Processor], placement: Placement, layers: int) -> str:
+    """Where a loaded model is, for the start-up message."""
+    shares = [(p, n) for p, n in zip(processors, placement.layers, strict=True) if n]
+    parts = [f"{name_of([processor])}: {count} layers" for processor, count in shares]
+    if (on_cpu := layers + 1 - sum(placement.layers)) and shares:
+        parts.append(f"CPU: {on_cpu} layers")
+    if len(parts) <= 1:
+        parts = [name_of([processor for processor, _ in shares])]
+    if placement.cpu_moe and shares:
+        parts.append(f"CPU: the experts of {placement.cpu_moe} layers")
+    return " + ".join(parts)
+
+
+def room(local: list[Processor], remote: list[Processor]) -> Room:
+    def usable(free: int) -> int:
+        return free - min(_COMPUTE_BUFFERS, free // 4)
+
+    total, free = host_memory()
+    return Room(
+        # A shard on a CPU calls all of its memory free, so a head like it must do the same.
+        usable(total if remote and not local else free),
+        tuple(usable(processor.free) for processor in local),
+        tuple(usable(processor.free) for processor in remote),
+        dedicated=bool(local) and not local[0].shares_host_memory,
+    )
 
 
 def probe() -> Device:

@@ -2,7 +2,10 @@
 
 import ctypes
 import logging
+import os
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any
@@ -16,7 +19,12 @@ _KEEPING_GIL = ctypes.PyDLL(_LIBRARY._name)
 _ERROR_LEVEL = 4
 
 log = logging.getLogger(__name__)
-_errors: deque[str] = deque(maxlen=16)
+_errors: deque[str] = deque(maxlen=64)
+_transcripts: list[list[str]] = []
+
+
+class LoadError(Exception):
+    """llama.cpp could not make a model or a context. The message is its reason."""
 
 
 def bind(name: str, result: Any, *arguments: Any, library: ctypes.CDLL = _LIBRARY) -> Any:
@@ -37,6 +45,10 @@ class _PointerVector(ctypes.Structure):
     """std::vector<T *>, as libstdc++ and libc++ both lay it out."""
 
     _fields_ = (("begin", c_void_p), ("end", c_void_p), ("capacity", c_void_p))
+
+
+class BufferOverride(ctypes.Structure):
+    _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
 
 
 batch_clear = _quick("llama_batch_ext_clear", None, c_void_p)
@@ -64,7 +76,7 @@ tensor_data = bind("ggml_get_data", c_void_p, c_void_p)
 
 
 def cache_tensors(memory: int) -> list[int]:
-    """The tensors of a context's KV cache and recurrent state. Only C++ linkage offers them."""
+    """The tensors of a KV cache that holds something. Only C++ linkage offers them."""
     name = "_Z24llama_memory_get_tensorsP14llama_memory_i"
     vector = bind(name, _PointerVector, c_void_p)(memory)
     if not vector.begin:
@@ -87,17 +99,32 @@ def tensor_sizes(path: bytes) -> dict[str, int]:
 
 
 def _on_log(level: int, text: bytes, _: object) -> None:
+    line = " ".join(text.decode(errors="replace").split())
     if level == _ERROR_LEVEL:
-        _errors.append(" ".join(text.decode(errors="replace").split()))
-    if log.isEnabledFor(logging.DEBUG) and text.strip(b". \n"):
-        log.debug("%s", text.decode(errors="replace").rstrip())
+        _errors.append(line)
+    for lines in _transcripts:
+        lines.append(line)
+    if line.strip("."):
+        log.debug("%s", line)
 
 
 _log_callback = llama_cpp.llama_log_callback(_on_log)
 
 
+@contextmanager
+def transcript() -> Iterator[list[str]]:
+    """Collect what llama.cpp logs."""
+    _transcripts.append([])
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
+
+
 def start() -> None:
     """Set the library up, and keep its log off the terminal."""
+    # Or else an abort, as when a shard is lost, attaches a debugger and holds up the failover.
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     llama_cpp.llama_log_set(_log_callback, None)
     _errors.clear()
     _start_backends()

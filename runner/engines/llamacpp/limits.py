@@ -1,0 +1,82 @@
+"""Slots, context and the KV pool, suited to the model and the memory."""
+
+from typing import NamedTuple
+
+from runner.engines.interface import EngineSettings
+from runner.engines.llamacpp.footprint import Footprint
+from runner.engines.llamacpp.offload import Room
+from runner.errors import RunnerError
+from runner.models.sizes import format_size
+
+_SLOTS = 16
+_MOST_SEQUENCES = 256  # llama.cpp's limit
+_CELL_BLOCK = 256  # llama.cpp rounds the pool up to this
+_LEAST_CONTEXT = 4096
+_SECOND_CONVERSATION = 32768
+_CELLS_PER_SLOT = 1024
+_LONGEST_EMBEDDING = 8192  # an input is one batch, and attention over it is quadratic in memory
+
+
+class Limits(NamedTuple):
+    slots: int
+    context: int
+    cells: int
+    sequences: int  # the slots, and more for idle prefixes
+    checkpoint_bytes: int = 0
+
+
+def choose_limits(settings: EngineSettings, model: Footprint, room: Room) -> Limits:
+    wanted = settings.context or model.trained_context
+    if model.embedding:
+        context = min(wanted, model.trained_context, settings.context or _LONGEST_EMBEDDING)
+        return Limits(settings.slots or _SLOTS, context, context, 1)
+
+    checkpoint_bytes = room.host // 8
+    budget = _budget(model, room)
+    if settings.cache_bytes is not None:
+        checkpoint_bytes = settings.cache_bytes // 4 if model.per_sequence else 0
+        budget = settings.cache_bytes - checkpoint_bytes
+    slots, sequences = _count_sequences(settings.slots, budget // 2 // max(1, model.per_sequence))
+    affordable = (budget - sequences * model.per_sequence) // max(1, model.per_token)
+    if not model.per_token:
+        affordable = slots * wanted
+
+    if settings.cache_bytes is None:
+        least = settings.context or min(wanted, _LEAST_CONTEXT)
+        cells = max(least, min(affordable, _useful_cells(wanted, slots, affordable, room)))
+        available = room.total - model.weights if settings.context else None
+    else:
+        least = settings.context or min(wanted, _CELL_BLOCK)
+        cells = max(least, min(affordable // _CELL_BLOCK * _CELL_BLOCK, sequences * wanted))
+        available = budget
+    needed = model.cache_bytes(least, sequences)
+    if available is not None and needed > available:
+        raise RunnerError(
+            f"a context of {least} tokens with {slots} slots needs {format_size(needed)} of KV "
+            f"cache, and {format_size(max(0, available))} is available: lower --context or "
+            "--slots, or allow more memory"
+        )
+    return Limits(slots, min(wanted, cells), cells, sequences, checkpoint_bytes)
+
+
+def _budget(model: Footprint, room: Room) -> int:
+    """Memory that other programs also use gives half of what the weights leave; a card, all."""
+    fast = room.offloaded + (0 if room.local else room.host)
+    spare = fast - model.weights
+    # Where the weights alone fill the devices, some of them make way.
+    return max(spare if room.dedicated else spare // 2, fast // 6)
+
+
+def _count_sequences(slots: int | None, affordable: int) -> tuple[int, int]:
+    slots = slots or max(1, min(_SLOTS, affordable * 2 // 3))
+    if slots > _MOST_SEQUENCES:
+        raise RunnerError(f"llama.cpp runs at most {_MOST_SEQUENCES} slots: lower --slots")
+    idle = max(1, min(affordable - slots, max(_SLOTS, slots)))
+    return slots, min(slots + idle, _MOST_SEQUENCES)
+
+
+def _useful_cells(context: int, slots: int, affordable: int, room: Room) -> int:
+    """Idle prefixes fill any pool in time, so it is no larger than a busy node needs."""
+    cells = max(context + min(context, _SECOND_CONVERSATION), slots * _CELLS_PER_SLOT)
+    # A card's other half is left for another model.
+    return max(cells, min(slots * context, affordable // 2)) if room.dedicated else cells

@@ -1,0 +1,107 @@
+"""Which device holds which layer.
+
+llama.cpp keeps the first layers on the CPU, and deals the rest to its devices in order, with the
+output matrix as one more layer at the end. A layer's KV cache lives where the layer does.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from runner.engines.interface import EngineSettings
+from runner.engines.llamacpp.footprint import Footprint
+
+
+@dataclass(frozen=True)
+class Room:
+    """Bytes that weights and KV cache may take, with compute buffers already set aside."""
+
+    host: int
+    local: tuple[int, ...] = ()  # on each GPU here
+    remote: tuple[int, ...] = ()  # on each shard's devices
+    dedicated: bool = False  # the GPUs here have memory of their own
+
+    @property
+    def devices(self) -> tuple[int, ...]:
+        """Shards come first, so that logits are computed here and never cross the network."""
+        return self.remote + self.local
+
+    @property
+    def offloaded(self) -> int:
+        return sum(self.devices)
+
+    @property
+    def total(self) -> int:
+        return self.host + (self.offloaded if self.dedicated else sum(self.remote))
+
+    def shrunk(self, share: float) -> "Room":
+        def scale(sizes: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(int(size * share) for size in sizes)
+
+        host = self.host if self.local else int(self.host * share)
+        return replace(self, host=host, local=scale(self.local), remote=scale(self.remote))
+
+
+class Placement(NamedTuple):
+    layers: tuple[int, ...] = ()  # how many each of `Room.devices` takes
+    cpu_moe: int = 0  # this many first layers keep their experts on the CPU
+    output_on_host: bool = False
+
+
+def place(settings: EngineSettings, model: Footprint, cache_bytes: int, room: Room) -> Placement:
+    """Offload as much as fits. Experts leave first, as a token uses only a few of them."""
+    if not room.devices:
+        return Placement()
+    count = len(model.layers)
+    output_on_host = not room.local
+    wanted = count + 1
+    if settings.gpu_layers is not None and settings.gpu_layers >= 0:
+        wanted = min(wanted, settings.gpu_layers)
+
+    if settings.cpu_moe is not None:
+        choices = [count if settings.cpu_moe < 0 else min(settings.cpu_moe, count)]
+    elif room.local and any(layer.experts for layer in model.layers):
+        choices = list(range(count + 1))
+    else:
+        choices = [0]
+    for cpu_moe in choices:
+        costs = [
+            layer.dense + (layer.experts if index >= cpu_moe else 0) + cache_bytes // count
+            for index, layer in enumerate(model.layers)
+        ]
+        costs = [*costs, 0 if output_on_host else model.output][count + 1 - wanted :]
+        layers = _fill(costs, room.devices)
+        if sum(layers) == wanted:
+            break
+
+    if settings.gpu_layers is None and output_on_host:
+        # A head without a GPU holds its share like any member, beginning with both matrices.
+        matrices = model.input + (0 if model.tied else model.output)
+        layers = _divide([matrices, *costs], (room.host, *room.remote))[1:]
+        layers = layers if sum(layers) <= wanted else _divide(costs, room.remote)
+    elif sum(layers) < wanted:
+        layers = layers if settings.gpu_layers is None else _divide(costs, room.devices)
+    elif room.remote and sum(costs) * 5 < room.offloaded * 4:
+        layers = _divide(costs, room.devices)  # with room to spare, every member takes a share
+    return Placement(layers, cpu_moe, output_on_host)
+
+
+def _fill(costs: list[int], rooms: tuple[int, ...]) -> tuple[int, ...]:
+    """From the last layer back, until each device is full."""
+    left, counts = list(costs), []
+    for room in reversed(rooms):
+        before = len(left)
+        while left and left[-1] <= room:
+            room -= left.pop()
+        counts.append(before - len(left))
+    return tuple(reversed(counts))
+
+
+def _divide(costs: list[int], rooms: tuple[int, ...]) -> tuple[int, ...]:
+    """In proportion to the rooms. A layer goes to the member whose share holds its middle."""
+    shares = [max(1, room) for room in rooms]
+    ends = [end * sum(costs) / sum(shares) for end in accumulate(shares[:-1])]
+    counts = [0] * len(rooms)
+    for cost, reached in zip(costs, accumulate(costs), strict=True):
+        counts[sum(reached - cost / 2 > end for end in ends)] += 1
+    return tuple(counts)

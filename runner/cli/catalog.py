@@ -1,0 +1,141 @@
+"""`runner models`, `pull` and `show`: models before they are served."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import click
+
+from coordinator.flags import option
+from coordinator.logs import printable
+from runner.engines import ENGINES, choose_engine, probe_device
+from runner.errors import RunnerError
+from runner.models.card import Card
+from runner.models.catalog import Catalog
+from runner.models.describe import describe
+from runner.models.facts import Facts
+from runner.models.files import ModelFiles, fetch, local_files, on_disk, stored_path
+from runner.models.fit import check_fit, known_need
+from runner.models.profile import Profile
+from runner.models.resolve import profile_of, resolve_profile
+from runner.models.sizes import format_size
+from runner.models.spec import ModelSpec, parse_spec
+
+log = logging.getLogger(__name__)
+
+engine_option = option(
+    "--engine",
+    type=click.Choice(["auto", *ENGINES]),
+    default="auto",
+    help="auto is MLX on Apple silicon, and llama.cpp elsewhere.",
+)
+cards_option = option(
+    "--cards",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="Your own model cards, beside the built-in ones.",
+)
+
+
+@click.command()
+@engine_option
+@cards_option
+def models(engine: str, cards: Path | None) -> None:
+    """List the catalog, with what fits this machine and what is on disk."""
+    engine = choose_engine(engine)
+    specs, device = _catalog(cards).specs(engine), probe_device(engine)
+    rows = [("NAME", "MEMORY", "FITS", "ON DISK", "ABOUT")]
+    for spec in specs:
+        need = known_need(spec)
+        rows.append(
+            (
+                spec.name,
+                format_size(need) if need else "?",
+                _word(need <= device.memory_total) if need else "?",
+                _word(on_disk(spec)),
+                spec.card.description if spec.card else "",
+            )
+        )
+    _print_table(rows)
+    click.echo(f"\n{engine} on {device.name}, with {format_size(device.memory_total)} of memory")
+
+
+@click.command()
+@click.argument("sources", metavar="MODEL...", nargs=-1, required=True)
+@engine_option
+@cards_option
+@option("--ignore-fit", is_flag=True, help="Download a model that seems too large.")
+def pull(sources: tuple[str, ...], engine: str, cards: Path | None, ignore_fit: bool) -> None:
+    """Download each MODEL, and convert it if the engine needs that."""
+    engine, catalog = choose_engine(engine), _catalog(cards)
+    specs = [parse_spec(text, catalog, engine) for text in sources]
+    if not ignore_fit and (missing := [spec for spec in specs if not on_disk(spec)]):
+        device = probe_device(engine)
+        for spec in missing:
+            check_fit(spec, device)
+    for spec in specs:
+        click.echo(printable(f"{spec.name} is ready for {engine}: {fetch(spec).path}"))
+
+
+@click.command()
+@click.argument("model")
+@engine_option
+@cards_option
+def show(model: str, engine: str, cards: Path | None) -> None:
+    """Print MODEL's profile, and where each value came from. Downloads nothing."""
+    spec = parse_spec(model, _catalog(cards), choose_engine(engine))
+    heading = [("name", spec.name), ("engine", spec.engine), ("source", str(spec.source))]
+    if path := ready.path if (ready := local_files(spec)) else stored_path(spec):
+        files = ModelFiles(spec.name, path, spec.card)
+        profile = resolve_profile(files)
+        info = describe(files, profile)
+        weights = filter(None, [info.architecture, info.quantization, format_size(info.size_bytes)])
+        heading += [("path", str(path)), ("weights", ", ".join(weights))]
+    else:
+        profile = profile_of(Facts(), _card_of(spec))
+        heading += [("path", "not on disk, so this is only what its card and family say")]
+    if need := known_need(spec):
+        heading += [("memory", format_size(need))]
+    _print_table(heading)
+    click.echo()
+    _print_table([("SETTING", "VALUE", "FROM"), *_settings(profile)])
+
+
+def _catalog(folder: Path | None) -> Catalog:
+    catalog = Catalog.load(folder)
+    for problem in catalog.problems:
+        log.warning("%s", problem)
+    return catalog
+
+
+def _card_of(spec: ModelSpec) -> Card:
+    if not spec.card:
+        raise RunnerError(f"{spec.name} has no card and is not on disk: `runner pull` it first")
+    return spec.card
+
+
+def _settings(profile: Profile) -> Iterator[tuple[str, str, str]]:
+    values = dataclasses.asdict(profile)
+    origins = values.pop("origins")
+    values |= {f"sampling.{name}": value for name, value in values.pop("sampling").items()}
+    values["template"] = f"{len(profile.template):,} characters" if profile.template else None
+    for name, value in values.items():
+        yield name, _word(value), origins.get(name, "default")
+
+
+def _word(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, Mapping):
+        value = tuple(f"{name}={text}" for name, text in value.items())
+    if isinstance(value, tuple):
+        value = " ".join(value)
+    return "-" if value in (None, "") else str(value)
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

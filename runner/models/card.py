@@ -1,0 +1,81 @@
+"""A model card: what its author declares of a model, in one TOML file."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+CARD_VERSION = 1
+OFF = "none"  # as a format or a parser: the model has none, whatever its vocabulary suggests
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+RENDERERS = ("template", "harmony")
+
+Count = Annotated[int, Meta(gt=0, lt=2**31)]
+Text = Annotated[str, Meta(min_length=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class Weights(Struct, frozen=True):
+    """A SOURCE for each engine."""
+
+    mlx: Text | None = None
+    llamacpp: Text | None = None
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+
+
+class Reasoning(Struct, frozen=True):
+    format: str | None = None
+    toggleable: bool | None = None
+    efforts: tuple[str, ...] | None = None
+    default_effort: str | None = None
+    budget: Count | None = None
+
+    @property
+    def ordered_efforts(self) -> tuple[str, ...] | None:
+        """Lowest first. `none` is no level: `toggleable` says whether there is such a thing."""
+        return self.efforts and tuple(level for level in EFFORTS[1:] if level in self.efforts)
+
+
+class Tooling(Struct, frozen=True):
+    format: str | None = None
+    builtin_tools: tuple[Text, ...] | None = None
+
+
+class Runtime(Struct, frozen=True):
+    renderer: str | None = None
+    parser: str | None = None
+
+
+class Card(Struct, frozen=True):
+    """None leaves a value to the model's own files and to its family."""
+
+    version: int = CARD_VERSION
+    name: str = ""
+    description: str = ""
+    repo: Text | None = None  # the maker's own, which may suit neither engine
+    rank: int = 0  # of the models on disk, a bare `runner` serves the highest
+    memory_gb: Annotated[float, Meta(gt=0, lt=1e6)] | None = None
+    context: Count | None = None
+    stop_markers: tuple[Text, ...] | None = None
+    weights: Weights = Weights()
+    sampling: Sampling = Sampling()
+    reasoning: Reasoning = Reasoning()
+    tooling: Tooling = Tooling()
+    runtime: Runtime = Runtime()
+
+    def source_for(self, engine: str) -> str | None:
+        source: str | None = getattr(self.weights, engine)
+        return source or self.repo
+
+    @property
+    def reasons(self) -> bool:
+        return (self.reasoning.format or self.runtime.parser or OFF) != OFF

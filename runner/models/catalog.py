@@ -1,0 +1,65 @@
+"""Every card that this runner knows: the built-in ones, and the user's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.errors import RunnerError
+from runner.models.card import Card
+from runner.models.card_reader import read_card
+from runner.models.source import Source, parse_source
+from runner.models.spec import ModelSpec, card_source
+
+BUILT_IN = Path(__file__).with_name("cards")
+
+
+@dataclass(frozen=True)
+class Catalog:
+    cards: tuple[Card, ...]  # the user's first
+    problems: tuple[str, ...] = ()  # one line for each card that did not load
+
+    @classmethod
+    def load(cls, folder: Path | str | None = None) -> "Catalog":
+        """A user's card replaces a built-in one of the same name."""
+        cards: dict[str, Card] = {}
+        problems: list[str] = []
+        for place in [Path(folder).expanduser(), BUILT_IN] if folder else [BUILT_IN]:
+            cards |= {n: card for n, card in _read(place, problems).items() if n not in cards}
+        return cls(tuple(cards.values()), tuple(problems))
+
+    def named(self, name: str) -> Card | None:
+        return next((c for c in self.cards if c.name.casefold() == name.casefold()), None)
+
+    def owning(self, source: Source) -> Card | None:
+        """The card that names this repo or path."""
+        for card in self.cards:
+            places = filter(None, (card.repo, card.weights.mlx, card.weights.llamacpp))
+            if any(parse_source(place).same_place(source) for place in places):
+                return card
+        return None
+
+    def specs(self, engine: str) -> list[ModelSpec]:
+        """The cards that have weights for this engine, best first."""
+        return [
+            ModelSpec(card.name, engine, source, card)
+            for card in sorted(self.cards, key=lambda card: -card.rank)
+            if (source := card_source(card, engine))
+        ]
+
+
+def _read(folder: Path, problems: list[str]) -> dict[str, Card]:
+    try:
+        paths = sorted(p for p in folder.iterdir() if p.suffix.lower() == ".toml")
+    except OSError as error:
+        raise RunnerError(f"cannot read the cards folder {folder}: {error.strerror}") from error
+    cards: dict[str, Card] = {}
+    for path in paths:
+        if path.name.startswith("."):  # an editor's lock, or macOS's `._` companion
+            continue
+        try:
+            card = read_card(path)
+        except RunnerError as error:
+            problems.append(str(error))
+            continue
+        if cards.setdefault(card.name.casefold(), card) is not card:
+            problems.append(f"{path}: another card in this folder has the `name` {card.name!r}")
+    return cards

@@ -1,0 +1,65 @@
+"""Converts safetensors models to GGUF, once, for llama.cpp."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from runner.errors import RunnerError
+from runner.models import layout
+
+VERSION = 1  # raise it when the output changes, and cached conversions are made again
+DEFAULT_QUANT = "F16"
+
+
+class Unconvertible(RunnerError):
+    """The GGUF would not behave as the original does. The message follows "because"."""
+
+
+def cached_path(folder: Path, quant: str) -> Path:
+    """Where the conversion is or will be. It moves when any of the folder's files changes."""
+    names = layout.folder_files(layout.list_folder(folder), folder)
+    states = [(folder / name).stat() for name in names if (folder / name).exists()]
+    content = _digest([(state.st_size, state.st_mtime_ns) for state in states])
+    place = user_cache_path("tutti") / "converted" / _digest(os.path.realpath(folder))
+    return place / f"{(quant or DEFAULT_QUANT).upper()}-v{VERSION}-{content}.gguf"
+
+
+def check(folder: Path, quant: str) -> None:
+    """Raise Unconvertible for all that can be told without the weights."""
+    from runner.models.convert.writer import plan
+
+    plan(folder, (quant or DEFAULT_QUANT).upper())
+
+
+def convert(folder: Path, quant: str) -> Path:
+    target = cached_path(folder, quant)
+    if target.exists():
+        return target
+    from runner.models.convert.writer import write
+
+    label = target.name.partition("-")[0]
+    draft = target.with_name(f"{label}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f"{label}.lock")):
+            if not target.exists():
+                try:
+                    write(folder, label, draft)
+                    for outdated in target.parent.glob(f"{label}-*.gguf"):
+                        outdated.unlink()
+                    draft.replace(target)
+                finally:
+                    draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunnerError(
+            f"cannot write the converted model to {target.parent} ({error.strerror or error}): "
+            "make room there, or set XDG_CACHE_HOME"
+        ) from error
+    return target
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

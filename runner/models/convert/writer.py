@@ -1,0 +1,92 @@
+"""Writes one GGUF, holding a single tensor in memory at a time."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+from numpy.typing import NDArray
+
+from runner.errors import RunnerError
+from runner.models.convert import Unconvertible, bert, llama
+from runner.models.convert.tensors import Weight
+from runner.models.folder import Folder
+
+QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
+_ARCHITECTURES = {"llama": llama, "mistral": llama, "bert": bert}
+_ALWAYS_F32 = ("position_embd.weight", "token_types.weight")
+_VOCABULARY = ("token_embd.weight", "output.weight")
+
+
+def plan(path: Path, quant: str) -> tuple[gguf.GGUFWriter, Iterator[Weight]]:
+    """A writer with all of the metadata, and the weights, which are not looked at until iterated."""
+    folder = Folder(path)
+    kind = str(folder.config.get("model_type"))
+    if not (architecture := _ARCHITECTURES.get(kind)):
+        raise Unconvertible(f"its architecture is {kind}, and only llama and bert are converted")
+    if folder.config.get("quantization") or folder.config.get("quantization_config"):
+        raise Unconvertible("its weights are already quantized")
+    if quant not in QUANTS:
+        raise Unconvertible(f"{quant} cannot be made here, only {', '.join(QUANTS)}")
+    writer = gguf.GGUFWriter(None, architecture.NAME)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    with _well_formed(path):
+        architecture.describe(folder, writer)
+    return writer, architecture.weights(folder)
+
+
+def write(path: Path, quant: str, target: Path) -> None:
+    writer, planned = plan(path, quant)
+    with _well_formed(path):
+        weights = [(weight, _kind(weight, Kind[quant])) for weight in planned]
+    for weight, kind in weights:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size = math.prod(weight.shape) // block * block_bytes
+        writer.add_tensor_info(weight.name, weight.shape, np.dtype(np.float32), size, kind)
+    try:
+        writer.write_header_to_file(target)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with _well_formed(path):
+            for weight, kind in weights:
+                writer.write_tensor_data(_encode(weight, kind))
+    finally:
+        writer.close()
+    with target.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _kind(weight: Weight, wanted: Kind) -> Kind:
+    if len(weight.shape) == 1 or weight.name in _ALWAYS_F32:
+        return Kind.F32
+    block = gguf.GGML_QUANT_SIZES[wanted][0]
+    if weight.shape[-1] % block:
+        return Kind.F16
+    # Rounding the vocabulary's matrices to 4 or 5 bits costs far more quality than it saves space.
+    return Kind.Q8_0 if block > 1 and weight.name in _VOCABULARY else wanted
+
+
+def _encode(weight: Weight, kind: Kind) -> NDArray[Any]:
+    try:
+        with np.errstate(over="raise"):
+            return gguf.quantize(weight.load(), kind)
+    except FloatingPointError as error:
+        raise Unconvertible(f"{weight.name} overflows {kind.name} (:BF16 would hold it)") from error
+
+
+@contextmanager
+def _well_formed(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise RunnerError(f"{path} lacks the setting {error}: download it again") from error
+    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+        raise RunnerError(
+            f"{path} has settings that do not suit its weights ({error}): download it again"
+        ) from error

@@ -1,0 +1,129 @@
+"""What a model's own files say of it, read without an engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.errors import RunnerError
+from runner.models import layout
+from runner.models.folder import TOKEN_ROLES, Folder
+from runner.models.gguf_header import read_metadata
+
+# GGUF has room for three stop tokens. Our conversions keep the whole list under this key.
+STOP_IDS_KEY = "tutti.stop_token_ids"
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+_SPELLED_OUT = {"unk": "unknown", "sep": "seperator", "pad": "padding"}  # sic
+TOKEN_KEYS = {
+    f"{role}_token": f"tokenizer.ggml.{_SPELLED_OUT.get(role, role)}_token_id"
+    for role in TOKEN_ROLES
+}
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+
+
+@dataclass(frozen=True)
+class Facts:
+    architecture: str = ""
+    context: int = 0  # if unstated
+    markers: frozenset[str] = frozenset()  # every added token
+    control: frozenset[str] = frozenset()  # those that are never text
+    stops: frozenset[str] = frozenset()
+    template: str = ""
+    template_tokens: Mapping[str, str] = field(default_factory=dict)
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    embedding_size: int = 0
+    quantization: str = ""
+
+
+def weight_files(path: Path) -> list[Path]:
+    if path.is_dir():
+        return Folder(path).weight_files
+    return [path.with_name(name) for name in layout.shards(path.name)]
+
+
+def weights_size(path: Path) -> int:
+    return sum(file.stat().st_size for file in weight_files(path) if file.exists())
+
+
+def read_facts(path: Path) -> Facts:
+    """Raises RunnerError if a file is missing, corrupt or cut short."""
+    try:
+        return _folder_facts(Folder(path)) if path.is_dir() else _gguf_facts(path)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise RunnerError(
+            f"{path} has settings that make no sense ({error!r}): download it again"
+        ) from error
+
+
+def folder_sampling(folder: Folder) -> dict[str, float]:
+    return _sampling(folder.settings("generation_config.json"))
+
+
+def _folder_facts(folder: Folder) -> Facts:
+    config, added = folder.config, folder.added_tokens
+    quantized = config.get("quantization") or config.get("quantization_config") or {}
+    dtypes = [tensor.dtype for tensor in folder.tensors.values()]
+    pooled = (folder.path / layout.POOLING).exists()
+    return Facts(
+        architecture=str(config.get("model_type", "")),
+        context=int(config.get("max_position_embeddings") or config.get("n_positions") or 0),
+        markers=frozenset(token.content for token in added),
+        control=frozenset(token.content for token in added if token.special),
+        stops=frozenset(token.content for token in added if token.id in folder.stop_ids),
+        template=folder.template,
+        template_tokens=folder.special_tokens,
+        sampling=folder_sampling(folder),
+        embedding_size=int(config["hidden_size"]) if pooled else 0,
+        quantization=f"{quantized['bits']}-bit"
+        if "bits" in quantized
+        else str(
+            quantized.get("quant_method") or max(dtypes, key=dtypes.count, default="")
+        ).upper(),
+    )
+
+
+def _gguf_facts(path: Path) -> Facts:
+    from gguf import LlamaFileType
+
+    metadata, *_ = (read_metadata(part) for part in weight_files(path))
+    if not (tokens := metadata.get("tokenizer.ggml.tokens")):
+        raise RunnerError(
+            f"{path} has no vocabulary, so it is not a whole model: name the main GGUF"
+        )
+    kinds = metadata.get("tokenizer.ggml.token_type", ())
+    added = {tokens[i]: k for i, k in enumerate(kinds) if k in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
+    stop_ids = [
+        metadata.get(f"tokenizer.ggml.{role}_token_id", -1) for role in ("eos", "eot", "eom")
+    ]
+    valid = range(len(tokens))
+    architecture = str(metadata.get("general.architecture", ""))
+    pooled = metadata.get(f"{architecture}.pooling_type")
+    file_types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+    return Facts(
+        architecture=architecture,
+        context=int(metadata.get(f"{architecture}.context_length", 0)),
+        markers=frozenset(added),
+        control=frozenset(text for text, kind in added.items() if kind != _USER_DEFINED),
+        stops=frozenset(tokens[i] for i in metadata.get(STOP_IDS_KEY, stop_ids) if i in valid),
+        template=str(metadata.get("tokenizer.chat_template", "")),
+        template_tokens={
+            name: tokens[metadata[key]]
+            for name, key in TOKEN_KEYS.items()
+            if metadata.get(key, -1) in valid
+        },
+        sampling=_sampling({name: metadata.get(key) for name, key in SAMPLING_KEYS.items()}),
+        embedding_size=int(metadata[f"{architecture}.embedding_length"]) if pooled else 0,
+        quantization=file_types.get(metadata.get("general.file_type", -1), ""),
+    )
+
+
+def _sampling(settings: Mapping[str, Any]) -> dict[str, float]:
+    # Rounding undoes a GGUF's 32-bit floats, so that both engines sample alike.
+    values = {name: settings.get(name) for name in SAMPLING_KEYS}
+    return {n: round(v, 6) for n, v in values.items() if isinstance(v, int | float) and v >= 0}

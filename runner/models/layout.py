@@ -1,0 +1,90 @@
+"""Which of a repo's or a folder's files make up a model."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from runner.errors import RunnerError
+
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.(gguf|safetensors)$")
+POOLING = "1_Pooling/config.json"
+_REQUIRED = ("config.json", "tokenizer.json")
+_SETTINGS = (
+    *_REQUIRED,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "modules.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    POOLING,
+)
+# Published beside a model, but no model: vision projectors, draft heads, calibration data.
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle\d?|dflash)[-_/]|(^|/)imatrix", re.IGNORECASE)
+_PREFERRED = ("Q4_K_M", "MXFP4", "Q4_K_XL", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
+_QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f(16|32)|mxfp4\w*)", re.IGNORECASE)
+
+
+def list_folder(folder: Path) -> list[str]:
+    """Files up to one folder deep, which is as deep as a model goes."""
+    found = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
+    return sorted(p.relative_to(folder).as_posix() for p in found if not p.name.startswith("."))
+
+
+def is_gguf(name: str | Path) -> bool:
+    return str(name).lower().endswith(".gguf")
+
+
+def is_weights(name: str) -> bool:
+    return is_gguf(name) or name.endswith(".safetensors")
+
+
+def shards(name: str) -> list[str]:
+    """Every part of the file that `name` is one part of."""
+    if not (match := SHARD.search(name)):
+        return [name]
+    stem, count = name[: match.start()], match[2]
+    return [f"{stem}-{part:05}-of-{count}.{match[3]}" for part in range(1, int(count) + 1)] or [
+        name
+    ]
+
+
+def gguf_files(names: Collection[str], quant: str) -> list[str]:
+    """The parts of the GGUF with this quantization, or with a usual one; none if there is none."""
+    models = sorted(_models(names), key=lambda name: (len(name), name))
+    for wanted in [quant] if quant else _PREFERRED:
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9_])", re.IGNORECASE)
+        if chosen := next(filter(word.search, models), None):
+            return shards(chosen)
+    return shards(models[0]) if models and not quant else []
+
+
+def quantizations(names: Collection[str]) -> list[str]:
+    stems = (PurePosixPath(name).stem for name in _models(names))
+    return sorted({match[0].upper() if (match := _QUANT.search(s)) else s for s in stems})
+
+
+def safetensors_files(names: Collection[str]) -> list[str]:
+    # Other copies, such as `consolidated.safetensors` or those in subfolders, are not needed.
+    parts = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
+    if "model.safetensors" in parts:
+        return ["model.safetensors"]
+    numbers = [int(match[1]) for name in parts if (match := SHARD.search(name))]
+    if numbers and min(numbers) > 0:  # a few makers count from 0, and then the total says little
+        return sorted({shard for name in parts for shard in shards(name)})
+    return sorted(parts)
+
+
+def folder_files(names: Collection[str], where: object) -> list[str]:
+    """The settings and the weights of a safetensors model."""
+    if not (weights := safetensors_files(names)):
+        cure = "use --engine llamacpp" if _models(names) else "name a repo or folder that has them"
+        raise RunnerError(f"{where} has no safetensors weights: {cure}")
+    if missing := [name for name in _REQUIRED if name not in names]:
+        raise RunnerError(f"{where} has no {missing[0]}: name a repo or folder with a whole model")
+    return [name for name in _SETTINGS if name in names] + weights
+
+
+def _models(names: Collection[str]) -> list[str]:
+    return [name for name in names if is_gguf(name) and not _COMPANION.search(name)]

@@ -1,0 +1,80 @@
+"""What `--model [NAME=]SOURCE` asks for."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.errors import RunnerError
+from runner.models.card import Card
+from runner.models.card_reader import nearest
+from runner.models.layout import SHARD, is_gguf
+from runner.models.source import Source, check_name, parse_source, split_quant
+
+if TYPE_CHECKING:
+    from runner.models.catalog import Catalog
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    engine: str
+    source: Source
+    card: Card | None = None
+
+    @property
+    def needs_gguf(self) -> bool:
+        return self.engine == "llamacpp"
+
+
+def parse_spec(text: str, catalog: "Catalog", engine: str) -> ModelSpec:
+    name, equals, wanted = text.strip().partition("=")
+    if not equals or os.path.exists(text):
+        name, wanted = "", text.strip()
+    else:
+        check_name(name)
+    if not wanted:
+        raise RunnerError("a model needs a source: a card's name, a repo, a folder or a .gguf file")
+    source, card = _find(wanted, catalog, engine)
+    spec = ModelSpec(name or (card.name if card else _last_part(source)), engine, source, card)
+    if not spec.needs_gguf and (source.quant or is_gguf(source.location)):
+        raise RunnerError(
+            f"{source} asks for a GGUF, which {engine} cannot load: use --engine llamacpp"
+        )
+    return spec
+
+
+def card_source(card: Card, engine: str) -> Source | None:
+    text = card.source_for(engine)
+    return parse_source(text) if text else None
+
+
+def _find(text: str, catalog: "Catalog", engine: str) -> tuple[Source, Card | None]:
+    place, quant = (text, "") if catalog.named(text) else split_quant(text)
+    if card := catalog.named(place):
+        if not (source := card_source(card, engine)):
+            raise RunnerError(f"the card {card.name} has no weights: set `weights.{engine}` in it")
+        return replace(source, quant=quant or source.quant), card
+
+    source = parse_source(text)
+    if isinstance(source.location, Path) and not os.path.exists(source.location):
+        raise RunnerError(_unknown(place, catalog))
+    card = catalog.owning(source)
+    if card and (own := card_source(card, engine)) and own.same_place(source):
+        source = replace(own, quant=source.quant or own.quant)
+    return source, card
+
+
+def _unknown(text: str, catalog: "Catalog") -> str:
+    if "/" in text or is_gguf(text):
+        return f"{text}: no such file or folder (a repo is written OWNER/NAME or OWNER/NAME:QUANT)"
+    closest = nearest(text, [card.name for card in catalog.cards])
+    return (
+        f"{text!r} is no card, folder or OWNER/NAME repo; the nearest card is {closest} "
+        "(`runner models` lists them)"
+    )
+
+
+def _last_part(source: Source) -> str:
+    name = SHARD.sub(".gguf", Path(source.location).name)
+    return name[: -len(".gguf")] if is_gguf(name) else name

@@ -14,7 +14,7 @@ def marker_pattern(markers: Iterable[str]) -> re.Pattern[str]:
 
 def _tree(ordered: list[str]) -> str:
     """Share prefixes: a flat choice among thousands of markers is slow at every `<`."""
-    shared = commonprefix(ordered)
+    shared = commonprefix(ordered)  # noqa: RUF071 (these are not paths)
     rests = [text[len(shared) :] for text in ordered if text != shared]
     if not rests:
         return re.escape(shared)

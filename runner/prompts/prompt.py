@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from parsers.events import Opening
+from runner.engines.tokenizer import Span
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,12 @@ class Prompt:
     # Ascending token counts at which later prompts are likely to branch off: the end of the
     # instructions and tools, and the end of what the next turn will render the same way.
     checkpoints: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A prompt before it is tokenized. Each span that is not literal is exactly one marker."""
+
+    spans: list[Span]
+    opening: Opening
+    branches: tuple[int, ...]  # the checkpoints, as character counts

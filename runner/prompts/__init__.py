@@ -1,0 +1,6 @@
+"""From a chat request to the tokens that a model reads."""
+
+from runner.prompts.prompt import Prompt
+from runner.prompts.renderer import Renderer
+
+__all__ = ["Prompt", "Renderer"]

@@ -1,0 +1,70 @@
+"""A chat request, in the form that every prompt is written from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: Json  # {"_raw": ...} if the model did not write a JSON object
+    written: str  # the arguments as the model wrote them
+    result: str | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A message. A result lives in its call, so a `tool` turn is one whose call is missing."""
+
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """The start of the reply, which the model is to continue."""
+
+    reasoning: str
+    content: str
+    within_reasoning: bool
+
+
+@dataclass(frozen=True)
+class Effort:
+    thinking: bool | None = None  # None leaves it to the template
+    level: str = ""  # one of the model's own levels, if it has any
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: tuple[Turn, ...]
+    tools: tuple[Tool, ...] = ()
+    prefill: Prefill | None = None
+    effort: Effort = Effort()
+    options: Json = field(default_factory=dict)  # chat_template_kwargs
+    response_schema: str = ""
+
+    @property
+    def instructions(self) -> tuple[Turn, ...]:
+        """The system messages that come before any other."""
+        others = (i for i, turn in enumerate(self.turns) if turn.role != "system")
+        return self.turns[: next(others, len(self.turns))]
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)

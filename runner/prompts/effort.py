@@ -1,0 +1,41 @@
+"""One reasoning control, from every spelling of it."""
+
+from runner.models.profile import Profile
+from runner.prompts.conversation import Effort, Json
+from tutti_proto.generation_pb2 import Chat
+
+LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# The template variables that switch thinking.
+SWITCHES = ("enable_thinking", "thinking")
+
+
+def resolve_effort(chat: Chat, options: Json, profile: Profile) -> Effort:
+    asked = _asked(chat, options, profile)
+    if not profile.reasoning_format:
+        return Effort(thinking=asked != "none" if asked else None)
+    level = asked or profile.default_effort
+    thinking = level != "none" or not profile.toggleable
+    return Effort(thinking, _nearest(level, profile.efforts))
+
+
+def _asked(chat: Chat, options: Json, profile: Profile) -> str:
+    if chat.effort:
+        return chat.effort
+    switches = [options[name] for name in SWITCHES if isinstance(options.get(name), bool)]
+    thinking = chat.thinking if chat.HasField("thinking") else next(iter(switches), None)
+    if thinking is False:
+        return "none"
+    if options.get("reasoning_effort") in (LEVELS[1:] if thinking else LEVELS):
+        return str(options["reasoning_effort"])
+    if thinking:
+        return "medium" if profile.default_effort == "none" else profile.default_effort
+    return ""
+
+
+def _nearest(level: str, offered: tuple[str, ...]) -> str:
+    """A tie goes to the higher level."""
+    if level in offered:
+        return level
+    known = [name for name in reversed(LEVELS) if name in offered]
+    place = LEVELS.index(level if level in LEVELS else "medium")
+    return min(known, key=lambda name: abs(LEVELS.index(name) - place), default="")

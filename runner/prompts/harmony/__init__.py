@@ -1,0 +1,1 @@
+"""The Harmony format of gpt-oss, which we write ourselves."""

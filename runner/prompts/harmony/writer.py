@@ -1,0 +1,118 @@
+"""A conversation as Harmony messages."""
+
+from collections.abc import Iterator
+from datetime import date
+
+from parsers.events import Opening
+from runner.engines.tokenizer import Span
+from runner.prompts.conversation import Conversation, Prefill, Tool, Turn, paragraphs
+from runner.prompts.harmony.builtins import is_native, native_sections
+from runner.prompts.harmony.typescript import namespace
+from runner.prompts.prompt import Draft
+
+START, CHANNEL, CONSTRAIN = Span("<|start|>"), Span("<|channel|>"), Span("<|constrain|>")
+MESSAGE, END, CALL = Span("<|message|>"), Span("<|end|>"), Span("<|call|>")
+
+IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
+CHANNELS = (
+    "# Valid channels: analysis, commentary, final. Channel must be included for every message."
+)
+FUNCTIONS_CHANNEL = "\nCalls to these tools must go to the commentary channel: 'functions'."
+
+Parts = list[Span | str]  # a string is text, and never a marker
+
+
+def write_harmony(conversation: Conversation) -> Draft:
+    functions = [tool for tool in conversation.tools if not is_native(tool)]
+    head = _message("system", _system(conversation, bool(functions)))
+    if developer := _developer(conversation, functions):
+        head += _message("developer", developer)
+
+    offered = {tool.name: tool for tool in conversation.tools}
+    turns = conversation.turns[len(conversation.instructions) :]
+    history = head + [part for turn in turns for said in _turn(turn, offered) for part in said]
+    tail, opening = _reply(conversation.prefill)
+    return Draft(
+        spans=[Span(part, True) if isinstance(part, str) else part for part in history + tail],
+        opening=opening,
+        branches=(_length([*head, START]), _length([*history, START])),
+    )
+
+
+def _system(conversation: Conversation, has_functions: bool) -> str:
+    option = conversation.options.get
+    facts = {
+        "": option("model_identity", IDENTITY),
+        "Knowledge cutoff: ": option("knowledge_cutoff", "2024-06"),
+        "Current date: ": option("current_date", date.today()),
+    }
+    native = native_sections(conversation.tools)
+    return paragraphs(
+        "\n".join(f"{label}{value}" for label, value in facts.items() if value),
+        f"Reasoning: {conversation.effort.level or 'medium'}",
+        _section("Tools", paragraphs(*native)),
+        CHANNELS + (FUNCTIONS_CHANNEL if has_functions else ""),
+    )
+
+
+def _developer(conversation: Conversation, functions: list[Tool]) -> str:
+    schema = conversation.response_schema
+    return paragraphs(
+        _section("Instructions", paragraphs(*(t.content for t in conversation.instructions))),
+        _section("Tools", namespace("functions", functions) if functions else ""),
+        _section("Response Formats", schema and f"## response\n\n{schema}"),
+    )
+
+
+def _section(title: str, body: str) -> str:
+    return body and f"# {title}\n\n{body}"
+
+
+def _turn(turn: Turn, offered: dict[str, Tool]) -> Iterator[Parts]:
+    def address(name: str) -> str:
+        return name if is_native(offered.get(name, Tool(name))) else f"functions.{name}"
+
+    if turn.role == "system":
+        yield _message("developer", _section("Instructions", turn.content))
+    elif turn.role == "user":
+        yield _message(f"user:{turn.name}" if turn.name else "user", turn.content)
+    elif turn.role == "tool":
+        yield _result(address(turn.name or "unknown"), turn.content)
+    else:
+        if turn.reasoning:
+            yield _message("assistant", turn.reasoning, "analysis")
+        if turn.content or not turn.calls:
+            yield _message("assistant", turn.content, "commentary" if turn.calls else "final")
+        # The model makes one call at a time, so each is followed by its own result.
+        for call in turn.calls:
+            yield _call(address(call.name), call.written)
+            if call.result is not None:
+                yield _result(address(call.name), call.result)
+
+
+def _call(recipient: str, arguments: str) -> Parts:
+    channel = "commentary" if recipient.startswith("functions.") else "analysis"
+    header: Parts = [channel] if recipient == "python" else [f"{channel} ", CONSTRAIN, "json"]
+    return [START, f"assistant to={recipient}", CHANNEL, *header, MESSAGE, arguments, CALL]
+
+
+def _result(author: str, text: str) -> Parts:
+    return _message(f"{author} to=assistant", text, "commentary")
+
+
+def _reply(prefill: Prefill | None) -> tuple[Parts, Opening]:
+    if prefill is None:
+        return [START, "assistant"], Opening.TURN
+    thought = _message("assistant", prefill.reasoning, "analysis")
+    if prefill.within_reasoning:
+        return thought[:-1], Opening.WITHIN_REASONING
+    answer = _message("assistant", prefill.content, "final")[:-1]
+    return (thought + answer if prefill.reasoning else answer), Opening.WITHIN_CONTENT
+
+
+def _message(author: str, text: str, channel: str = "") -> Parts:
+    return [START, author, *([CHANNEL, channel] if channel else []), MESSAGE, text, END]
+
+
+def _length(parts: Parts) -> int:
+    return sum(len(part if isinstance(part, str) else part.text) for part in parts)

@@ -1,0 +1,92 @@
+"""Reading the JSON Schemas that clients send, however loosely they are written."""
+
+import json
+from typing import Any
+from urllib.parse import unquote
+
+from runner.prompts.conversation import Json
+
+# References can nest so that writing them out doubles the text at every level.
+INLINE_LIMIT = 100_000
+SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+
+
+class Inliner:
+    """Writes out `$ref` and `allOf`. A `$ref` stays if it is recursive, unknown or too large."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._room = INLINE_LIMIT
+        self._left: list[str] = []
+        self.schema = self._inline(root, ("#",))
+        self.named: dict[str, Json] = {}  # what the references that stayed stand for
+        for ref in self._left:  # which grows meanwhile
+            if ref not in self.named:
+                self.named[ref] = self._inline(self._target(ref), (ref,))
+
+    def _inline(self, schema: Any, within: tuple[str, ...]) -> Json:
+        if not isinstance(schema, dict):
+            return {}
+        own = {
+            key: self._children(key, value, within)
+            for key, value in schema.items()
+            if key not in ("$defs", "definitions")
+        }
+        parts = own.pop("allOf") if isinstance(own.get("allOf"), list) else []
+        if (target := self._target(ref := own.get("$ref"))) is not None:
+            if self._room > 0 and ref not in within:
+                self._room -= len(json.dumps(target))
+                parts.append(self._inline(target, (*within, own.pop("$ref"))))
+            else:
+                self._left.append(own["$ref"])
+        return _merge([*parts, own])
+
+    def _children(self, key: str, value: Any, within: tuple[str, ...]) -> Any:
+        if key == "properties" and isinstance(value, dict):
+            return {name: self._inline(child, within) for name, child in value.items()}
+        if key in (*SCHEMA_LISTS, "items") and isinstance(value, list):
+            return [self._inline(child, within) for child in value]
+        if key in ("items", "additionalProperties") and isinstance(value, dict):
+            return self._inline(value, within)
+        return value
+
+    def _target(self, ref: Any) -> Json | None:
+        if not isinstance(ref, str) or not (ref == "#" or ref.startswith("#/")):
+            return None
+        node: Any = self._root
+        for step in unquote(ref).split("/")[1:]:
+            if isinstance(node, list):
+                node = {str(i): item for i, item in enumerate(node)}
+            if not isinstance(node, dict):
+                return None
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        return node if isinstance(node, dict) else None
+
+
+def _merge(parts: list[Json]) -> Json:
+    merged: Json = {}
+    for part in parts:
+        joined: Json = {}
+        if properties(merged) and "properties" in part:
+            joined["properties"] = properties(merged) | properties(part)
+        if listed(merged, "required") and "required" in part:
+            joined["required"] = listed(merged, "required") + listed(part, "required")
+        merged |= part | joined
+    return merged
+
+
+def properties(schema: Json) -> dict[str, Json]:
+    value = schema.get("properties")
+    return value if isinstance(value, dict) else {}
+
+
+def listed(schema: Json, key: str) -> list[Any]:
+    value = schema.get(key)
+    return value if isinstance(value, list) else []
+
+
+def types(schema: Json) -> list[str]:
+    """The declared types, or else the one that the other keywords imply."""
+    declared = [t for t in listed(schema, "type") or [schema.get("type")] if isinstance(t, str)]
+    implied = {"properties": "object", "items": "array", "prefixItems": "array"}
+    return declared or [kind for key, kind in implied.items() if key in schema][:1]

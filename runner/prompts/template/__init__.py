@@ -1,0 +1,1 @@
+"""Prompts written by a model's own Jinja template."""

@@ -1,0 +1,35 @@
+"""Reasoning that is written inline: in an assistant's text, or at the end of a prompt."""
+
+from parsers import REASONING_FORMATS, Opening, ReasoningFormat
+from runner.prompts.conversation import Prefill
+
+# Chat apps write `<think>` around any model's reasoning.
+THINK = REASONING_FORMATS["think"]
+
+
+def lift_reasoning(content: str, format_name: str | None) -> Prefill | None:
+    """Split text that begins with reasoning. A model that never reasons keeps its text."""
+    if format_name is None:
+        return None
+    text = content.lstrip()
+    for style in (THINK, REASONING_FORMATS[format_name]):
+        if text.startswith(style.open):
+            rest = text.removeprefix(style.open).removeprefix(style.label).lstrip()
+            reasoning, closed, answer = rest.partition(style.close)
+            if not closed:
+                return Prefill(reasoning, "", within_reasoning=True)
+            return Prefill(reasoning.rstrip(), answer.lstrip(), within_reasoning=False)
+    return None
+
+
+def split_opening(prompt: str, style: ReasoningFormat | None) -> tuple[str, Opening]:
+    """The prompt without the reasoning markers at its end, and where those leave the model."""
+    if style is None:
+        return prompt, Opening.TURN
+    text, opening = prompt.rstrip(), Opening.TURN
+    if text.endswith(style.close):
+        prompt = text.removesuffix(style.close)
+        text, opening = prompt.rstrip(), Opening.ANSWER
+    if text.endswith(opener := style.open + style.label):
+        return text.removesuffix(opener), Opening.REASONING if opening is Opening.TURN else opening
+    return prompt, opening

@@ -1,12 +1,10 @@
 """One reasoning control, from every spelling of it."""
 
+from runner.models.card import EFFORTS
+from runner.models.hints import SWITCHES
 from runner.models.profile import Profile
 from runner.prompts.conversation import Effort, Json
 from tutti_proto.generation_pb2 import Chat
-
-LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# The template variables that switch thinking.
-SWITCHES = ("enable_thinking", "thinking")
 
 
 def resolve_effort(chat: Chat, options: Json, profile: Profile) -> Effort:
@@ -25,7 +23,7 @@ def _asked(chat: Chat, options: Json, profile: Profile) -> str:
     thinking = chat.thinking if chat.HasField("thinking") else next(iter(switches), None)
     if thinking is False:
         return "none"
-    if options.get("reasoning_effort") in (LEVELS[1:] if thinking else LEVELS):
+    if options.get("reasoning_effort") in (EFFORTS[1:] if thinking else EFFORTS):
         return str(options["reasoning_effort"])
     if thinking:
         return "medium" if profile.default_effort == "none" else profile.default_effort
@@ -36,6 +34,6 @@ def _nearest(level: str, offered: tuple[str, ...]) -> str:
     """A tie goes to the higher level."""
     if level in offered:
         return level
-    known = [name for name in reversed(LEVELS) if name in offered]
-    place = LEVELS.index(level if level in LEVELS else "medium")
-    return min(known, key=lambda name: abs(LEVELS.index(name) - place), default="")
+    known = [name for name in reversed(EFFORTS) if name in offered]
+    place = EFFORTS.index(level if level in EFFORTS else "medium")
+    return min(known, key=lambda name: abs(EFFORTS.index(name) - place), default="")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from runner.models.sandbox import Overrun, TemplateFailed
 from runner.prompts.conversation import Call, Conversation, Effort, Json, Tool, Turn
 from runner.prompts.template.abilities import Abilities, Preamble, Schemas
-from runner.prompts.template.sandbox import Overrun, TemplateFailed
 
 Fill = Callable[[Conversation, Abilities], str]
 

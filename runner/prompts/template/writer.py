@@ -5,14 +5,14 @@ from dataclasses import replace
 from parsers import REASONING_FORMATS, Opening
 from runner.engines.tokenizer import Span, Tokenizer
 from runner.errors import InvalidRequest
+from runner.models.hints import SWITCHES
 from runner.models.profile import Profile
+from runner.models.sandbox import SANDBOX, TemplateFailed
 from runner.prompts.conversation import Conversation, Effort, Json, Prefill, Turn, paragraphs
-from runner.prompts.effort import SWITCHES
 from runner.prompts.prompt import Draft
 from runner.prompts.template.abilities import Abilities
 from runner.prompts.template.messages import fit_messages
 from runner.prompts.template.probe import probe
-from runner.prompts.template.sandbox import SANDBOX, TemplateFailed
 from runner.prompts.template.shield import CUT, Shield, unguard
 from runner.prompts.template.tools import fit_tool, tool_json
 from runner.prompts.thoughts import split_opening

@@ -45,7 +45,6 @@ def _compile(source: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
     return environment.from_string(source)
 
 
@@ -53,7 +52,8 @@ def _answer(order: dict[str, Any], longest: int) -> dict[str, str]:
     # The timer counts processor time, so a busy machine does not trip it. It ends the process.
     signal.setitimer(signal.ITIMER_PROF, order["seconds"])
     try:
-        text = _compile(order["source"]).render(order["variables"])
+        clock = {"strftime_now": datetime.fromtimestamp(order["now"]).strftime}
+        text = _compile(order["source"]).render(order["variables"] | clock)
     except Exception as error:  # a template is a program, and can fail in any way
         return {"error": str(error)[:LONGEST_REASON] or type(error).__name__}
     finally:

@@ -11,14 +11,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from multiprocessing import Pipe
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from runner.prompts.conversation import Json
-
-PROGRAM = Path(__file__).with_name("jinja.py")
+PROGRAM = Path(__file__).with_name("guest.py")
 SETTINGS = ("PYTHON", "HOME", "TZ", "LD_LIBRARY_PATH")  # no secret reaches a template's process
 WATCH_SECONDS = 0.02
 
@@ -40,8 +40,10 @@ class Sandbox:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def render(self, source: str, variables: Json) -> str:
-        order = json.dumps({"source": source, "variables": variables, "seconds": self._seconds})
+    def render(self, source: str, variables: dict[str, Any], now: float | None = None) -> str:
+        """`now` is the time that the template sees, in Unix seconds."""
+        clocks = {"now": now or time.time(), "seconds": self._seconds}
+        order = json.dumps({"source": source, "variables": variables, **clocks})
         with self._lock:
             try:
                 reply = self._exchange(order.encode())

@@ -7,6 +7,7 @@ import msgspec
 
 from coordinator.api.errors import invalid, unsupported
 from coordinator.api.limits import MAX_MESSAGES
+from coordinator.api.parsing import nested_too_deeply
 from coordinator.api.wire import json_text
 from coordinator.errors import ApiError
 from tutti_proto.generation_pb2 import (
@@ -47,10 +48,11 @@ def past_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
 def arguments_object(call: ToolCall) -> dict[str, Any]:
     """For APIs whose arguments are an object. `past_call` undoes the `_raw` wrapping."""
     try:
-        value = msgspec.json.decode(call.arguments)
+        value: Any = msgspec.json.decode(call.arguments)
     except (msgspec.DecodeError, RecursionError):
         value = None
-    return value if isinstance(value, dict) else {"_raw": call.arguments}
+    is_object = isinstance(value, dict) and not nested_too_deeply(value)
+    return value if is_object else {"_raw": call.arguments}
 
 
 def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from coordinator.api.errors import as_api_error, error_response, renamed
+from coordinator.api.fold import joined
 from coordinator.api.wire import json_response
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Idle, Output, Started
@@ -149,7 +150,7 @@ def _pieces(output: Output) -> Iterator[Output]:
 
 async def _collect(source: Source, into: list[Event]) -> None:
     async for event in source:
-        if type(event) is not Idle:
+        if type(event) is not Idle and not (into and joined(into[-1], event)):
             into.append(event)
     if not (into and isinstance(into[-1], Finished)):
         raise _unfinished()

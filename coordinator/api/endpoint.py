@@ -7,6 +7,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from coordinator.api.body import read_json
 from coordinator.api.errors import as_api_error, error_response
@@ -29,13 +30,26 @@ class Endpoint:
     field_names: Mapping[str, str] = field(default_factory=dict)
 
     def route(self, services: Services) -> Route:
-        async def serve(request: Request) -> Response:
-            exchange = Exchange(services, request, self.field_names)
-            try:
-                body: list[object] = [await read_json(request, self.body)] if self.body else []
-                result = await self.handler(exchange, *body)
-                return result if isinstance(result, Response) else json_response(result)
-            except Exception as error:
-                return error_response(self.path, as_api_error(error))
+        return Route(self.path, _App(self, services), methods=[self.method])
 
-        return Route(self.path, serve, methods=[self.method])
+
+@dataclass(frozen=True)
+class _App:
+    """Raw ASGI: around a plain function, Starlette would put a layer in every token's way."""
+
+    endpoint: Endpoint
+    services: Services
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._respond(Request(scope, receive))
+        await response(scope, receive, send)
+
+    async def _respond(self, request: Request) -> Response:
+        endpoint = self.endpoint
+        exchange = Exchange(self.services, request, endpoint.field_names)
+        try:
+            body: list[object] = [await read_json(request, endpoint.body)] if endpoint.body else []
+            result = await endpoint.handler(exchange, *body)
+            return result if isinstance(result, Response) else json_response(result)
+        except Exception as error:
+            return error_response(endpoint.path, as_api_error(error))

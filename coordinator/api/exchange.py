@@ -45,6 +45,14 @@ class Exchange:
                 return cluster.resolve(names[0])
         raise invalid("model", f"this field is required. Known: {', '.join(known) or 'none yet'}.")
 
+    def present_model(self, name: str | None) -> ModelInfo:
+        """For describing a model. `model` takes any name on trust until the first node joins."""
+        model = self.model(name)
+        registry = self.services.cluster.registry
+        if not registry.known(model.name):
+            raise registry.unknown(name or model.name, model.name)
+        return model
+
     def submit(self, model: ModelInfo, request: Request) -> Source:
         return self.services.cluster.submit(self._addressed(model, request), self.caller)
 

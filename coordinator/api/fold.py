@@ -4,6 +4,21 @@ from collections.abc import Sequence
 
 from coordinator.events import Event, Finished, Output
 
+_JOINED_CHARACTERS = 1024  # joining copies the text, so it is done in short runs
+
+
+def joined(last: Event, event: Event) -> bool:
+    """Add plain text to the output before it: an event for each token takes 30 times the memory."""
+    if not (type(last) is Output and type(event) is Output):
+        return False
+    if last.calls or event.calls or event.logprobs or (last.content and event.reasoning):
+        return False
+    if len(last.reasoning) + len(last.content) >= _JOINED_CHARACTERS:
+        return False
+    last.reasoning += event.reasoning
+    last.content += event.content
+    return True
+
 
 def fold(events: Sequence[Event]) -> tuple[Output, Finished]:
     finished = events[-1]

@@ -71,7 +71,7 @@ def _explained(problem: str, path: str, steps: list[str | int], kind: type) -> A
         return invalid(field, f"{given:.80} is not one of {', '.join(map(str, valid))}.")
     problem = re.sub(r"\w+", lambda word: _JSON_NAMES.get(word[0], word[0]), problem)
     problem = problem.replace("`", "").replace(" | ", " or ")
-    return invalid(field, f"{problem[0].lower()}{problem[1:]}.")
+    return invalid(field, f"{problem[0].lower()}{problem[1:200]}.")
 
 
 def _choices(kind: inspect.Type, steps: list[str | int]) -> Iterator[object]:

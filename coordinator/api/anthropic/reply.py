@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from coordinator.api.account import Account, account, nodes_of
 from coordinator.api.conversation import arguments_object
 from coordinator.api.delivery import split_text
 from coordinator.api.errors import anthropic_error
 from coordinator.api.wire import SSE, json_text, new_id, one_line, sse_event
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Output, Started, Usage
+from coordinator.events import Event, Finished, Idle, Moved, Output, Started, Usage
 from tutti_proto import generation_pb2 as pb
 
 # Clients drop a thinking block that has no signature. Ours are plain text, so none is checked.
@@ -52,10 +53,6 @@ class MessageUsage(Struct):
     output_tokens_details: OutputDetails
 
 
-class LoopNote(Struct):
-    stop_reason: Literal["repetition"]
-
-
 class Message(Struct, tag="message", kw_only=True):
     id: str
     role: Literal["assistant"] = "assistant"
@@ -64,7 +61,7 @@ class Message(Struct, tag="message", kw_only=True):
     stop_reason: str | None = None
     stop_sequence: str | None = None
     usage: MessageUsage
-    tutti: LoopNote | UnsetType = UNSET
+    tutti: Account | UnsetType = UNSET
 
 
 class MessageWriter:
@@ -74,6 +71,7 @@ class MessageWriter:
         self._id = new_id("msg_")
         self._model = model
         self._max_tokens = max_tokens
+        self._nodes: list[str] = []
         self._index = -1
         self._open: bytes | None = None  # the kind of the block that is being written
 
@@ -85,12 +83,19 @@ class MessageWriter:
             for call in event.calls:
                 written += self._call(call)
             return written
+        if isinstance(event, Started | Moved):
+            self._nodes.append(event.node)
         if isinstance(event, Started):
             usage = _usage(Usage(prompt_tokens=event.prompt_tokens))
             message = Message(id=self._id, model=self._model, content=[], usage=usage)
             return _event("message_start", message=message)
         if isinstance(event, Finished):
-            delta = _event("message_delta", delta=self._ending(event), usage=_usage(event.usage))
+            delta = _event(
+                "message_delta",
+                delta=self._ending(event),
+                usage=_usage(event.usage),
+                tutti=account(self._nodes, event),
+            )
             return self._close() + delta + _event("message_stop")
         return _event("ping") if isinstance(event, Idle) else b""
 
@@ -105,6 +110,7 @@ class MessageWriter:
             model=self._model,
             content=list(_blocks(events)),
             usage=_usage(finished.usage),
+            tutti=account(nodes_of(events), finished),
             **self._ending(finished),
         )
 
@@ -138,17 +144,18 @@ class MessageWriter:
         return _DELTA % (self._index, b"signature", b"signature", one_line(_SIGNATURE)) + stop
 
     def _ending(self, finished: Finished) -> dict[str, Any]:
-        ending: dict[str, Any] = {"stop_reason": "max_tokens", "stop_sequence": None}
-        if finished.reason == pb.FINISH_REASON_REPETITION:
-            ending["tutti"] = LoopNote("repetition")
-        elif finished.reason == pb.FINISH_REASON_TOOL_CALLS:
-            ending["stop_reason"] = "tool_use"
+        if finished.reason == pb.FINISH_REASON_TOOL_CALLS:
+            reason = "tool_use"
         elif finished.reason == pb.FINISH_REASON_STOP:
-            ending["stop_reason"] = "stop_sequence" if finished.stop_string else "end_turn"
-            ending["stop_sequence"] = finished.stop_string or None
-        elif finished.usage.completion_tokens < self._max_tokens:
-            ending["stop_reason"] = "model_context_window_exceeded"
-        return ending
+            reason = "stop_sequence" if finished.stop_string else "end_turn"
+        elif finished.reason == pb.FINISH_REASON_LENGTH and (
+            finished.usage.completion_tokens < self._max_tokens
+        ):
+            reason = "model_context_window_exceeded"
+        else:
+            reason = "max_tokens"
+        sequence = finished.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": sequence}
 
 
 def _event(name: str, **fields: object) -> bytes:

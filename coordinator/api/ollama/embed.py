@@ -8,7 +8,7 @@ from coordinator.api.endpoint import Endpoint
 from coordinator.api.exchange import Exchange
 from coordinator.api.inputs import Inputs, raw_prompts, vector
 from coordinator.api.limits import MAX_EMBEDDING_INPUTS
-from coordinator.api.ollama.models import tagged_model
+from coordinator.api.ollama.models import untagged
 from coordinator.api.sampling import Count
 from tutti_proto.generation_pb2 import Embed, Embeddings
 
@@ -39,7 +39,7 @@ class SingleEmbedReply(Struct):
 async def ollama_embed(exchange: Exchange, body: EmbedRequest) -> EmbedReply:
     """Give a unit vector for each input. One over the context is cut, unless told otherwise."""
     began = time.monotonic_ns()
-    model = tagged_model(exchange, body.model)
+    model = exchange.model(untagged(exchange, body.model))
     result = Embeddings()
     if body.input:
         inputs = raw_prompts(body.input, "input", MAX_EMBEDDING_INPUTS)

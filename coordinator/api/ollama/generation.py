@@ -7,7 +7,7 @@ from starlette.responses import Response
 from coordinator.api.endpoint import Endpoint
 from coordinator.api.errors import unsupported
 from coordinator.api.exchange import Exchange
-from coordinator.api.ollama.models import tagged_model
+from coordinator.api.ollama.models import untagged
 from coordinator.api.ollama.reply import Line, LineWriter
 from coordinator.api.ollama.request import (
     GenerateRequest,
@@ -25,7 +25,7 @@ _FIELD_NAMES = {"response_format": "format", "reasoning_effort": "think", "stop"
 
 async def ollama_chat(exchange: Exchange, body: OllamaChatRequest) -> Response | Line:
     """Answer a conversation, in Ollama's dialect. Without messages, load the model."""
-    model = tagged_model(exchange, body.model)
+    model = exchange.model(untagged(exchange, body.model))
     writer = LineWriter(body.model or model.name, chat=True)
     if not body.messages:
         return await _load(exchange, body, model, writer)
@@ -34,7 +34,7 @@ async def ollama_chat(exchange: Exchange, body: OllamaChatRequest) -> Response |
 
 async def ollama_generate(exchange: Exchange, body: GenerateRequest) -> Response | Line:
     """Answer one prompt, in Ollama's dialect. Without a prompt, load the model."""
-    model = tagged_model(exchange, body.model)
+    model = exchange.model(untagged(exchange, body.model))
     writer = LineWriter(body.model or model.name, chat=False)
     if not body.prompt:
         return await _load(exchange, body, model, writer)

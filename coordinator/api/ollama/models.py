@@ -59,14 +59,11 @@ class Version(Struct):
     tutti: str
 
 
-def tagged_model(exchange: Exchange, name: str | None) -> ModelInfo:
+def untagged(exchange: Exchange, name: str | None) -> str | None:
     """Ollama's clients add `:latest` to a name without a tag."""
-    if name and name.endswith(":latest"):
-        known = {model.name for model in exchange.services.cluster.models()}
-        bare = name.removesuffix(":latest")
-        if name not in known and bare in known:
-            name = bare
-    return exchange.model(name)
+    if not name or any(model.name == name for model in exchange.services.cluster.models()):
+        return name
+    return name.removesuffix(":latest") or name
 
 
 async def ollama_tags(exchange: Exchange) -> Tags:
@@ -83,7 +80,7 @@ async def ollama_ps(exchange: Exchange) -> Tags:
 
 async def ollama_show(exchange: Exchange, body: ShowRequest) -> ShowReply:
     """Describe one model."""
-    model = tagged_model(exchange, body.model or body.name)
+    model = exchange.present_model(untagged(exchange, body.model or body.name))
     architecture = model.architecture or "unknown"
     info: dict[str, str | int] = {
         "general.architecture": architecture,

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from coordinator.api.account import Account, account, nodes_of
 from coordinator.api.conversation import arguments_object
 from coordinator.api.errors import OllamaError
 from coordinator.api.fold import fold
 from coordinator.api.logprobs import Logprob, token_logprobs
 from coordinator.api.wire import NDJSON, one_line, timestamp
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Output
+from coordinator.events import Event, Finished, Moved, Output, Started
 from tutti_proto.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION
 
 
@@ -45,13 +46,13 @@ class Line(Struct, omit_defaults=True):
     thinking: str | None = None
     logprobs: list[Logprob] | None = None
     done_reason: Literal["stop", "length", "load"] | None = None
-    stop_reason: Literal["repetition"] | None = None
     total_duration: int | None = None
     load_duration: int | None = None
     prompt_eval_count: int | None = None
     prompt_eval_duration: int | None = None
     eval_count: int | None = None
     eval_duration: int | None = None
+    tutti: Account | None = None
 
 
 class LineWriter:
@@ -61,24 +62,26 @@ class LineWriter:
         self._model = model
         self._chat = chat
         self._created = timestamp(time.time())
+        self._nodes: list[str] = []
         self._calls_sent = 0
 
     def write(self, event: Event, choice: int) -> bytes:
         if type(event) is Output:
             line = self._line(event)
         elif isinstance(event, Finished):
-            line = self._last_line(Output(), event)
-        elif isinstance(event, Idle):
-            line = self._line(Output())  # Ollama's client fails on a blank line
-        else:
+            line = self._last_line(Output(), event, self._nodes)
+        elif isinstance(event, Started | Moved):
+            self._nodes.append(event.node)
             return b""
+        else:
+            line = self._line(Output())  # a keep-alive: Ollama's client fails on a blank line
         return one_line(line) + b"\n"
 
     def fail(self, error: ApiError) -> bytes:
         return one_line(OllamaError(error.message)) + b"\n"
 
     def whole(self, replies: Sequence[Sequence[Event]]) -> Line:
-        return self._last_line(*fold(replies[0]))
+        return self._last_line(*fold(replies[0]), nodes_of(replies[0]))
 
     def loaded(self) -> Line:
         line = self._line(Output())
@@ -101,12 +104,11 @@ class LineWriter:
             self._calls_sent += len(output.calls)
         return line
 
-    def _last_line(self, output: Output, finished: Finished) -> Line:
+    def _last_line(self, output: Output, finished: Finished, nodes: Sequence[str]) -> Line:
         line = self._line(output)
         cut = finished.reason in (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
         line.done, line.done_reason = True, "length" if cut else "stop"
-        if finished.reason == FINISH_REASON_REPETITION:
-            line.stop_reason = "repetition"
+        line.tutti = account(nodes, finished)
         line.prompt_eval_count = finished.usage.prompt_tokens
         line.eval_count = finished.usage.completion_tokens
         # Clients divide by these two.

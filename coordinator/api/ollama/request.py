@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 from coordinator.api.conversation import normalise
-from coordinator.api.openai.chat_request import ChatMessage, ChatTool, chat_messages, chat_tools
+from coordinator.api.openai.chat_messages import ChatMessage, ChatTool, chat_messages, chat_tools
 from coordinator.api.reasoning import Effort, set_reasoning
 from coordinator.api.sampling import (
     SamplingOptions,
@@ -56,6 +56,7 @@ class GenerateRequest(OllamaRequest, kw_only=True):
     lacking: ClassVar[Lacking] = {
         **OllamaRequest.lacking,
         **dict.fromkeys(("images", "suffix", "template", "context"), ()),
+        **dict.fromkeys(("width", "height", "steps"), (0,)),
     }
 
 

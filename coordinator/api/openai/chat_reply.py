@@ -6,11 +6,12 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from coordinator.api.account import Account
 from coordinator.api.delivery import split_text
 from coordinator.api.fold import fold
 from coordinator.api.logprobs import Logprob, token_logprobs
 from coordinator.api.openai.chat_request import ChatRequest
-from coordinator.api.openai.choices import ChoicesWriter, CompletionUsage, Ending, Timings, ending
+from coordinator.api.openai.choices import ChoicesWriter, CompletionUsage, Ending, ending
 from coordinator.api.wire import one_line
 from coordinator.events import Event, Output
 from tutti_proto.generation_pb2 import ToolCall
@@ -52,7 +53,7 @@ class ChatCompletion(Struct, kw_only=True):
     model: str
     choices: list[ChatChoice]
     usage: CompletionUsage
-    tutti: Timings
+    tutti: Account
 
 
 class ChatWriter(ChoicesWriter):

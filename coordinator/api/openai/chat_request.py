@@ -1,11 +1,18 @@
 """A Chat Completions body, and the request that it means."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from coordinator.api.conversation import ROLES, join_parts, normalise, not_text, past_call
-from coordinator.api.errors import invalid, required, unsupported
+from coordinator.api.conversation import normalise
+from coordinator.api.errors import invalid, unsupported
+from coordinator.api.openai.chat_messages import (
+    ChatMessage,
+    ChatTool,
+    Function,
+    chat_messages,
+    chat_tools,
+)
 from coordinator.api.openai.options import PEER_OPTIONS, CompletionOptions, response_schema
 from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
 from coordinator.api.sampling import (
@@ -17,64 +24,15 @@ from coordinator.api.sampling import (
     new_request,
 )
 from coordinator.api.tools import (
-    Schema,
     ToolMode,
-    ToolName,
-    function_tool,
     offer_tools,
     require_offered,
 )
 from coordinator.api.validation import Lacking
 from tutti_proto.cluster_pb2 import ModelInfo
-from tutti_proto.generation_pb2 import Message, Request, Tool
+from tutti_proto.generation_pb2 import Request
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_REASONING_PARTS = ("thinking", "reasoning")
-
-
-class ContentPart(Struct):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-    thinking: "str | list[ContentPart] | None" = None
-
-
-class PastFunction(Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class PastCall(Struct):
-    function: PastFunction
-    id: str | None = None
-
-
-class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[str | ContentPart] | None = None
-    name: str | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: str | None = None
-    tool_calls: list[PastCall] | None = None
-    tool_call_id: str | None = None
-    tool_name: str | None = None  # Ollama's name for a result's `name`
-    images: Any = None
-    audio: Any = None
-    function_call: Any = None
-
-
-class Function(Struct):
-    name: ToolName
-    description: str | None = None
-    parameters: Schema | None = None
-    strict: bool | None = None
-
-
-class ChatTool(Struct):
-    type: str | None = None
-    function: Function | None = None
+PeerBudget = Annotated[int, Meta(ge=-1)]  # as in llama-server, where -1 asks for the default
 
 
 class AllowedTools(Struct):
@@ -106,6 +64,10 @@ class ChatRequest(CompletionOptions, kw_only=True):
     reasoning: ReasoningOptions | None = None
     thinking: bool | ThinkingOptions | None = None
     enable_thinking: bool | None = None
+    think: bool | Effort | None = None
+    reasoning_budget_tokens: PeerBudget | None = None
+    thinking_budget_tokens: PeerBudget | None = None
+    add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     lacking: ClassVar[Lacking] = {
@@ -118,77 +80,41 @@ class ChatRequest(CompletionOptions, kw_only=True):
 
 
 def chat_request(body: ChatRequest, model: ModelInfo) -> Request:
-    reasoning = body.reasoning or ReasoningOptions()
-    thinking, budget = body.thinking, reasoning.max_tokens
-    if isinstance(thinking, ThinkingOptions):
-        budget = first_set(budget, thinking.budget_tokens)
-        thinking = thinking.on
-    request = new_request(body, body.max_completion_tokens or body.max_tokens, body.stop, budget)
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    request = new_request(body, max_tokens, body.stop, _budget(body))
     request.chat.CopyFrom(normalise(chat_messages(body.messages)))
+    if body.add_generation_prompt is False and body.messages[-1].role != "assistant":
+        cure = "Remove it, or end with an assistant message, which is continued."
+        raise unsupported("add_generation_prompt", "a prompt that asks for no reply", cure)
     request.response_schema = response_schema(body.response_format)
     ask_for_logprobs(request, body.logprobs, body.top_logprobs)
     _set_tools(request, body)
-    effort = body.reasoning_effort or reasoning.effort
-    switch = first_set(reasoning.enabled, thinking, body.enable_thinking)
-    set_reasoning(request.chat, model, effort, switch, body.chat_template_kwargs)
+    set_reasoning(request.chat, model, _effort(body), _switch(body), body.chat_template_kwargs)
     return request
 
 
-def chat_messages(messages: list[ChatMessage]) -> list[Message]:
-    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+def _effort(body: ChatRequest) -> str | None:
+    nested = body.reasoning.effort if body.reasoning else None
+    return body.reasoning_effort or nested or (body.think if isinstance(body.think, str) else None)
 
 
-def chat_tools(tools: list[ChatTool] | None, field: str = "tools") -> list[Tool]:
-    found = []
-    for index, tool in enumerate(tools or ()):
-        if tool.type not in (None, "function"):
-            what = f"the tool type {tool.type!r:.60}"
-            raise unsupported(f"{field}[{index}].type", what, "Offer function tools only.")
-        f = required(tool.function, f"{field}[{index}].function")
-        found.append(function_tool(f.name, f.description, f.parameters, f.strict))
-    return found
-
-
-def _message(message: ChatMessage, field: str) -> Message:
-    if message.images or message.audio:
-        kind = "images" if message.images else "audio"
-        raise not_text(f"{field}.{kind}", kind)
-    if message.function_call:
-        raise unsupported(f"{field}.function_call", "this older form", "Use tool_calls.")
-    if message.tool_calls and message.role != "assistant":
-        raise invalid(f"{field}.tool_calls", "only an assistant message can make calls.")
-    content, thought = _content(message.content, f"{field}.content")
-    return Message(
-        role=ROLES[message.role],
-        content=content or message.refusal or "",
-        reasoning=message.reasoning_content or message.reasoning or message.thinking or thought,
-        calls=[
-            past_call(call.id, call.function.name, call.function.arguments)
-            for call in message.tool_calls or ()
-        ],
-        call_id=message.tool_call_id or "",
-        name=message.name or message.tool_name or "",
+def _switch(body: ChatRequest) -> bool | None:
+    return first_set(
+        body.reasoning.enabled if body.reasoning else None,
+        body.thinking.on if isinstance(body.thinking, ThinkingOptions) else body.thinking,
+        body.enable_thinking,
+        body.think if isinstance(body.think, bool) else None,
     )
 
 
-def _content(content: str | list[str | ContentPart] | None, field: str) -> tuple[str, str]:
-    """The text of a message, and the reasoning that some clients put among its parts."""
-    if not isinstance(content, list):
-        return content or "", ""
-    texts: list[str | None] = []
-    thoughts: list[str | None] = []
-    for index, part in enumerate(content):
-        if isinstance(part, str):
-            texts.append(part)
-        elif part.type in _REASONING_PARTS and isinstance(part.thinking, list):
-            thoughts += [inner.text for inner in part.thinking]
-        elif part.type in _REASONING_PARTS and not isinstance(part.thinking, list):
-            thoughts.append(part.thinking or part.text)
-        elif part.type not in _TEXT_PARTS:
-            raise not_text(f"{field}[{index}]", part.type)
-        else:
-            texts.append(required(part.refusal or part.text, f"{field}[{index}].text"))
-    return join_parts(texts), join_parts(thoughts)
+def _budget(body: ChatRequest) -> int | None:
+    spellings = (
+        body.reasoning.max_tokens if body.reasoning else None,
+        body.thinking.budget_tokens if isinstance(body.thinking, ThinkingOptions) else None,
+        body.reasoning_budget_tokens,
+        body.thinking_budget_tokens,
+    )
+    return next((budget for budget in spellings if budget not in (None, -1)), None)
 
 
 def _set_tools(request: Request, body: ChatRequest) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from coordinator.api.account import account, nodes_of, stop_reason
 from coordinator.api.errors import openai_error
 from coordinator.api.wire import SSE, encode, new_id, one_line, sse_data
 from coordinator.errors import ApiError
@@ -39,15 +40,6 @@ class CompletionUsage(Struct):
     completion_tokens_details: CompletionDetails
 
 
-class Timings(Struct):
-    """Tutti's own account of one choice."""
-
-    node: str  # the one that finished it
-    first_token_seconds: float
-    decode_seconds: float
-    tokens_per_second: float | None
-
-
 class Ending(Struct, kw_only=True):
     index: int
     finish_reason: FinishReason
@@ -59,7 +51,7 @@ def ending(finished: Finished, index: int) -> dict[str, Any]:
     return {
         "index": index,
         "finish_reason": _FINISH_REASONS[finished.reason],
-        "stop_reason": "repetition" if finished.reason == pb.FINISH_REASON_REPETITION else None,
+        "stop_reason": stop_reason(finished),
     }
 
 
@@ -79,7 +71,7 @@ class ChoicesWriter(ABC):
         self._n = n
         self._choices = prompts * n
         self._include_usage = include_usage
-        self._nodes: dict[int, str] = {}
+        self._nodes: dict[int, list[str]] = {}
         self._finished: dict[int, Finished] = {}
 
     @abstractmethod
@@ -94,7 +86,7 @@ class ChoicesWriter(ABC):
         if type(event) is Output:
             return self._output(event, choice)
         if isinstance(event, Started | Moved):
-            self._nodes[choice] = event.node
+            self._nodes.setdefault(choice, []).append(event.node)
             first = isinstance(event, Started)
             note = {"node" if first else "moved_to": event.node}
             return self._chunk(choice, self._blank(first), note)
@@ -113,32 +105,22 @@ class ChoicesWriter(ABC):
     def _finish(self, finished: Finished, choice: int) -> bytes:
         self._finished[choice] = finished
         fields = self._blank(first=False) | ending(finished, choice)
-        chunk = self._chunk(choice, fields, self._timings(choice))
+        chunk = self._chunk(choice, fields, account(self._nodes[choice], finished))
         if len(self._finished) < self._choices:
             return chunk
         if self._include_usage:
-            chunk += b'%b],"usage":%b}\n\n' % (self._head, encode(self._usage()))
+            finishes = [self._finished[index] for index in range(self._choices)]
+            chunk += b'%b],"usage":%b}\n\n' % (self._head, encode(self._usage(finishes)))
         return chunk + b"data: [DONE]\n\n"
 
     def _summary(self, replies: Sequence[Sequence[Event]]) -> dict[str, Any]:
         """All of a whole reply but its choices."""
-        for choice, events in enumerate(replies):
-            for event in events:
-                if isinstance(event, Finished):
-                    self._finished[choice] = event
-                elif isinstance(event, Started | Moved):
-                    self._nodes[choice] = event.node
-        return self._envelope | {"usage": self._usage(), "tutti": self._timings(0)}
+        finishes = [end for events in replies if isinstance(end := events[-1], Finished)]
+        first = account(nodes_of(replies[0]), finishes[0])
+        return self._envelope | {"usage": self._usage(finishes), "tutti": first}
 
-    def _timings(self, choice: int) -> Timings:
-        finished = self._finished[choice]
-        steps, seconds = finished.usage.completion_tokens - 1, finished.decode_seconds
-        speed = round(steps / seconds, 2) if steps > 0 and seconds > 0 else None
-        first = round(finished.first_token_seconds, 6)
-        return Timings(self._nodes[choice], first, round(seconds, 6), speed)
-
-    def _usage(self) -> CompletionUsage:
-        usages = [self._finished[choice].usage for choice in range(self._choices)]
+    def _usage(self, finishes: Sequence[Finished]) -> CompletionUsage:
+        usages = [finished.usage for finished in finishes]
         prompts = usages[:: self._n]  # a prompt counts once, however many choices it has
         read = sum(usage.prompt_tokens for usage in prompts)
         written = sum(usage.completion_tokens for usage in usages)

@@ -7,13 +7,14 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 from starlette.responses import Response
 
+from coordinator.api.account import Account
 from coordinator.api.endpoint import Endpoint
 from coordinator.api.exchange import Exchange
 from coordinator.api.fold import fold
 from coordinator.api.inputs import Inputs, raw_prompts
 from coordinator.api.limits import MAX_CHOICES
 from coordinator.api.logprobs import token_logprobs
-from coordinator.api.openai.choices import ChoicesWriter, CompletionUsage, Ending, Timings, ending
+from coordinator.api.openai.choices import ChoicesWriter, CompletionUsage, Ending, ending
 from coordinator.api.openai.options import PEER_OPTIONS, CompletionOptions, response_schema
 from coordinator.api.sampling import TopLogprobs, fan_out, new_request
 from coordinator.api.validation import Lacking
@@ -47,7 +48,7 @@ class Completion(Struct, kw_only=True):
     model: str
     choices: list[TextChoice]
     usage: CompletionUsage
-    tutti: Timings
+    tutti: Account
 
 
 class CompletionWriter(ChoicesWriter):

@@ -4,9 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from coordinator.api.anthropic.models import (
+    AnthropicModel,
+    AnthropicModels,
+    anthropic_model,
+    anthropic_models,
+)
 from coordinator.api.endpoint import Endpoint
 from coordinator.api.exchange import Exchange
-from coordinator.api.wire import timestamp
 from tutti_proto.cluster_pb2 import ModelInfo
 
 
@@ -21,8 +26,6 @@ class Capabilities(Struct):
 
 
 class Model(Struct, kw_only=True):
-    """Anthropic's clients ask at the same path, so this has their fields too."""
-
     id: str
     object: Literal["model"] = "model"
     created: int
@@ -31,31 +34,34 @@ class Model(Struct, kw_only=True):
     context_length: int
     max_model_len: int  # the same, where clients written for vLLM look
     capabilities: Capabilities
-    type: Literal["model"] = "model"
-    display_name: str
-    created_at: str
-    lifecycle: Literal["active"] = "active"
 
 
 class ModelList(Struct, kw_only=True):
     object: Literal["list"] = "list"
     data: list[Model]
-    has_more: bool = False
 
 
-async def list_models(exchange: Exchange) -> ModelList:
+async def list_models(exchange: Exchange) -> ModelList | AnthropicModels:
     """List the models that are loaded or can be loaded on request."""
     cluster = exchange.services.cluster
     loaded = cluster.loaded()
-    models = [_describe(model, loaded) for model in cluster.models()]
     # Many clients take the first.
-    return ModelList(data=sorted(models, key=lambda model: not model.loaded))
+    models = sorted(cluster.models(), key=lambda model: model.name not in loaded)
+    if _from_anthropic_client(exchange):
+        return anthropic_models(models)
+    return ModelList(data=[_describe(model, loaded) for model in models])
 
 
-async def get_model(exchange: Exchange) -> Model:
+async def get_model(exchange: Exchange) -> Model | AnthropicModel:
     """Describe one model, by its name or an alias."""
-    cluster = exchange.services.cluster
-    return _describe(cluster.resolve(exchange.http.path_params["model"]), cluster.loaded())
+    model = exchange.present_model(exchange.http.path_params["model"])
+    if _from_anthropic_client(exchange):
+        return anthropic_model(model)
+    return _describe(model, exchange.services.cluster.loaded())
+
+
+def _from_anthropic_client(exchange: Exchange) -> bool:
+    return "anthropic-version" in exchange.http.headers
 
 
 def _describe(model: ModelInfo, loaded: set[str]) -> Model:
@@ -74,8 +80,6 @@ def _describe(model: ModelInfo, loaded: set[str]) -> Model:
             builtin_tools=list(model.builtin_tools),
             embedding_size=model.embedding_size or None,
         ),
-        display_name=model.name,
-        created_at=timestamp(model.modified),
     )
 
 

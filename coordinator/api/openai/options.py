@@ -16,10 +16,13 @@ PEER_OPTIONS: Lacking = {
     **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "chat_template"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("bad_words", "stop_token_ids", "allowed_token_ids", "prompt_logprobs"), ()),
+    **dict.fromkeys(("regex", "ebnf", "lora", "truncate_prompt_tokens"), ()),
     **dict.fromkeys(("echo", "ignore_eos", "use_beam_search"), (False,)),
+    "include_stop_str_in_output": (False,),
+    **dict.fromkeys(("top_a", "dynatemp_range", "no_repeat_ngram_size", "n_probs"), (0,)),
     **dict.fromkeys(("min_tokens", "mirostat", "dry_multiplier", "xtc_probability"), (0,)),
-    **dict.fromkeys(("best_of", "typical_p"), (1,)),
-    "n_predict": (-1,),
+    **dict.fromkeys(("best_of", "typical_p", "tfs_z", "length_penalty"), (1,)),
+    **dict.fromkeys(("n_predict", "top_n_sigma"), (-1,)),
 }
 
 

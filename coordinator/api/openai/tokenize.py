@@ -7,7 +7,8 @@ from msgspec import Struct
 from coordinator.api.endpoint import Endpoint
 from coordinator.api.errors import invalid
 from coordinator.api.exchange import Exchange
-from coordinator.api.openai.chat_request import ChatMessage, ChatRequest, chat_request
+from coordinator.api.openai.chat_messages import ChatMessage
+from coordinator.api.openai.chat_request import ChatRequest, chat_request
 from coordinator.api.sampling import first_set
 from coordinator.api.validation import Lacking
 from tutti_proto.generation_pb2 import RawPrompt, Request

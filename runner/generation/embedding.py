@@ -1,0 +1,26 @@
+"""One request for embeddings."""
+
+from runner.engines.interface import Engine
+from runner.generation.failures import failure_of
+from tutti_proto import generation_pb2 as pb
+
+
+class Embedding:
+    def __init__(self, request_id: int, inputs: list[list[int]]) -> None:
+        self._id = request_id
+        self._inputs = inputs
+        self._vectors: list[bytes] = []
+        self.backlog = self._tokens = sum(map(len, inputs))
+
+    def step(self, engine: Engine) -> pb.Update | None:
+        """Embed one input, so that a long list holds up no one. The last gives the answer."""
+        tokens = self._inputs[len(self._vectors)]
+        try:
+            self._vectors.append(engine.embed(tokens).astype("<f4").tobytes())
+        except Exception as error:
+            return pb.Update(id=self._id, failure=failure_of(error))
+        self.backlog -= len(tokens)
+        if len(self._vectors) < len(self._inputs):
+            return None
+        embeddings = pb.Embeddings(vectors=self._vectors, prompt_tokens=self._tokens)
+        return pb.Update(id=self._id, embeddings=embeddings)

@@ -1,0 +1,55 @@
+"""Pairs log probabilities with content, which the parser may release some tokens late."""
+
+from collections import deque
+from collections.abc import Callable
+
+from runner.engines.interface import Logprobs
+from tutti_proto import generation_pb2 as pb
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends
+
+
+class ContentLogprobs:
+    def __init__(self, piece_of: Callable[[int], bytes]) -> None:
+        self._piece_of = piece_of
+        self._unclaimed = bytearray()
+        # Each token with the offset in the output at which it ends. Replayed ones have no entry.
+        self._pending: deque[tuple[int, int, Logprobs | None]] = deque()
+        self._offset = 0  # of the first unclaimed byte
+
+    def add(self, token: int, logprobs: Logprobs | None) -> None:
+        self._unclaimed += self._piece_of(token)
+        self._pending.append((self._offset + len(self._unclaimed), token, logprobs))
+
+    def clear(self) -> None:
+        """What has not been claimed so far was not content."""
+        self._unclaimed.clear()
+        self._pending.clear()
+
+    def claim(self, text: str) -> list[pb.TokenLogprob]:
+        """Return the tokens that wrote this content, and forget those before them."""
+        start, end = self._locate(text)
+        claimed = []
+        while self._pending:
+            token_end, token, logprobs = self._pending[0]
+            if token_end - len(self._piece_of(token)) >= self._offset + end:
+                break
+            self._pending.popleft()
+            if logprobs and token_end > self._offset + start:
+                entry = self._entry(token, logprobs.chosen)
+                entry.top.extend(self._entry(*alternative) for alternative in logprobs.top)
+                claimed.append(entry)
+        del self._unclaimed[:end]
+        self._offset += end
+        return claimed
+
+    def _locate(self, text: str) -> tuple[int, int]:
+        # The parser itself writes the blank line between two messages, and U+FFFD.
+        for written in (text.encode(), text.removeprefix("\n\n").encode()):
+            if (start := self._unclaimed.find(written)) >= 0:
+                return start, start + len(written)
+        return 0, len(self._unclaimed)
+
+    def _entry(self, token: int, logprob: float) -> pb.TokenLogprob:
+        finite = logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+        return pb.TokenLogprob(piece=self._piece_of(token), logprob=finite)

@@ -1,0 +1,35 @@
+"""What all requests share of one loaded model."""
+
+from collections.abc import Callable, Mapping
+
+from parsers import Event, Format, Opening, Parser, TextParser, TokenParser
+from runner.engines.interface import Engine
+from runner.models.profile import Profile
+
+
+class Model:
+    def __init__(self, engine: Engine, profile: Profile) -> None:
+        self.profile = profile
+        self.tokenizer = engine.tokenizer
+        self.context = engine.context
+        self.format = Format(profile.reasoning_format, profile.call_format)
+        markers = self.tokenizer.markers
+        stops = dict.fromkeys((*profile.stop_markers, *self.format.stop_markers))
+        self.stops = [markers[text] for text in stops if text in markers]
+        self.marker_ids = frozenset(markers.values())
+        self._lexing = engine.lexing
+        self._pieces = self.tokenizer.pieces
+
+    def piece(self, token: int) -> bytes:
+        return self._pieces[token] if token < len(self._pieces) else b""
+
+    def parser(
+        self, format: Format, tools: Mapping[str, object], opening: Opening
+    ) -> tuple[Parser, Callable[[int], list[Event]]]:
+        """A parser with the engine's lexer, and the function that feeds it a token."""
+        if self._lexing == "tokens":
+            by_id = TokenParser(format, tools, opening, vocabulary=self.tokenizer)
+            return by_id, by_id.feed
+        by_text = TextParser(format, tools, opening, vocabulary=self.tokenizer)
+        feed, piece, markers = by_text.feed, self.piece, self.marker_ids
+        return by_text, lambda token: feed(piece(token), token not in markers)

@@ -1,0 +1,84 @@
+"""Reads one reply's tokens, and gives out what the client is to see of them."""
+
+import json
+
+from parsers import Content, Event, Format, Opening, Phase, Reasoning
+from runner.engines.interface import Logprobs
+from runner.generation.logprobs import ContentLogprobs
+from runner.generation.model import Model
+from runner.generation.news import News
+from runner.generation.stop_strings import StopStrings
+from tutti_proto import generation_pb2 as pb
+
+
+class Reply:
+    def __init__(self, model: Model, request: pb.Request, format: Format, opening: Opening) -> None:
+        self.news = News(request.id)
+        self.reasoning_tokens = 0
+        self.complete = False  # it has met a stop string, or made the one call that it may
+        self._model, self._format = model, format
+        offered = () if request.tool_choice == pb.TOOL_CHOICE_NONE else request.tools
+        self._tools = {tool.name: json.loads(tool.parameters or "{}") for tool in offered}
+        self._single_call = request.single_call
+        self._stops = StopStrings(request.stop)
+        self._logprobs = ContentLogprobs(model.piece) if request.HasField("top_logprobs") else None
+        self._calls = self._malformed = 0
+        self.parser, self._feed = model.parser(format, self._tools, opening)
+        self.previous = self.phase = self.parser.phase  # before and after the latest token
+
+    def read(self, token: int, logprobs: Logprobs | None) -> list[Event]:
+        events = self._feed(token)
+        previous = self.previous = self.phase
+        self.phase = self.parser.phase
+        if previous is Phase.REASONING and self.phase is previous:
+            self.reasoning_tokens += 1
+        elif self._logprobs:
+            self._logprobs.add(token, logprobs)
+        return events
+
+    def flush(self, *, cut: bool) -> list[Event]:
+        self.previous, self.phase = self.phase, Phase.DONE
+        return self.parser.finish(cut)
+
+    def restart(self, opening: Opening) -> list[Event]:
+        """Go on with a new parser. Returns the reasoning that the old one held back."""
+        held = self.parser.finish(cut=True)
+        self._malformed += self.parser.malformed
+        self.parser, self._feed = self._model.parser(self._format, self._tools, opening)
+        self.phase = self.parser.phase
+        return [event for event in held if isinstance(event, Reasoning)]
+
+    def deliver(self, events: list[Event]) -> None:
+        for event in events:
+            if self.complete:
+                return
+            if isinstance(event, Content):
+                self._say(self._stops.feed(event.text))
+                self.complete = bool(self._stops.matched)
+            elif isinstance(event, Reasoning):
+                self.news.add_reasoning(event.text)
+            else:
+                self._say(self._stops.flush())
+                if self._logprobs:
+                    self._logprobs.clear()
+                self.news.add_call(event.name, event.arguments)
+                self._calls += 1
+                self.complete = self._single_call
+
+    def finish(self, reason: "pb.FinishReason.ValueType") -> pb.Finish:
+        """Give out what is held back, and say how the reply ended."""
+        if not self.complete:
+            self.deliver(self.flush(cut=reason != pb.FINISH_REASON_STOP))
+            self._say(self._stops.flush())
+        if self.complete or reason == pb.FINISH_REASON_STOP:
+            reason = pb.FINISH_REASON_TOOL_CALLS if self._calls else pb.FINISH_REASON_STOP
+        return pb.Finish(
+            reason=reason,
+            stop_string=self._stops.matched,
+            reasoning_tokens=self.reasoning_tokens,
+            malformed=self._malformed + self.parser.malformed,
+        )
+
+    def _say(self, text: str) -> None:
+        if text:
+            self.news.add_content(text, self._logprobs.claim(text) if self._logprobs else None)

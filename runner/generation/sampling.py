@@ -1,0 +1,33 @@
+"""Settles a request's sampling: its own values, then the model's, then neutral ones."""
+
+import secrets
+from collections.abc import Mapping
+
+from runner.engines.interface import Sampling
+from tutti_proto import generation_pb2 as pb
+
+_NEUTRAL = Sampling()
+_SETTINGS = (
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+)
+
+
+def resolve(asked: pb.Sampling, defaults: Mapping[str, float]) -> pb.Sampling:
+    """Set every field, the seed too, so that another worker would draw the same tokens."""
+    resolved = pb.Sampling(seed=secrets.randbits(63))
+    for name in _SETTINGS:
+        value = defaults.get(name, getattr(_NEUTRAL, name))
+        setattr(resolved, name, max(0, int(value)) if name == "top_k" else value)
+    resolved.MergeFrom(asked)
+    return resolved
+
+
+def for_engine(resolved: pb.Sampling) -> Sampling:
+    settings = {name: getattr(resolved, name) for name in _SETTINGS}
+    return Sampling(logit_bias=dict(resolved.logit_bias), seed=resolved.seed, **settings)

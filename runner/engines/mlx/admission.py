@@ -1,7 +1,5 @@
 """Which sequences hold cache memory, and what each can reuse when it starts."""
 
-import numpy as np
-
 from runner.engines.mlx.batch import Batch
 from runner.engines.mlx.model import Model
 from runner.engines.mlx.prefixes import Entry, Prefixes, shared_length
@@ -34,8 +32,7 @@ class Admission:
                 self._batch.release([sequence])
             self.retire(sequence)
             if not sequence.ended:
-                sequence.ids = np.array(sequence.job.tokens, np.int64)
-                sequence.state = self._model.new_state()
+                sequence.restart()
                 self.waiting.insert(0, sequence)
         if self._need(self.active) > self._cache_bytes:
             self.active[0].state.checkpoints.clear()

@@ -16,10 +16,12 @@ from runner.engines.mlx.limits import choose_limits
 from runner.engines.mlx.model import Model
 from runner.engines.mlx.prefill import Prefill
 from runner.engines.mlx.sequence import Sequence
-from runner.engines.mlx.speculation import Speculator
+from runner.engines.mlx.solo import Solo
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.engines.tokenizer import Tokenizer
 from runner.errors import InvalidRequest, RunnerError
+
+_MIN_SPARE_BYTES = 256 << 20
 
 
 def load(path: Path, settings: EngineSettings) -> Engine:
@@ -37,18 +39,19 @@ class MlxEngine:
         limits = choose_limits(settings, model.footprint, model.trained_context, device.memory_free)
         self.tokenizer, self.device = tokenizer, device.name
         self.slots, self.context = limits.slots, limits.context
+        # MLX keeps freed buffers for reuse, by default until memory is full.
+        mx.set_cache_limit(max(limits.cache_bytes // 4, _MIN_SPARE_BYTES))
         self._model = model
         self._batch = Batch(model, limits.slots)
         self._admission = Admission(model, self._batch, limits.cache_bytes)
         self._prefill = Prefill(model)
-        speculate = settings.speculate and model.new_state().can_undo
-        self._speculator = Speculator(model) if speculate else None
+        self._solo = Solo(model, settings.speculate)
         self._steps = 0
 
     @property
     def prefill_backlog(self) -> int:
-        admission = self._admission
-        return sum(sequence.backlog for sequence in admission.waiting + admission.active)
+        sequences = self._admission.waiting + self._admission.active
+        return sum(sequence.backlog for sequence in sequences if sequence.needs_prefill)
 
     def add(self, job: Job) -> None:
         try:
@@ -82,19 +85,26 @@ class MlxEngine:
 
     def close(self) -> None:
         self._batch.close()
-        del self._admission, self._batch, self._prefill, self._speculator, self._model
+        del self._admission, self._batch, self._prefill, self._solo, self._model
         mx.clear_cache()
 
     def _read_prompts(self) -> int:
         admission, spent = self._admission, 0
-        budget = self._prefill.budget(streaming=any(not s.backlog for s in admission.active))
+        streams = sum(sequence.decoding for sequence in admission.active)
+        prompts = len(admission.waiting) + len(admission.active) - streams
+        budget = self._prefill.budget(prompts, streams)
         while True:
             admission.admit()
-            reading = [s for s in admission.active if s.backlog and s not in self._batch]
+            reading = [s for s in admission.active if s.needs_prefill and s not in self._batch]
             if not reading or spent >= budget:
                 return spent
             # Taking turns, a short prompt need not wait for a long one, nor starve it.
             sequence = reading[0] if self._steps % 2 else min(reading, key=lambda s: s.backlog)
+            if spent and not streams and len(reading) < len(admission.active):
+                # A reply could begin, so only prompts that can begin with it may hold it up.
+                sequence = min(reading, key=lambda s: s.backlog)
+                if sequence.backlog > budget - spent:
+                    return spent
             try:
                 spent += self._prefill.advance(sequence, budget - spent)
             except Exception as error:
@@ -102,19 +112,18 @@ class MlxEngine:
                 admission.retire(sequence)
 
     def _decode(self) -> None:
-        active = self._admission.active
-        if self._speculator and len(active) == 1 and self._speculate(self._speculator, active[0]):
-            return
-        self._batch.step([s for s in active if not (s.backlog or s.ended or s in self._batch)])
-
-    def _speculate(self, speculator: Speculator, sequence: Sequence) -> bool:
-        if sequence.backlog or sequence.ended or not speculator.wants(sequence):
-            return False
-        if sequence in self._batch:
-            self._batch.release([sequence])
-            return True
-        try:
-            speculator.step(sequence)
-        except Exception as error:
-            sequence.fail(error)
-        return True
+        active, batch = self._admission.active, self._batch
+        alone = len(active) == 1
+        if alone and active[0] in batch and self._solo.wants(active[0]):
+            batch.release(active)
+        joining = []
+        for sequence in active:
+            if sequence in batch or sequence.needs_prefill or sequence.ended:
+                continue
+            # A first token should not wait for the copy into the batch.
+            solo = alone and (not sequence.decoding or self._solo.wants(sequence))
+            if solo or not sequence.state.length:
+                self._solo.step(sequence)
+            else:
+                joining.append(sequence)
+        batch.step(joining)

@@ -10,6 +10,7 @@ _MAX_SLOTS = 16
 _TYPICAL_LENGTH = 2048
 _MIN_CONTEXT = 64
 _MIB = 1 << 20
+_MIN_CACHE = 256 * _MIB  # macOS reports little as free, and makes room when it is asked
 
 
 class Limits(NamedTuple):
@@ -26,13 +27,14 @@ def choose_limits(
     cache_bytes = settings.cache_bytes
     if cache_bytes is None:
         # A batch is copied when a row joins or leaves, and a pass needs working memory besides.
-        cache_bytes = max(free_bytes // 3, min(footprint.at(wanted), free_bytes // 2))
+        cache_bytes = max(free_bytes // 3, min(footprint.at(wanted), free_bytes // 2), _MIN_CACHE)
     context = footprint.longest(cache_bytes, wanted)
     needed = settings.context or min(wanted, _MIN_CONTEXT)
     if context < needed:
         raise RunnerError(
             f"a context of {needed} tokens needs {footprint.at(needed) / _MIB:.1f} MiB of cache, "
-            f"and {cache_bytes / _MIB:.1f} MiB is available: lower --context, or allow more memory"
+            f"and {cache_bytes / _MIB:.1f} MiB is available: "
+            "lower --context, or raise --cache-memory"
         )
     typical = footprint.at(min(context, _TYPICAL_LENGTH))
     slots = settings.slots or min(cache_bytes // typical, _MAX_SLOTS)

@@ -61,6 +61,8 @@ class Model:
             logits = self.extend(state, [0])
             mx.eval(logits)
             self.token_seconds = time.perf_counter() - start
+        if mx.isnan(logits).any().item():
+            raise FloatingPointError("its weights give NaN")
         self.vocabulary = logits.shape[-1]
         self.footprint = Footprint.of(state)
 

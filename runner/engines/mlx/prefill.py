@@ -2,15 +2,13 @@
 
 import time
 
-import mlx.core as mx
-
 from runner.engines.mlx.model import Model
 from runner.engines.mlx.sequence import Sequence
 
 _FIRST_BUDGET, _MAX_BUDGET = 16, 2048
 _PAUSE = 0.25  # seconds of prefill in a step, while other jobs stream
 _PASSES = 4  # a slow model gets at least the time of this many one-token passes
-_UNWATCHED = 4  # how much longer a step may be while nothing streams
+_MAX_STRETCH = 8  # how much longer a step may be when more jobs wait for prefill than stream
 
 
 class Prefill:
@@ -19,8 +17,10 @@ class Prefill:
         self._seconds = max(_PAUSE, _PASSES * model.token_seconds)
         self._tokens = _FIRST_BUDGET  # what fits in those seconds: a power of two
 
-    def budget(self, streaming: bool) -> int:
-        return min(self._tokens * (1 if streaming else _UNWATCHED), _MAX_BUDGET)
+    def budget(self, prompts: int, streams: int) -> int:
+        """Tokens for one step. Small pieces cost throughput, so only streams are worth them."""
+        stretch = min(max(prompts // streams, 1), _MAX_STRETCH) if streams else _MAX_STRETCH
+        return min(self._tokens * stretch, _MAX_BUDGET)
 
     def advance(self, sequence: Sequence, budget: int) -> int:
         """Compute up to `budget` more tokens, and return how many that was."""
@@ -37,7 +37,6 @@ class Prefill:
             raise FloatingPointError("the model gave NaN while reading the prompt")
         if forgets and end in sequence.stops:
             state.checkpoint()
-        mx.clear_cache()  # pieces differ in shape, so their buffers would only pile up
         return end - start
 
     def _adapt(self, count: int, seconds: float) -> None:

@@ -1,5 +1,6 @@
 """A job while the engine holds it."""
 
+import collections.abc
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -10,6 +11,8 @@ from runner.engines.mlx.model import Model
 from runner.engines.mlx.sampler import NO_TOKEN, Sampler
 from runner.engines.sampling import SamplingError, logprobs
 
+_SHORT_RUN = 32  # forced tokens that are decoded; a longer run is read as a prompt is
+
 
 class Draw(NamedTuple):
     """A token that the device may still be computing."""
@@ -19,20 +22,28 @@ class Draw(NamedTuple):
 
 
 class Sequence:
-    """Between steps, `state` holds the first `state.length` of the job's tokens."""
+    """Between steps, `state` holds the first `state.length` of the job's tokens.
+
+    Whatever goes wrong in `draw` or `deliver` fails this job, and is not raised.
+    """
 
     def __init__(self, job: Job, model: Model) -> None:
-        self._vocabulary = model.vocabulary
+        self._model = model
         self._check(job.tokens)
         self.job = job
-        self.ids = np.array(job.tokens, np.int64)  # as of when it last had to wait
-        self.state = model.new_state()
-        self.stops: set[int] = set()  # lengths that get a checkpoint, if the model needs them
-        self.sampler = Sampler(job, model.vocabulary)
+        self._sampler = Sampler(job, model.vocabulary)
+        self._counted = job.prompt_length
         self.started = False
         self.failed = False
         self.served = False  # whether this step has given it a token
-        self._counted = job.prompt_length
+        self.restart()
+
+    def restart(self) -> None:
+        """Let go of the cache, to compute or find the tokens again."""
+        self.ids = np.array(self.job.tokens, np.int64)  # what other sequences can share
+        self.state = self._model.new_state()
+        self.stops: set[int] = set()  # lengths that get a checkpoint, if the model needs them
+        self.decoding = False  # whether it has had a token since
 
     @property
     def ended(self) -> bool:
@@ -40,43 +51,57 @@ class Sequence:
 
     @property
     def backlog(self) -> int:
-        """Tokens to compute before decoding, which starts from the last one."""
+        """Tokens to compute before the last one, whose logits give the next."""
         return max(len(self.job.tokens) - 1 - self.state.length, 0)
 
-    def draw(self, logits: mx.array, unseen: mx.array | None = None) -> Draw:
+    @property
+    def needs_prefill(self) -> bool:
+        return self.backlog > (_SHORT_RUN if self.decoding else 0)
+
+    def draw(self, logits: mx.array, unseen: Draw | None = None) -> Draw:
         """Sample what follows the job's tokens and, after them, one that it has not seen yet."""
-        tokens = self.job.tokens
-        if self.sampler.penalizes:
-            self._count(unseen)
-        position = len(tokens) + (unseen is not None)
-        return Draw(self.sampler.draw(logits, position, self.job.next.mask), logits)
+        try:
+            if self._sampler.penalizes:
+                self._count(unseen)
+            position = len(self.job.tokens) + (unseen is not None)
+            return Draw(self._sampler.draw(logits, position, self.job.next.mask), logits)
+        except Exception as error:
+            self.fail(error)
+            return Draw(mx.array(NO_TOKEN), logits)
 
     def deliver(self, draw: Draw) -> None:
-        """Wait for a token and give it to the job."""
-        token, job = int(draw.token), self.job
-        if token == NO_TOKEN:
-            raise SamplingError("the model's logits are not numbers, or the grammar allows none")
-        top = job.top_logprobs
-        scores = None if top is None else logprobs(np.asarray(draw.logits), token, top)
-        self.served = True
-        if forced := job.accept(token, scores).forced:
-            self._check(list(forced))
+        """Wait for a token and give it to the job, unless that has ended."""
+        if self.ended:
+            return
+        try:
+            token, top = int(draw.token), self.job.top_logprobs
+            if token == NO_TOKEN:
+                raise SamplingError(
+                    "the model's logits are not numbers, or the grammar allows no token here"
+                )
+            scores = None if top is None else logprobs(np.asarray(draw.logits), token, top)
+            self.served = self.decoding = True
+            if forced := self.job.accept(token, scores).forced:
+                self._check(forced)
+        except Exception as error:
+            self.fail(error)
 
     def fail(self, error: Exception) -> None:
         if not self.ended:
             self.job.fail(error)
         self.failed = True
 
-    def _count(self, unseen: mx.array | None) -> None:
+    def _count(self, unseen: Draw | None) -> None:
         tokens = self.job.tokens
         if self._counted < len(tokens):
-            self.sampler.count(mx.array(tokens[self._counted :]))
+            self._sampler.count(mx.array(tokens[self._counted :]))
             self._counted = len(tokens)
         if unseen is not None:
-            self.sampler.count(unseen)
+            self._sampler.count(mx.maximum(unseen.token, 0)[None])
             self._counted += 1
 
-    def _check(self, tokens: list[int]) -> None:
+    def _check(self, tokens: collections.abc.Sequence[int]) -> None:
         # MLX would read past the embedding table.
-        if not tokens or min(tokens) < 0 or max(tokens) >= self._vocabulary:
-            raise ValueError(f"tokens are missing, or not among the model's {self._vocabulary}")
+        size = self._model.vocabulary
+        if not tokens or min(tokens) < 0 or max(tokens) >= size:
+            raise ValueError(f"tokens are missing, or not among the model's {size}")

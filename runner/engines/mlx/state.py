@@ -44,16 +44,16 @@ class State:
         return all(type(part) is RotatingKVCache for part in _forgetful(self.layers))
 
     def evaluate(self) -> None:
-        mx.eval(_arrays(self.layers))
+        mx.eval(arrays_of(self.layers))
 
     def is_sound(self) -> bool:
         """A NaN anywhere reaches the last layer."""
-        return not any(mx.isnan(array).any().item() for array in _arrays(self.layers[-1:]))
+        return not any(mx.isnan(array).any().item() for array in arrays_of(self.layers[-1:]))
 
     def checkpoint(self) -> None:
         # A round trip through a batch drops the surplus that a long pass leaves in a window.
         kept = [part.merge([part]).extract(0) for part in _forgetful(self.layers)]
-        mx.eval(_arrays(kept))
+        mx.eval(arrays_of(kept))
         self.checkpoints[self.length] = kept
         if len(self.checkpoints) > _MAX_CHECKPOINTS:
             del self.checkpoints[sorted(self.checkpoints)[_KEPT_EARLIEST]]
@@ -93,7 +93,7 @@ class State:
         for part in _parts(self.layers):
             if isinstance(part, ArraysCache):
                 part.cache = [mx.contiguous(array) for array in part.cache]
-        mx.async_eval(_arrays(self.layers))
+        mx.async_eval(arrays_of(self.layers))
 
 
 class Footprint(NamedTuple):
@@ -136,6 +136,6 @@ def _forgetful(layers: list[Layer]) -> list[Layer]:
     return [part for part in _parts(layers) if type(part) is not KVCache]
 
 
-def _arrays(layers: list[Layer]) -> list[mx.array]:
+def arrays_of(layers: list[Layer]) -> list[mx.array]:
     leaves = tree_flatten([part.state for part in _parts(layers)])
     return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]

@@ -1,7 +1,7 @@
-"""Decoding a lone sequence several tokens at a time, by checking guesses from its own past.
+"""Decoding a lone sequence outside the batch, where one pass can take several tokens.
 
-A batch cannot do this: its rows share one write position, and each would keep a different number
-of guesses. Nor can a recurrent layer, which cannot take a wrong guess back.
+Those are forced tokens, and guesses from the sequence's own past. A batch cannot do this: its rows
+share one write position, and each would move by a different number.
 """
 
 import time
@@ -14,45 +14,54 @@ from runner.engines.mlx.model import Model
 from runner.engines.mlx.sequence import Sequence
 
 _MAX_GUESSES = 15
-_PATIENCE = 16  # steps without a guess before rejoining the batch, as each move copies the cache
+# Out here the device idles between passes, and each move in or out copies the cache. So a
+# sequence comes out only for a good start, and stays only while it earns credit, counted in passes.
+_WORTH_LEAVING = 2  # extra tokens in the first pass
+_FIRST_CREDIT, _CREDIT_PER_TOKEN, _MAX_CREDIT = 6, 4, 24
 _FIRST_OVERHEAD, _MIN_OVERHEAD, _MAX_OVERHEAD = 4.0, 0.25, 16.0
 _LEARNING_RATE = 0.2
 
 
-class Speculator:
-    def __init__(self, model: Model) -> None:
+class Solo:
+    def __init__(self, model: Model, speculate: bool) -> None:
         self._model = model
+        self._speculate = speculate and model.new_state().can_undo
         self._drafters: WeakKeyDictionary[Sequence, Drafter] = WeakKeyDictionary()
-        self._patience = 0
+        self._credit = 0
         self._single_seconds = model.token_seconds
         self._overhead = _FIRST_OVERHEAD  # a pass's fixed cost, in units of one more token's
 
     def wants(self, sequence: Sequence) -> bool:
-        """Whether this step is better taken here than in the batch, which overlaps its steps."""
-        self._patience = _PATIENCE if self._guess(sequence) else self._patience - 1
-        return self._patience > 0
+        """Whether this step is better taken here than in the batch."""
+        if self._credit <= 0 and sequence.backlog + len(self._guess(sequence)) >= _WORTH_LEAVING:
+            self._credit = _FIRST_CREDIT
+        return self._credit > 0
 
     def step(self, sequence: Sequence) -> None:
-        """Decode a sequence that is outside the batch and lacks only its last token."""
         tokens, state = sequence.job.tokens, sequence.state
-        start = state.length
-        inputs = [tokens[-1], *self._guess(sequence)]
+        start, kept = state.length, sequence.backlog + 1
+        inputs = tokens[start:] + self._guess(sequence)
         began = time.perf_counter()
         logits = self._model.extend(state, inputs)
         mx.eval(logits)
-        self._learn(len(inputs), time.perf_counter() - began)
-        kept = 0
-        while kept < len(inputs) and tokens[start + kept : start + kept + 1] == [inputs[kept]]:
-            kept += 1
-            if sequence.ended:
-                break
+        if sequence.decoding:  # a first pass also waits for the prefix to be copied
+            self._learn(len(inputs), time.perf_counter() - began)
+        while True:
             if start + kept == len(tokens):  # otherwise the next token was forced
                 sequence.deliver(sequence.draw(logits[kept - 1]))
+            if sequence.ended or kept == len(inputs) or tokens[start + kept] != inputs[kept]:
+                break
+            kept += 1
         state.undo(len(inputs) - kept)
+        credit = max(self._credit - 1, 0) + _CREDIT_PER_TOKEN * (kept - 1)
+        self._credit = 0 if sequence.ended else min(credit, _MAX_CREDIT)
 
     def _guess(self, sequence: Sequence) -> list[int]:
+        if not self._speculate:
+            return []
         job = sequence.job
-        drafter = self._drafters.setdefault(sequence, Drafter())
+        if (drafter := self._drafters.get(sequence)) is None:
+            drafter = self._drafters[sequence] = Drafter()
         drafter.follow(job.tokens)
         room = job.limit - len(job.tokens) - 1
         [count] = draft_lengths([drafter], [room], _MAX_GUESSES, self._overhead)

@@ -1,0 +1,75 @@
+"""Which nodes have lately computed a prompt's beginning, told by hashes of its text."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from coordinator.security.caller import Caller
+from coordinator.store import MemoryLimits, Store
+from tutti_proto.generation_pb2 import ROLE_ASSISTANT, Request
+
+_LIMITS = MemoryLimits(max_bytes=6 << 20, lifetime=3600, patience=0.05)
+_BYTES_PER_TOKEN = 4
+_FIRST_MARK = 1024
+_TURNS = 2  # one back for a follow-up, two for an edited or retried one
+_HOLDERS = 8
+
+
+@dataclass(slots=True)
+class Prefixes:
+    """One request's prompt, and where its beginnings are."""
+
+    tokens: int = 0  # estimated, as only a worker has the tokenizer
+    holders: dict[str, list[str]] = field(default_factory=dict)  # nodes by hash, latest first
+    cached: dict[str, int] = field(default_factory=dict)  # tokens by node
+    home: str = ""  # the node that served the conversation's last turn
+
+
+class Affinity:
+    def __init__(self, store: Store) -> None:
+        self._memory = store.memory("affinity:1", _LIMITS)
+
+    async def locate(self, request: Request, caller: Caller) -> Prefixes:
+        text, turns = _flatten(request)
+        # Marks at doubling lengths catch a shared system prompt or document, wherever it ends.
+        doublings = (_FIRST_MARK << n for n in range((len(text) // _FIRST_MARK).bit_length()))
+        marks = sorted({*doublings, *turns, len(text)})
+
+        digest = hashlib.sha256(f"{caller.id}\0{request.model}\0".encode())
+        keys = []
+        for start, end in zip([0, *marks], marks, strict=False):
+            digest.update(memoryview(text)[start:end])
+            keys.append(digest.hexdigest()[:24])
+
+        prefixes = Prefixes(tokens=len(text) // _BYTES_PER_TOKEN)
+        for mark, key, value in zip(marks, keys, await self._memory.get(keys), strict=True):
+            nodes = value.decode(errors="replace").split("\n") if value else []
+            prefixes.holders[key] = nodes
+            prefixes.cached |= dict.fromkeys(nodes, mark // _BYTES_PER_TOKEN)
+            if nodes and mark in turns:
+                prefixes.home = nodes[0]
+        return prefixes
+
+    def record(self, prefixes: Prefixes, node: str) -> None:
+        for key, nodes in prefixes.holders.items():
+            others = [other for other in nodes if other != node]
+            self._memory.put(key, "\n".join([node, *others][:_HOLDERS]).encode())
+
+
+def _flatten(request: Request) -> tuple[bytes, list[int]]:
+    """The prompt's text, and where the conversation's last requests ended in it.
+
+    Reasoning is left out: clients drop it, and templates drop it from finished turns.
+    """
+    if request.HasField("raw"):
+        return array("I", request.raw.tokens).tobytes() or request.raw.text.encode(), []
+    parts = [tool.SerializeToString() for tool in request.tools]
+    length = sum(map(len, parts))
+    turns = []
+    for message in request.chat.messages:
+        if message.role == ROLE_ASSISTANT:
+            turns.append(length)
+        calls = "".join(call.name + call.arguments for call in message.calls)
+        parts.append(f"{message.role}{message.content}{calls}\0".encode())
+        length += len(parts[-1])
+    return b"".join(parts), [turn for turn in turns[-_TURNS:] if turn]

@@ -1,0 +1,127 @@
+"""Events on their way from a worker's stream to one HTTP writer."""
+
+import asyncio
+from collections import deque
+
+from coordinator.errors import ApiError
+from coordinator.events import Event, Output
+
+MAX_UNREAD_BYTES = 1 << 20
+_JOINED_BYTES = 16 << 10  # some clients refuse a stream's line beyond 128 KiB
+_WAKES_PER_TURN = 16
+
+
+class Pacer:
+    """Wakes a few writers in each turn of the event loop, first tokens first.
+
+    If all woke at once, workers' streams would go unread meanwhile and new requests would wait.
+    This way a backlog gathers in the mailboxes, where it is joined and so costs fewer writes.
+    """
+
+    def __init__(self) -> None:
+        self._waiters: deque[asyncio.Future[None]] = deque()
+
+    def wake(self, waiter: asyncio.Future[None]) -> None:
+        if not self._waiters:
+            waiter.get_loop().call_soon(self._turn)
+        self._waiters.append(waiter)
+
+    def _turn(self) -> None:
+        waiters = self._waiters
+        for _ in range(min(len(waiters), _WAKES_PER_TURN)):
+            waiter = waiters.popleft()
+            if not waiter.done():
+                waiter.set_result(None)
+        if waiters:
+            waiters[0].get_loop().call_soon(self._turn)
+
+
+class Mailbox:
+    def __init__(self, pacer: Pacer) -> None:
+        self.idle_seconds = 0.0
+        self._pacer = pacer
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[Event] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+        self._open: Output | None = None  # the last event, if text may be joined to it
+        self._open_bytes = 0
+        self._unread_bytes = 0
+        self._paced = False
+        self._closed = False
+        self._error: ApiError | None = None
+
+    @property
+    def empty(self) -> bool:
+        return not self._events
+
+    async def get(self) -> Event:
+        events = self._events
+        while not events:
+            if self._closed:
+                error, self._error = self._error, None
+                raise error or StopAsyncIteration
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        self.idle_seconds = 0.0
+        event = events.popleft()
+        if events:  # events are counted as equal in size, which saves measuring each
+            self._unread_bytes -= self._unread_bytes // (len(events) + 1)
+        else:
+            self._open = None
+            self._unread_bytes = 0
+        return event
+
+    def put(self, event: Event) -> None:
+        self._events.append(event)
+        self._open = None
+        self._wake()
+
+    def put_output(self, output: Output, size: int) -> None:
+        """Raises ApiError if the reader is too far behind."""
+        last = self._open
+        if (
+            last is not None
+            and self._open_bytes < _JOINED_BYTES
+            and not (last.calls or (last.content and output.reasoning))
+        ):
+            last.reasoning += output.reasoning
+            last.content += output.content
+            last.calls = output.calls
+            if output.logprobs:
+                last.logprobs = [*last.logprobs, *output.logprobs]
+            self._open_bytes += size
+        else:
+            self._events.append(output)
+            self._open = output
+            self._open_bytes = size
+        behind = self._unread_bytes
+        self._unread_bytes += size
+        if behind > MAX_UNREAD_BYTES:
+            raise ApiError(
+                408,
+                f"The reply was stopped because more than {MAX_UNREAD_BYTES >> 20} MiB of it "
+                "went unread. Read the stream as it arrives.",
+                code="slow_reader",
+            )
+        waiter = self._waiter
+        if waiter is not None and self._paced:
+            self._waiter = None
+            self._pacer.wake(waiter)
+        elif not self._paced:
+            self._paced = True
+            self._wake()
+
+    def close(self, error: ApiError | None = None) -> None:
+        """After the events that it holds, the reader gets `error` or a plain end."""
+        self._closed = True
+        self._error = error
+        self._wake()
+
+    def discard(self) -> None:
+        self._events.clear()
+        self._open = None
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)

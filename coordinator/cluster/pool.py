@@ -1,0 +1,86 @@
+"""The workers of one model, and the requests that wait for them."""
+
+import math
+import random
+import time
+
+from coordinator.cluster import routing
+from coordinator.cluster.queue import FairQueue
+from coordinator.cluster.ticket import Ticket
+from coordinator.cluster.worker import Worker
+from tutti_proto.cluster_pb2 import ModelInfo
+from tutti_proto.generation_pb2 import TASK_RENDER
+
+# In a large pool only this many free workers are weighed, beside those that hold the prompt.
+_SAMPLE = 16
+_SMOOTHING = 0.05
+
+
+class Pool:
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.info = ModelInfo(name=model)  # from the worker with the largest context
+        self.workers: dict[str, Worker] = {}  # by node
+        self.free: dict[Worker, None] = {}  # those that would start a request now
+        self.draining: dict[Worker, None] = {}
+        self.queue = FairQueue()
+        self.last_departure = -math.inf
+        self._typical_tokens = 200.0
+        self._typical_seconds = 5.0
+
+    def add(self, worker: Worker) -> None:
+        self.workers[worker.node] = worker
+        self._changed(worker)
+
+    def remove(self, worker: Worker) -> None:
+        del self.workers[worker.node]
+        self.last_departure = time.monotonic()
+        self._changed(worker)
+
+    def _changed(self, worker: Worker) -> None:
+        self.review(worker)
+        self.info = max(self.workers.values(), key=lambda w: w.context, default=worker).hello.model
+
+    def serving(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.serving]
+
+    def can_serve(self, ticket: Ticket) -> bool:
+        """Whether some worker could take it, now or once it has room."""
+        return any(worker.serving and ticket.suits(worker) for worker in self.workers.values())
+
+    def review(self, worker: Worker) -> None:
+        """Call after any change in a worker's state."""
+        present = self.workers.get(worker.node) is worker
+        free = worker.serving and not worker.refusing and worker.requests < worker.slots
+        for group, member in ((self.free, free), (self.draining, worker.draining)):
+            if present and member:
+                group[worker] = None
+            else:
+                group.pop(worker, None)
+
+    def choose(self, ticket: Ticket, min_context: int = 0) -> Worker | None:
+        """The best worker, or None while all that suit are full: then any may be first free."""
+        if ticket.request.task == TASK_RENDER:  # takes no slot
+            able = [w for w in self.serving() if not w.refusing and ticket.suits(w)]
+            return min(able, key=lambda worker: worker.requests, default=None)
+        if len(self.free) > _SAMPLE and not (ticket.picky or min_context):
+            holders = (self.workers.get(node) for node in ticket.prefixes.cached)
+            workers = [*random.sample(list(self.free), _SAMPLE), *filter(None, holders)]
+        else:
+            workers = [
+                w for w in self.workers.values() if w.context >= min_context and ticket.suits(w)
+            ]
+        if not any(worker in self.free for worker in workers):
+            return None
+        # A short wait at a fast worker, or at the prompt's cache, can beat a free slow one.
+        workers = [w for w in workers if w.serving and not w.refusing and w.requests < 2 * w.slots]
+        return routing.choose(ticket, workers, self._typical_tokens)
+
+    def learn(self, tokens: int, seconds: float) -> None:
+        """A reply has finished."""
+        self._typical_tokens += _SMOOTHING * (max(tokens, 1) - self._typical_tokens)
+        self._typical_seconds += _SMOOTHING * (seconds - self._typical_seconds)
+
+    def retry_after(self) -> int:
+        """Roughly the seconds in which a reply ends."""
+        return min(max(math.ceil(self._typical_seconds), 1), 60)

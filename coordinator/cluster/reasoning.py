@@ -1,0 +1,44 @@
+"""Reasoning, kept by call id for the many clients that do not send it back."""
+
+import hashlib
+import re
+import secrets
+
+from coordinator.security.caller import Caller
+from coordinator.store import MemoryLimits, Store
+from tutti_proto.generation_pb2 import ROLE_ASSISTANT, Message, Request
+
+_LIMITS = MemoryLimits(max_bytes=32 << 20, lifetime=24 * 3600, patience=0.25)
+_CALL_ID = re.compile(r"call_[0-9a-f]{24}")
+_MAX_CALLS = 1024  # looked up for one request, the latest
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
+class ReasoningMemory:
+    def __init__(self, store: Store) -> None:
+        self._memory = store.memory("reasoning:1", _LIMITS)
+
+    def remember(self, caller: Caller, model: str, call_id: str, reasoning: bytes) -> None:
+        """`reasoning` is what came after the reply's previous call, so none is stored twice."""
+        if reasoning:
+            self._memory.put(_key(caller, model, call_id), reasoning)
+
+    async def restore(self, request: Request, caller: Caller) -> None:
+        wanted: dict[str, Message] = {}  # by call id, so a repeated id is restored once
+        reasoned = False  # in this run of assistant messages, which may be one reply in parts
+        for message in request.chat.messages:
+            reasoned = message.role == ROLE_ASSISTANT and (reasoned or bool(message.reasoning))
+            if not reasoned:
+                wanted |= {c.id: message for c in message.calls if _CALL_ID.fullmatch(c.id)}
+        ids = list(wanted)[-_MAX_CALLS:]
+        found = await self._memory.get([_key(caller, request.model, each) for each in ids])
+        for call_id, reasoning in zip(ids, found, strict=True):
+            if reasoning:
+                wanted[call_id].reasoning += reasoning.decode(errors="replace")
+
+
+def _key(caller: Caller, model: str, call_id: str) -> str:
+    return hashlib.blake2b(f"{caller.id}\0{model}\0{call_id}".encode(), digest_size=16).hexdigest()

@@ -1,0 +1,137 @@
+"""Who is in the cluster, who may join it, and which models that makes."""
+
+import time
+from fnmatch import fnmatchcase
+
+import grpc
+
+from coordinator.cluster.node import Node
+from coordinator.cluster.pool import Pool
+from coordinator.cluster.refusals import JoinError
+from coordinator.cluster.worker import Worker
+from coordinator.errors import ApiError
+from coordinator.settings import Settings
+from tutti_proto.cluster_pb2 import (
+    OFFER_STATE_ABSENT,
+    OFFER_STATE_ON_DISK,
+    OFFER_STATE_PULLING,
+    ModelInfo,
+    Offer,
+    WorkerHello,
+)
+
+_MAX_NAME = 255
+# For this long after its last node has gone, a model's requests wait instead of getting a 404.
+_DEPARTED_SECONDS = 600.0
+
+
+class Registry:
+    def __init__(self, settings: Settings) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.pools: dict[str, Pool] = {}
+        self._settings = settings
+        self._started = time.monotonic()
+        self._departed: dict[str, tuple[ModelInfo, float]] = {}
+
+    def pool(self, model: str) -> Pool:
+        if model not in self.pools:
+            self.pools[model] = Pool(model)
+        return self.pools[model]
+
+    def workers_on(self, node: str) -> list[Worker]:
+        return [pool.workers[node] for pool in self.pools.values() if node in pool.workers]
+
+    def check_name(self, name: str, instance: str) -> None:
+        """Raises JoinError unless `name` is sound, and free or held by this very node."""
+        if not name.isprintable() or not 0 < len(name) <= _MAX_NAME:
+            reason = f"a node's name must be 1 to {_MAX_NAME} printable characters; set --name"
+            raise JoinError(grpc.StatusCode.FAILED_PRECONDITION, reason)
+        holders = {worker.hello.instance for worker in self.workers_on(name)}
+        if name in self.nodes:
+            holders.add(self.nodes[name].report.instance)
+        if holders - {instance}:
+            reason = f"another node is already named {name!r}; give this one another --name"
+            raise JoinError(grpc.StatusCode.ALREADY_EXISTS, reason, name)
+
+    def check_vocabulary(self, hello: WorkerHello) -> None:
+        for other in self.pool(hello.model.name).workers.values():
+            if other.node == hello.node:
+                continue
+            if other.hello.model.vocabulary_hash != hello.model.vocabulary_hash:
+                reason = (
+                    f"{hello.model.name!r} has a different vocabulary on {hello.node!r} than on "
+                    f"{other.node!r}; serve one of them under another name, as --model NAME=SOURCE"
+                )
+                raise JoinError(grpc.StatusCode.FAILED_PRECONDITION, reason, hello.node)
+
+    def note_departure(self, model: ModelInfo) -> None:
+        self._departed[model.name] = (model, time.monotonic())
+
+    def prune(self) -> None:
+        since = time.monotonic() - _DEPARTED_SECONDS
+        self._departed = {name: each for name, each in self._departed.items() if each[1] > since}
+        for name, pool in list(self.pools.items()):
+            if not (pool.workers or pool.queue or name in self._departed):
+                del self.pools[name]
+
+    def offers(self, model: str) -> list[tuple[Node, Offer]]:
+        """The nodes that have the model's weights."""
+        offers = ((node, node.offers.get(model)) for node in self.nodes.values())
+        return [(node, offer) for node, offer in offers if offer and _has_weights(offer)]
+
+    def find(self, name: str) -> ModelInfo | None:
+        """The loaded or offered model, with the largest context that any node gives it."""
+        pool = self.pools.get(name)
+        if pool is not None and pool.workers:
+            return pool.info
+        offered = (offer.model for _, offer in self.offers(name))
+        return max(offered, key=lambda model: model.context, default=None)
+
+    def models(self) -> list[ModelInfo]:
+        names = {name for node in self.nodes.values() for name in node.offers}
+        return [model for name in sorted(names | self.pools.keys()) if (model := self.find(name))]
+
+    def loaded(self) -> set[str]:
+        return {name for name, pool in self.pools.items() if pool.workers}
+
+    def ready(self) -> bool:
+        """Whether a model runs or, with none running or starting, could be loaded on request."""
+        if any(pool.serving() for pool in self.pools.values()):
+            return True
+        nodes = [node for node in self.nodes.values() if not node.report.draining]
+        offers = [o for node in nodes for o in node.offers.values() if _has_weights(o)]
+        return all(offer.state == OFFER_STATE_ON_DISK for offer in offers) and any(
+            offer.fits and not offer.error for offer in offers
+        )
+
+    def known(self, name: str) -> ModelInfo | None:
+        departed = self._departed.get(name)
+        return self.find(name) or (departed[0] if departed else None)
+
+    def resolve(self, name: str) -> ModelInfo:
+        """The model that serves `name`. A real name wins over an alias."""
+        if model := self.known(name):
+            return model
+        aliases = self._settings.aliases
+        target = next((served for pattern, served in aliases if fnmatchcase(name, pattern)), name)
+        if model := self.known(target):
+            return model
+        if self.starting():
+            return ModelInfo(name=target)
+        raise self.unknown(name, target)
+
+    def starting(self) -> bool:
+        """Whether the first nodes may still be on their way, so that any name may yet be good."""
+        young = time.monotonic() - self._started < self._settings.queue_timeout
+        return young and not self._departed and not self.models()
+
+    def unknown(self, name: str, target: str) -> ApiError:
+        alias = "" if target == name else f", an alias of {target!r},"
+        names = ", ".join(model.name for model in self.models())
+        cure = f"Known models: {names}." if names else "No node has joined with a model yet."
+        message = f"The model {name[:_MAX_NAME]!r}{alias} does not exist. {cure}"
+        return ApiError(404, message, field="model", code="model_not_found")
+
+
+def _has_weights(offer: Offer) -> bool:
+    return offer.state not in (OFFER_STATE_PULLING, OFFER_STATE_ABSENT)

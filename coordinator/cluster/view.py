@@ -1,0 +1,103 @@
+"""The cluster's state as plain data, for the dashboard, `runner status` and Prometheus."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from coordinator.cluster.cluster import Cluster
+from coordinator.cluster.node import Node
+from coordinator.cluster.ticket import Ticket
+from coordinator.cluster.worker import Worker
+from coordinator.store import Store
+from tutti_proto.cluster_pb2 import NodeReport, Offer, OfferState
+
+
+def overview(cluster: Cluster, store: Store) -> dict[str, Any]:
+    registry = cluster.registry
+    workers: dict[str, list[Worker]] = {name: [] for name in registry.nodes}
+    for pool in registry.pools.values():
+        for worker in pool.workers.values():
+            workers.setdefault(worker.node, []).append(worker)
+    return {
+        "nodes": [_node(registry.nodes.get(name), workers[name]) for name in sorted(workers)],
+        "models": [model.name for model in cluster.models()],
+        "queued": {
+            name: len(p.queue) for name, p in registry.pools.items() if registry.known(name)
+        },
+        "refusals": [asdict(refusal) for refusal in cluster.refusals.recent()],
+        "coordinator": {
+            "id": cluster.members.coordinator,
+            "address": cluster.address,
+            "peers": cluster.members.peers,
+            "store": store.state,
+        },
+        "totals": cluster.metrics.totals(),
+        "time": time.time(),
+    }
+
+
+def _node(node: Node | None, workers: list[Worker]) -> dict[str, Any]:
+    # A worker's stream can open before its node's, or outlast it.
+    report = node.report if node else NodeReport(name=workers[0].node)
+    return {
+        "name": report.name,
+        "engine": report.engine or (workers[0].hello.engine if workers else ""),
+        "models": sorted(worker.model for worker in workers),
+        "device": report.device,
+        "version": report.version,
+        "memory_total": report.memory_total,
+        "memory_free": report.memory_free,
+        "draining": report.draining,
+        "joined": node.joined if node else None,
+        "running": sum(worker.load.running for worker in workers),
+        "waiting": sum(worker.load.waiting for worker in workers),
+        "workers": [_worker(worker) for worker in workers],
+        "offers": [_offer(offer) for offer in report.offers],
+        "catalog": [_offer(offer) for offer in report.catalog],
+    }
+
+
+def _worker(worker: Worker) -> dict[str, Any]:
+    return {
+        "model": worker.model,
+        "state": "stalled" if worker.stalled else "draining" if worker.draining else "serving",
+        "slots": worker.slots,
+        "context": worker.context,
+        "running": worker.load.running,
+        "waiting": worker.load.waiting,
+        "prefill_speed": round(worker.prefill_speed, 1),
+        "decode_speed": round(worker.decode_speed, 1),
+        "generated_tokens": worker.generated_tokens,
+    }
+
+
+def _offer(offer: Offer) -> dict[str, Any]:
+    return {
+        "model": offer.model.name,
+        "state": OfferState.Name(offer.state).removeprefix("OFFER_STATE_").lower(),
+        "quantization": offer.model.quantization,
+        "size_bytes": offer.model.size_bytes,
+        "memory_need": offer.memory_need,
+        "fits": offer.fits,
+        "error": offer.error,
+        "pulled_bytes": offer.pulled_bytes,
+        "pull_total_bytes": offer.pull_total_bytes,
+    }
+
+
+def request(ticket: Ticket) -> dict[str, Any]:
+    return ticket.describe() | {"phase": ticket.phase}
+
+
+def exposition(cluster: Cluster, store: Store) -> bytes:
+    metrics, registry = cluster.metrics, cluster.registry
+    for gauge in (metrics.queued, metrics.running, metrics.workers):
+        gauge.clear()
+    for name, pool in registry.pools.items():
+        if registry.known(name):
+            metrics.queued.labels(name).set(len(pool.queue))
+            metrics.running.labels(name).set(sum(len(w.tickets) for w in pool.workers.values()))
+            metrics.workers.labels(name).set(len(pool.serving()))
+    metrics.nodes.set(len(registry.nodes))
+    metrics.redis_down.set(store.state == "redis-down")
+    return metrics.exposition()

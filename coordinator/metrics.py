@@ -1,0 +1,94 @@
+"""What one coordinator counts, for Prometheus and for the dashboard's charts."""
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_FIRST_TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+
+        self.requests = self._counter("requests", "Requests that have ended.", "outcome")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished replies.")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in a cache.")
+        self.cache_hits = self._counter("cache_hits", "Replies that reused a cached prefix.")
+        self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
+        self.failovers = self._counter("failovers", "Requests taken from a worker.", "cause")
+        self.loops = self._counter("loops", "Loops that the guard broke.")
+        self.malformed = self._counter("malformed_output", "Format errors that parsers repaired.")
+
+        self.first_token = self._histogram(
+            "first_token", "From a request's arrival to its first token.", _FIRST_TOKEN_BUCKETS
+        )
+        self.per_token = self._histogram(
+            "per_token", "A reply's mean time between tokens.", _TOKEN_BUCKETS
+        )
+        self.queue_wait = self._histogram(
+            "queue_wait", "From a request's arrival to its first worker.", _FIRST_TOKEN_BUCKETS
+        )
+
+        self.queued = self._gauge("queued_requests", "Requests that wait for a worker.", "model")
+        self.running = self._gauge("running_requests", "Requests that a worker has.", "model")
+        self.workers = self._gauge("workers", "Workers that take requests.", "model")
+        self.nodes = self._gauge("nodes", "Nodes that have joined.")
+        self.redis_down = self._gauge("redis_down", "1 while Redis is set and unavailable.")
+
+    def introduce(self, model: str) -> None:
+        """Start a model's series at zero, since Prometheus misses a series's first increase."""
+        for series in (
+            self.prompt_tokens,
+            self.cached_tokens,
+            self.cache_hits,
+            self.generated_tokens,
+            self.loops,
+            self.malformed,
+            self.first_token,
+            self.per_token,
+            self.queue_wait,
+        ):
+            series.labels(model)
+        for cause in ("lost", "stalled", "fault", "drain"):
+            self.failovers.labels(model, cause)
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def totals(self) -> dict[str, float]:
+        """Counts since the start, over all models. Two readings give a rate or a mean."""
+        return {
+            "requests": _sum(self.requests, "_total"),
+            "prompt_tokens": _sum(self.prompt_tokens, "_total"),
+            "cached_tokens": _sum(self.cached_tokens, "_total"),
+            "generated_tokens": _sum(self.generated_tokens, "_total"),
+            "failovers": _sum(self.failovers, "_total"),
+            "first_tokens": _sum(self.first_token, "_count"),
+            "first_token_seconds": _sum(self.first_token, "_sum"),
+        }
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"tutti_{name}", text, ["model", *labels], registry=self._registry)
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(
+            f"tutti_{name}_seconds", text, ["model"], buckets=buckets, registry=self._registry
+        )
+
+    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(f"tutti_{name}", text, labels, registry=self._registry)
+
+
+def _sum(metric: Counter | Histogram, suffix: str) -> float:
+    samples = (sample for family in metric.collect() for sample in family.samples)
+    return sum(sample.value for sample in samples if sample.name.endswith(suffix))

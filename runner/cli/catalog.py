@@ -15,7 +15,7 @@ from runner.models.card import Card
 from runner.models.catalog import Catalog
 from runner.models.describe import describe
 from runner.models.facts import Facts
-from runner.models.files import ModelFiles, fetch, local_files, on_disk, stored_path
+from runner.models.files import ModelFiles, fetch, path_on_disk, stored_path
 from runner.models.fit import check_fit, known_need
 from runner.models.profile import Profile
 from runner.models.resolve import profile_of, resolve_profile
@@ -53,7 +53,7 @@ def models(engine: str, cards: Path | None) -> None:
                 spec.name,
                 format_size(need) if need else "?",
                 _word(need <= device.memory_total) if need else "?",
-                _word(on_disk(spec)),
+                _word(path_on_disk(spec) is not None),
                 spec.card.description if spec.card else "",
             )
         )
@@ -66,16 +66,20 @@ def models(engine: str, cards: Path | None) -> None:
 @engine_option
 @cards_option
 @option("--ignore-fit", is_flag=True, help="Download a model that seems too large.")
-def pull(sources: tuple[str, ...], engine: str, cards: Path | None, ignore_fit: bool) -> None:
+@option("--refresh", is_flag=True, help="Replace files that are outdated or damaged.")
+def pull(
+    sources: tuple[str, ...], engine: str, cards: Path | None, ignore_fit: bool, refresh: bool
+) -> None:
     """Download each MODEL, and convert it if the engine needs that."""
     engine, catalog = choose_engine(engine), _catalog(cards)
     specs = [parse_spec(text, catalog, engine) for text in sources]
-    if not ignore_fit and (missing := [spec for spec in specs if not on_disk(spec)]):
+    if not ignore_fit and (missing := [spec for spec in specs if not path_on_disk(spec)]):
         device = probe_device(engine)
         for spec in missing:
             check_fit(spec, device)
     for spec in specs:
-        click.echo(printable(f"{spec.name} is ready for {engine}: {fetch(spec).path}"))
+        files = fetch(spec, refresh=refresh)
+        click.echo(printable(f"{spec.name} is ready for {engine}: {files.path}"))
 
 
 @click.command()
@@ -86,7 +90,8 @@ def show(model: str, engine: str, cards: Path | None) -> None:
     """Print MODEL's profile, and where each value came from. Downloads nothing."""
     spec = parse_spec(model, _catalog(cards), choose_engine(engine))
     heading = [("name", spec.name), ("engine", spec.engine), ("source", str(spec.source))]
-    if path := ready.path if (ready := local_files(spec)) else stored_path(spec):
+    # `stored_path` says what is wrong with a folder that is there.
+    if path := path_on_disk(spec) or stored_path(spec):
         files = ModelFiles(spec.name, path, spec.card)
         profile = resolve_profile(files)
         info = describe(files, profile)

@@ -71,9 +71,8 @@ def _check_keys(table: Mapping[str, Any], section: str = "") -> None:
         if key not in valid or "." in name:
             # A right key under a wrong heading is as common as a typo.
             misplaced = [other for other in valid if other.rpartition(".")[2] == name]
-            raise RunnerError(
-                f"unknown key `{key}`; the nearest valid key is `{nearest(key, misplaced or valid)}`"
-            )
+            meant = nearest(key, misplaced or valid)
+            raise RunnerError(f"unknown key `{key}`; the nearest valid key is `{meant}`")
         if isinstance(value, dict) and any(other.startswith(f"{key}.") for other in valid):
             _check_keys(value, f"{key}.")
 

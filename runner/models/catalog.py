@@ -16,15 +16,17 @@ BUILT_IN = Path(__file__).with_name("cards")
 class Catalog:
     cards: tuple[Card, ...]  # the user's first
     problems: tuple[str, ...] = ()  # one line for each card that did not load
+    folder: Path | None = None  # the user's
 
     @classmethod
     def load(cls, folder: Path | str | None = None) -> "Catalog":
         """A user's card replaces a built-in one of the same name."""
         cards: dict[str, Card] = {}
         problems: list[str] = []
-        for place in [Path(folder).expanduser(), BUILT_IN] if folder else [BUILT_IN]:
+        own = Path(folder).expanduser() if folder else None
+        for place in filter(None, [own, BUILT_IN]):
             cards |= {n: card for n, card in _read(place, problems).items() if n not in cards}
-        return cls(tuple(cards.values()), tuple(problems))
+        return cls(tuple(cards.values()), tuple(problems), own)
 
     def named(self, name: str) -> Card | None:
         return next((c for c in self.cards if c.name.casefold() == name.casefold()), None)

@@ -8,7 +8,7 @@ from pathlib import Path
 from runner.errors import RunnerError
 from runner.models import convert, layout
 from runner.models.card import Card
-from runner.models.facts import read_facts
+from runner.models.facts import read_facts, weights_size
 from runner.models.progress import Progress, shown
 from runner.models.spec import ModelSpec, card_source
 
@@ -20,39 +20,48 @@ class ModelFiles:
     card: Card | None = None
 
 
-def fetch(spec: ModelSpec, progress: Progress | None = None) -> ModelFiles:
+def fetch(spec: ModelSpec, progress: Progress | None = None, refresh: bool = False) -> ModelFiles:
     """Download and convert whatever is missing, and check that the result is whole.
 
-    Without `progress`, the download is shown to the operator.
+    Without `progress`, the download is shown to the operator. `refresh` takes the repo's newest
+    files in the place of older or damaged ones.
     """
-    if not (path := stored_path(spec)):
+    path = None if refresh and spec.source.is_repo else stored_path(spec)
+    if not path:
         with nullcontext(progress) if progress else shown(spec.name) as report:
-            path = _download(spec, report)
+            path = _download(spec, report, refresh)
+    try:
+        embeds = read_facts(path).embedding_size
+    except RunnerError as error:
+        if spec.source.is_repo:
+            cure = f"runner pull --refresh --engine {spec.engine} {spec.source}"
+            raise RunnerError(f"{error} (`{cure}`)") from error
+        raise
+    if embeds and not spec.needs_gguf:
+        raise RunnerError(f"{spec.name} is an embedding model: serve it with --engine llamacpp")
     if spec.needs_gguf and path.is_dir():
         with _naming_a_gguf(spec):
-            path = convert.convert(path, spec.source.quant)
-    if read_facts(path).embedding_size and not spec.needs_gguf:
-        raise RunnerError(f"{spec.name} is an embedding model: serve it with --engine llamacpp")
+            path = convert.convert(path, spec.source.quant, spec.name)
     return ModelFiles(spec.name, path, spec.card)
 
 
 def local_files(spec: ModelSpec) -> ModelFiles | None:
     """The model, if it can be loaded with no download and no conversion."""
+    path = path_on_disk(spec)
+    if not path or (spec.needs_gguf and path.is_dir()):
+        return None
+    return ModelFiles(spec.name, path, spec.card)
+
+
+def path_on_disk(spec: ModelSpec) -> Path | None:
+    """What can be served with no network: the conversion if it is made, or else the source."""
     with suppress(RunnerError):
         path = stored_path(spec)
         if path and spec.needs_gguf and path.is_dir():
-            path = convert.cached_path(path, spec.source.quant)
-        if path and path.exists():
-            return ModelFiles(spec.name, path, spec.card)
+            converted = convert.cached_path(path, spec.source.quant)
+            return converted if converted.exists() else path
+        return path
     return None
-
-
-def on_disk(spec: ModelSpec) -> bool:
-    """Whether the model can be served with no network."""
-    try:
-        return stored_path(spec) is not None
-    except RunnerError:
-        return False
 
 
 def stored_path(spec: ModelSpec) -> Path | None:
@@ -72,9 +81,11 @@ def stored_path(spec: ModelSpec) -> Path | None:
 
 def download_size(spec: ModelSpec) -> int:
     """Ask Hugging Face how large the repo's weights are."""
+    if isinstance(place := spec.source.location, Path):
+        return weights_size(_local_path(spec, place))
     from runner.models import hub
 
-    sizes = hub.list_repo(str(spec.source.location))
+    sizes = hub.list_repo(place)
     return sum(sizes.get(name, 0) for name in _select(spec, sizes) if layout.is_weights(name))
 
 
@@ -104,7 +115,7 @@ def _entry(folder: Path, needed: list[str]) -> Path:
     return folder / needed[0] if layout.is_gguf(needed[0]) else folder
 
 
-def _download(spec: ModelSpec, progress: Progress) -> Path:
+def _download(spec: ModelSpec, progress: Progress, refresh: bool) -> Path:
     from runner.models import hub
 
     repo = str(spec.source.location)
@@ -118,10 +129,10 @@ def _download(spec: ModelSpec, progress: Progress) -> Path:
         progress(min(done, total), total)
 
     if spec.needs_gguf and (settings := [n for n in needed if not layout.is_weights(n)]):
-        folder = hub.download(repo, settings, advance)
+        folder = hub.download(repo, settings, advance, refresh)
         with _naming_a_gguf(spec):  # before gigabytes arrive that would be of no use
             convert.check(folder, spec.source.quant)
-    return _entry(hub.download(repo, needed, advance), needed)
+    return _entry(hub.download(repo, needed, advance, refresh), needed)
 
 
 @contextmanager

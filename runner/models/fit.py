@@ -5,33 +5,27 @@ import shlex
 from runner.engines.machine import Device
 from runner.errors import RunnerError
 from runner.models.catalog import Catalog
-from runner.models.facts import weights_size
-from runner.models.files import download_size, local_files, stored_path
+from runner.models.facts import read_facts, weights_size
+from runner.models.files import download_size, path_on_disk
 from runner.models.sizes import GB, format_size
 from runner.models.spec import ModelSpec, card_source, parse_spec
 
 STARTER = "SmolLM2-135M-Instruct"
 # Beside the weights: compute buffers, and a KV cache for a few thousand tokens.
-_WORKING_SHARE = 0.1
+_WORKING_SHARE = 0.05
 _WORKING_BYTES = 300_000_000
 
 
-def memory_need(spec: ModelSpec) -> int:
-    """Bytes. Asks Hugging Face only if the weights are not here and no card gives the figure."""
+def known_need(spec: ModelSpec) -> int | None:
+    """Bytes of memory, if that can be told without the network."""
     card = spec.card
     if card and card.memory_gb and card_source(card, spec.engine) == spec.source:
         return round(card.memory_gb * GB)
-    path = files.path if (files := local_files(spec)) else stored_path(spec)
-    size = weights_size(path) if path else download_size(spec)
-    return round(size * (1 + _WORKING_SHARE)) + _WORKING_BYTES
+    return _working(weights_size(path)) if (path := path_on_disk(spec)) else None
 
 
-def known_need(spec: ModelSpec) -> int | None:
-    """`memory_need`, if it can be told without the network."""
-    stated = (
-        spec.card and spec.card.memory_gb and card_source(spec.card, spec.engine) == spec.source
-    )
-    return memory_need(spec) if stated or local_files(spec) else None
+def memory_need(spec: ModelSpec) -> int:
+    return known_need(spec) or _working(download_size(spec))
 
 
 def check_fit(spec: ModelSpec, device: Device) -> None:
@@ -51,10 +45,23 @@ def default_spec(catalog: Catalog, engine: str, device: Device) -> tuple[ModelSp
         if spec.card and spec.card.rank >= 0
         if (need := known_need(spec)) and need <= device.memory_total
     ]
-    on_disk = next(filter(local_files, fitting), None)
-    spec = on_disk or parse_spec(STARTER, catalog, engine)
-    better = next((other for other in fitting if other.card and other.card.reasons), None)
-    if spec.name != STARTER or not better:
-        return spec, ""
-    command = shlex.join(["runner", "--engine", engine, "--model", better.name])
-    return spec, f"The best reasoning model that fits this machine: {command}"
+    if best := next(filter(_can_chat_now, fitting), None):
+        return best, ""
+    hint = ""
+    if better := next((spec for spec in fitting if spec.card and spec.card.reasons), None):
+        cards = ["--cards", str(catalog.folder)] if catalog.folder else []
+        command = shlex.join(["runner", "--engine", engine, *cards, "--model", better.name])
+        hint = f"The best reasoning model that fits this machine: {command}"
+    return parse_spec(STARTER, catalog, engine), hint
+
+
+def _can_chat_now(spec: ModelSpec) -> bool:
+    path = path_on_disk(spec)
+    try:
+        return path is not None and not read_facts(path).embedding_size
+    except RunnerError:
+        return False
+
+
+def _working(weights: int) -> int:
+    return round(weights * (1 + _WORKING_SHARE)) + _WORKING_BYTES

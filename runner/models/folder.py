@@ -90,7 +90,9 @@ class Folder:
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        ids = [t.id for t in self.added_tokens if t.content == self.special_tokens.get("eos_token")]
+        ids: list[Any] = [
+            t.id for t in self.added_tokens if t.content == self.special_tokens.get("eos_token")
+        ]
         for settings in (self.settings("generation_config.json"), self.config):
             declared = settings.get("eos_token_id")
             ids += declared if isinstance(declared, list) else [declared]

@@ -1,20 +1,19 @@
 """What a chat template shows of its model, when tiny conversations are rendered with it."""
 
 import re
+import time
 from collections.abc import Collection, Mapping
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-import jinja2
-
 from runner.models.card import EFFORTS, OFF
-from runner.models.jinja import sandbox
+from runner.models.sandbox import SANDBOX, Overrun, TemplateFailed
 
 SWITCHES = ("enable_thinking", "thinking")  # the template variables that switch thinking
 _USUAL_EFFORTS = ("medium", "high", "low")
 _QUESTION = {"role": "user", "content": "Qquestion"}
 _ANSWER = {"role": "assistant", "content": "Qanswer"}
+_THOUGHT, _THOUGHT_FIELDS = "Qthought", ("reasoning_content", "reasoning", "thinking")
 _ONLY_TURNS_OFF = re.compile(r"if not enable_thinking *-?%\}")
 
 
@@ -23,8 +22,9 @@ class TemplateHints:
 
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
         self._source = source
+        self._tokens = tokens
         # One moment for all trials, or a clock in the prompt would make any two differ.
-        self._variables = {**tokens, "strftime_now": datetime.now().strftime}
+        self._now = time.time()
 
     @cached_property
     def toggleable(self) -> bool:
@@ -54,10 +54,16 @@ class TemplateHints:
         usual = [effort for effort in _USUAL_EFFORTS if effort in self.efforts]
         return [*same, *usual, *self.efforts, "medium"][0]
 
-    def turn_end(self, markers: Collection[str]) -> str | None:
-        """The marker that follows an answer."""
-        after = self._render([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWER["content"])[2]
-        return max(filter(after.lstrip().startswith, markers), key=len, default=None)
+    def turn_end(self, markers: Collection[str], stops: Collection[str]) -> str | None:
+        """The marker that follows an answer, if none of the known stops does."""
+        history = self._render([_QUESTION, _ANSWER, _QUESTION])
+        gap = _between(history, _ANSWER["content"], _QUESTION["content"])
+        if any(stop in gap for stop in stops):
+            return None
+        marker = max(filter(gap.lstrip().startswith, markers), key=len, default=None)
+        # Some formats end their reasoning with the same marker, and go on.
+        turn = self._render([_QUESTION, _ANSWER | dict.fromkeys(_THOUGHT_FIELDS, _THOUGHT)])
+        return None if marker and marker in _between(turn, _THOUGHT, _ANSWER["content"]) else marker
 
     def _off_by_default(self) -> bool:
         # Copies edited for llama.cpp count on it to set the switch, and so have no default.
@@ -71,16 +77,15 @@ class TemplateHints:
         return self._render([_QUESTION], **dict.fromkeys(SWITCHES, thinking), **variables)
 
     def _render(self, messages: list[dict[str, str]], **variables: Any) -> str:
+        variables |= {**self._tokens, "messages": messages, "add_generation_prompt": True}
         try:
-            return self._template.render(
-                self._variables, messages=messages, add_generation_prompt=True, **variables
-            )
-        except Exception:
+            return SANDBOX.render(self._source, variables, self._now) if self._source else ""
+        except Overrun:
+            self._source = ""  # every further trial would take as long
+            return ""
+        except TemplateFailed:
             return ""
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        try:
-            return sandbox().from_string(self._source)
-        except Exception:
-            return sandbox().from_string("")
+
+def _between(text: str, first: str, second: str) -> str:
+    return text.partition(first)[2].partition(second)[0]

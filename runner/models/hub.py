@@ -13,7 +13,7 @@ import huggingface_hub as hf
 from filelock import FileLock
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import http_get, repo_folder_name
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils._headers import build_hf_headers
 from huggingface_hub.utils.tqdm import tqdm
 
 from runner.errors import RunnerError
@@ -41,27 +41,37 @@ def snapshots(repo: str) -> Iterator[tuple[Path, list[str]]]:
             yield folder, list_folder(folder)
 
 
-def download(repo: str, names: Collection[str], advance: Callable[[int], None]) -> Path:
+def download(
+    repo: str, names: Collection[str], advance: Callable[[int], None], refresh: bool
+) -> Path:
     """Return the snapshot that holds these files. `advance` is told of each batch of bytes."""
     with _explained(repo):
         for name in filter(is_weights, names):
-            _download_blob(repo, name, advance)
+            _download_blob(repo, name, advance, refresh)
+        for name in names:
+            if refresh and not is_weights(name):
+                hf.hf_hub_download(repo, name, force_download=True, tqdm_class=_Quiet)
         patterns = [glob.escape(name) for name in names]
         return Path(hf.snapshot_download(repo, allow_patterns=patterns, tqdm_class=_Quiet))
 
 
-def _download_blob(repo: str, name: str, advance: Callable[[int], None]) -> None:
+def _download_blob(repo: str, name: str, advance: Callable[[int], None], refresh: bool) -> None:
     """Put a large file where the library will find it. Its own downloads cannot be resumed."""
     url = hf.hf_hub_url(repo, name)
     remote = hf.get_hf_file_metadata(url)
     size, etag = remote.size or 0, remote.etag or ""
     if not etag.isalnum() or not 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-        return  # only the library can fetch this one
+        # Only the library can fetch this one.
+        hf.hf_hub_download(repo, name, tqdm_class=_reporting_to(advance))
+        return
     blob = _storage(repo) / "blobs" / etag
     linked = _storage(repo) / "snapshots" / str(remote.commit_hash) / name
     partial = blob.with_name(f"{etag}.incomplete")
     blob.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(Path(constants.HF_HUB_CACHE, ".locks", _storage(repo).name, f"{etag}.lock")):
+        for copy in (blob, linked):
+            if refresh and copy.exists() and not _is_intact(copy, size, etag):
+                copy.unlink()
         if blob.exists() or linked.exists():
             return advance(size)
         with partial.open("ab") as file:
@@ -82,17 +92,17 @@ def _download_blob(repo: str, name: str, advance: Callable[[int], None]) -> None
                 expected_size=size,
                 tqdm_class=_reporting_to(advance),
             )
-        _verify(partial, etag, name)
+        if not _is_intact(partial, size, etag):
+            partial.unlink()
+            raise RunnerError(f"{name} was damaged on its way here: run the command again")
         partial.replace(blob)
 
 
-def _verify(partial: Path, etag: str, name: str) -> None:
+def _is_intact(path: Path, size: int, etag: str) -> bool:
     if len(etag) != 64:  # only a file in large-file storage is tagged with its SHA-256
-        return
-    with partial.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != etag:
-            partial.unlink()
-            raise RunnerError(f"{name} was damaged on its way here: run the command again")
+        return path.stat().st_size == size
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == etag
 
 
 class _Quiet(tqdm):
@@ -104,7 +114,7 @@ def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
     class Reporter(_Quiet):
         def __init__(self, **settings: Any) -> None:
             super().__init__(**settings)
-            advance(settings["initial"])
+            advance(settings.get("initial", 0))
 
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))

@@ -1,11 +1,13 @@
 """Resolves a profile: generic defaults < the model's own files < its family < its card."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 import parsers
+from runner.engines.interface import EngineSettings
 from runner.models.card import OFF, Card
 from runner.models.facts import Facts, read_facts
 from runner.models.families import FAMILIES
@@ -13,12 +15,23 @@ from runner.models.files import ModelFiles
 from runner.models.hints import TemplateHints
 from runner.models.profile import Profile
 
+# Makers stop on these too, and a GGUF has no room to say so.
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
+
 Values = dict[str, Any]  # by Profile's field names; None says nothing
 Layer = tuple[str, Values]  # where the values come from, and the values
 
 
 def resolve_profile(files: ModelFiles) -> Profile:
     return profile_of(read_facts(files.path), files.card)
+
+
+def within_card(settings: EngineSettings, files: ModelFiles) -> EngineSettings:
+    """A card's context, where it is shorter than the model's, stands in for --context."""
+    context = files.card.context if files.card and not settings.context else None
+    if context and not 0 < read_facts(files.path).context <= context:
+        return replace(settings, context=context)
+    return settings
 
 
 def profile_of(facts: Facts, card: Card | None = None) -> Profile:
@@ -38,7 +51,9 @@ def profile_of(facts: Facts, card: Card | None = None) -> Profile:
     for name in ("reasoning_format", "call_format"):
         if values.get(name) == OFF:
             values[name] = None
-    return Profile(**_coherent(values), origins=origins)
+    values = _coherent(values)
+    kept = {name: origin for name, origin in origins.items() if name.split(".")[0] in values}
+    return Profile(**values, origins=kept)
 
 
 def _layers(facts: Facts, card: Card) -> Iterator[Layer]:
@@ -61,21 +76,26 @@ def _layers(facts: Facts, card: Card) -> Iterator[Layer]:
     in_template = parsers.detect((), facts.template)
     yield "vocabulary", {"reasoning_format": found.reasoning, "call_format": found.calls}
     yield "template", {"reasoning_format": in_template.reasoning, "call_format": in_template.calls}
-    if turn_end := hints.turn_end(facts.control - parsed):
+    if turn_end := hints.turn_end(facts.control - parsed, facts.stops):
         yield "template", {"stop_markers": [turn_end]}
     if reasoning:
         thinking = ("toggleable", "efforts", "default_effort")
         yield "template", {name: getattr(hints, name) for name in thinking}
 
-    family = f"{calls or reasoning} family"
-    yield family, {"stop_markers": [s for s in output.stop_markers if s in facts.markers]}
+    if reasoning or calls:
+        stops = [*output.stop_markers, *(end for end in _END_OF_TEXT if end in facts.control)]
+        yield f"{calls or reasoning} family", {"stop_markers": _present(stops, facts)}
     for name, defaults in FAMILIES.items():
         if name in (reasoning, calls):
             yield f"{name} family", _declared(defaults)
 
-    # A GGUF and its original may differ in the tokens that they have.
-    stops = [stop for stop in card.stop_markers or () if stop in facts.markers]
-    yield f"card {card.name}", declared | {"stop_markers": stops}
+    if card.context and 0 < facts.context < card.context:
+        del declared["context"]
+    yield f"card {card.name}", declared | {"stop_markers": _present(card.stop_markers or (), facts)}
+
+
+def _present(markers: Iterable[str], facts: Facts) -> list[str]:
+    return [marker for marker in markers if marker in facts.markers]
 
 
 def _stated(facts: Facts) -> Values:
@@ -83,7 +103,7 @@ def _stated(facts: Facts) -> Values:
         "context": facts.context or None,
         "sampling": facts.sampling,
         "template": facts.template or None,
-        "template_tokens": facts.template_tokens,
+        "template_tokens": facts.template_tokens or None,
         "embedding_size": facts.embedding_size or None,
     }
 

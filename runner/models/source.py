@@ -21,6 +21,10 @@ class Source:
     def __str__(self) -> str:
         return f"{self.location}:{self.quant}" if self.quant else str(self.location)
 
+    @property
+    def is_repo(self) -> bool:
+        return isinstance(self.location, str)
+
     def same_place(self, other: "Source") -> bool:
         if isinstance(self.location, str) and isinstance(other.location, str):
             return self.location.casefold() == other.location.casefold()

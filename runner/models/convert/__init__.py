@@ -1,6 +1,7 @@
 """Converts safetensors models to GGUF, once, for llama.cpp."""
 
 import hashlib
+import logging
 import os
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from platformdirs import user_cache_path
 
 from runner.errors import RunnerError
 from runner.models import layout
+from runner.models.gguf_header import read_metadata
+
+log = logging.getLogger(__name__)
 
 VERSION = 1  # raise it when the output changes, and cached conversions are made again
 DEFAULT_QUANT = "F16"
@@ -34,9 +38,9 @@ def check(folder: Path, quant: str) -> None:
     plan(folder, (quant or DEFAULT_QUANT).upper())
 
 
-def convert(folder: Path, quant: str) -> Path:
+def convert(folder: Path, quant: str, name: str) -> Path:
     target = cached_path(folder, quant)
-    if target.exists():
+    if _is_whole(target):
         return target
     from runner.models.convert.writer import write
 
@@ -45,7 +49,8 @@ def convert(folder: Path, quant: str) -> Path:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f"{label}.lock")):
-            if not target.exists():
+            if not _is_whole(target):
+                log.info("converting %s to a %s GGUF, once", name, label)
                 try:
                     write(folder, label, draft)
                     for outdated in target.parent.glob(f"{label}-*.gguf"):
@@ -59,6 +64,13 @@ def convert(folder: Path, quant: str) -> Path:
             "make room there, or set XDG_CACHE_HOME"
         ) from error
     return target
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        return bool(read_metadata(path))
+    except RunnerError:
+        return False
 
 
 def _digest(value: object) -> str:

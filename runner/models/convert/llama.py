@@ -70,7 +70,9 @@ def _head_size(config: Settings) -> int:
 
 def _rope(config: Settings) -> Settings:
     """The RoPE settings, from where any release of transformers puts them."""
-    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    rope: Settings = {
+        key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config
+    }
     rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
     return {
         "rope_theta": 10_000,

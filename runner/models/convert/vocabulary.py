@@ -23,6 +23,7 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("ByteLevel",), False): "gpt-2",
     (("Digits", "ByteLevel"), False): "smollm",
     ((_WORDS % r"\p{N}{1,3}",), True): "llama-bpe",
+    ((_WORDS % r"\p{N}{1,3}",), False): "smaug-bpe",
     ((_WORDS % r"\p{N}",), False): "qwen2",
     ((_CASED_WORDS,), True): "tekken",
 }
@@ -107,13 +108,20 @@ def _write_sentencepiece(
     tokenizer: Settings, tokens: list[str], merges: list[str], writer: gguf.GGUFWriter
 ) -> None:
     normalizers = [step["type"] for step in _steps(tokenizer["normalizer"])]
-    if tokenizer["pre_tokenizer"] or normalizers not in (["Replace"], ["Prepend", "Replace"]):
-        raise Unconvertible("its tokenizer places spaces around markers as llama.cpp's cannot")
+    match normalizers, list(_steps(tokenizer["pre_tokenizer"])):
+        case (["Replace"] | ["Prepend", "Replace"], []):
+            spaced = "Prepend" in normalizers
+        case ([], [{"type": "Metaspace", "split": False, "prepend_scheme": scheme}]):
+            # llama.cpp puts a space after every marker or after none. "first" puts one only before
+            # text that starts the prompt, and a chat starts with a marker.
+            spaced = scheme == "always"
+        case _:
+            raise Unconvertible("its tokenizer places spaces as llama.cpp's cannot")
     # llama.cpp makes the best-scoring token first, so an earlier merge scores higher.
     ranks = {pair.replace(" ", ""): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-    writer.add_add_space_prefix("Prepend" in normalizers)
+    writer.add_add_space_prefix(spaced)
 
 
 def _split_rule(step: Settings) -> str:

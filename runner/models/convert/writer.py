@@ -24,7 +24,7 @@ _VOCABULARY = ("token_embd.weight", "output.weight")
 
 
 def plan(path: Path, quant: str) -> tuple[gguf.GGUFWriter, Iterator[Weight]]:
-    """A writer with all of the metadata, and the weights, which are not looked at until iterated."""
+    """A writer with all of the metadata, and the weights, which are not read until iterated."""
     folder = Folder(path)
     kind = str(folder.config.get("model_type"))
     if not (architecture := _ARCHITECTURES.get(kind)):

@@ -18,7 +18,7 @@ Tools = Mapping[str, object]  # the JSON Schema of each tool's parameters, by th
 
 END = ""  # the model stopped of its own accord; a reader must return on it
 
-_NOT_IN_NAMES = '<>{}[]()"'
+_NOT_IN_NAMES = '<>{}[]()"`'
 
 
 class Control(str):

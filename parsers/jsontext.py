@@ -18,6 +18,9 @@ _KEY = re.compile(r'\s*+[{,]\s*+"([^"]*+)"\s*+:\s*+')
 _LAST_MEMBER = re.compile(r',\s*+"(?:name|id)"\s*+:\s*+"[^"]*+"\s*+$')
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
+# Chat templates are Python, and teach their models these spellings.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
 
 def _value_end(text: str, start: int) -> int | None:
     try:

@@ -40,14 +40,13 @@ class Parser:
         own = format.markers | format.spelled
         control = set(format.control)
         tokenless = set(format.spelled - format.markers)
-        if vocabulary:
+        if vocabulary is not None:
             added, special = vocabulary.markers, vocabulary.control
             self._stops &= added.keys()
             control.update(text for text, token in added.items() if token in special)
             tokenless = {marker for marker in own if marker not in added}
         self._markers = {marker: Control(marker) if marker in control else marker for marker in own}
         self._tokens = frozenset((own | control | self._stops) - tokenless)
-        self._tokenless = tokenless
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._ordinary = Scanner(format.spelled | tokenless, self._on_text, self._on_spelled)
 
@@ -90,8 +89,7 @@ class Parser:
     def _on_spelled(self, marker: str) -> None:
         self._on_text(b"", final=True)
         if self.phase is not Phase.DONE:
-            # Where the model has a token for it, a spelled marker is at most text, never dropped.
-            self._machine.marker(self._markers[marker] if marker in self._tokenless else marker)
+            self._machine.marker(marker)  # never a Control: where it means nothing, it is text
 
     def _on_text(self, data: bytes, *, final: bool = False) -> None:
         text = self._decoder.decode(data, final)

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from parsers.jsontext import is_json, json_object, quote
+from parsers.jsontext import PYTHON_WORDS, is_json, json_object, quote
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_BY_START = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 _TYPE_BY_CLASS = {
     dict: "object",
@@ -36,7 +35,7 @@ def _typed(raw: str, schemas: list[Schema]) -> str:
     types = {name for schema in schemas for name in _types(schema)}
     literal = raw.strip()
     if types:
-        literal = _PYTHON_WORDS.get(literal, literal)
+        literal = PYTHON_WORDS.get(literal, literal)
     if not is_json(literal) or any(raw in _choices(schema) for schema in schemas):
         return quote(raw)
     if literal.startswith('"'):  # strings are raw, so these quotes are part of the value

@@ -157,9 +157,12 @@ class TaggedMachine(Machine):
                 self._outside(unused)
 
     def _end_block(self, *, cut: bool) -> None:
+        """A cut block keeps its whole calls. The rest is dropped, unless it is reasoning."""
         if self._open and not cut:
             self._send(END)
         if self._open:
+            if self._phase is Phase.CONTENT:
+                self._content.trim()
             self._settle(self._open[0], "")
 
     def _settle(self, block: Block, rest: str) -> None:

@@ -33,6 +33,9 @@ def read(block: Block, unit: str) -> Reading:
         block.deliver(Call(name, as_arguments(arguments)))
         if unit == CLOSE:
             unit = yield from skip_space()
+    if unit == SECTION_END and block.calls:
+        block.accept()
+        return ""
     return unit
 
 

@@ -4,15 +4,15 @@ import re
 
 from parsers.blocks import END, Block, Reading, Reads, read_name, read_until
 from parsers.events import Call
-from parsers.jsontext import is_json, quote
+from parsers.jsontext import PYTHON_WORDS, is_json, quote
 from parsers.syntax import CallFormat, ReasoningFormat
 
 THINK, THINK_END = "<|channel>", "<channel|>"
 OPEN, CLOSE, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 STOPS = ("<turn|>", "<|tool_response>")
 
-# A JSON string, to be passed over, or a bare key after what may precede one.
-_STRING_OR_KEY = re.compile(r'"(?:[^"\\]|\\.)*+"?|(?<=[{,])\s*+([^{}\[\],"]+):', re.DOTALL)
+# A JSON string, a bare key after what may precede one, or a word.
+_PART = re.compile(r'"(?:[^"\\]+|\\.)*"?|(?<=[{,])\s*+(?P<key>[^{}\[\],"]+):|\w+', re.DOTALL)
 
 
 def read(block: Block, unit: str) -> Reading:
@@ -23,7 +23,7 @@ def read(block: Block, unit: str) -> Reading:
     written = "{}"
     if unit == "{":
         written, unit = yield from _read_arguments(block)
-    arguments = _STRING_OR_KEY.sub(_quote_key, written)
+    arguments = _PART.sub(_as_json, written)
     if is_json(arguments):
         block.deliver(Call(name, arguments))
     elif unit == CLOSE:
@@ -45,8 +45,10 @@ def _read_arguments(block: Block) -> Reads[tuple[str, str]]:
         parts.append(quote(text))
 
 
-def _quote_key(match: re.Match[str]) -> str:
-    return match[0] if match[1] is None else quote(match[1].strip()) + ":"
+def _as_json(part: re.Match[str]) -> str:
+    if part["key"]:
+        return quote(part["key"].strip()) + ":"
+    return PYTHON_WORDS.get(part[0], part[0])
 
 
 REASONING = ReasoningFormat(

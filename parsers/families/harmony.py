@@ -22,6 +22,8 @@ STOPS = ("<|return|>", "<|call|>")
 
 # No real header is longer. This bounds the work of looking at one while it grows.
 _HEADER_SIZE = 256
+_NO_TEXT = ("", "assistant")
+_ADDRESSED = re.compile(r"\bto=(functions\.|browser\.|assistant)")
 
 
 class HarmonyMachine(Machine):
@@ -60,6 +62,9 @@ class HarmonyMachine(Machine):
             self.events.append(Content(text) if self._phase is Phase.CONTENT else Reasoning(text))
 
     def marker(self, marker: str) -> None:
+        self._end_lead()
+        if self._phase is Phase.DONE:
+            return
         if marker in (START, END) or (marker == CHANNEL and self._phase is not Phase.FRAMING):
             if marker != END and self._phase is not Phase.FRAMING:
                 self.malformed += 1
@@ -94,11 +99,19 @@ class HarmonyMachine(Machine):
             if not self._lead and character.isspace():
                 continue
             self._lead += character
-            long = len(self._lead) > _HEADER_SIZE
-            if long or not may_be_lead(self._lead, after_start=self._after_start):
+            if not may_be_lead(self._lead, after_start=self._after_start):
                 self._lead_is_text()
+            elif len(self._lead) > _HEADER_SIZE:
+                self._read_unframed()
+            if self._phase is not Phase.FRAMING:
                 return text[index + 1 :]
         return ""
+
+    def _end_lead(self) -> None:
+        """A word that only began like a header's, such as "a", is text."""
+        leading = self._phase is Phase.FRAMING and not self._units
+        if leading and not may_be_lead(self._lead + " ", after_start=self._after_start):
+            self._lead_is_text()
 
     def _lead_is_text(self) -> None:
         self.malformed += 1
@@ -121,22 +134,20 @@ class HarmonyMachine(Machine):
         self._separator = "\n\n" if self._phase in self._written else ""
 
     def _end_message(self) -> None:
-        if self._phase is Phase.FRAMING:
-            self._end_header()
+        if self._phase is Phase.FRAMING and (self._units or self._lead.strip() not in _NO_TEXT):
+            self._read_unframed()
         if self._phase is Phase.CALL and self._header.recipient:
             self.events.append(Call(self._header.recipient, as_arguments("".join(self._arguments))))
 
-    def _end_header(self) -> None:
-        """The message ends, and has had no `<|message|>`."""
+    def _read_unframed(self) -> None:
+        """Open the body of a message that has no `<|message|>`."""
         other_role = self._after_start and is_other_role(self._lead, framed=False)
-        if not other_role and (
-            self._units or re.search(r"\bto=(functions\.|assistant)", self._lead)
-        ):
+        if not other_role and (self._units or _ADDRESSED.search(self._lead)):
             self.malformed += 1
             header, body = split_body(self._lead, self._units)
             self._open_body(header)
             self.text(body)
-        elif self._lead.strip() not in ("", "assistant"):
+        else:
             self._lead_is_text()
 
 

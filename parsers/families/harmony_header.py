@@ -12,7 +12,8 @@ _CHANNELS = ("analysis", "commentary", "final")
 _TYPES = ("json", "code")
 _LEAD_WORDS = ("assistant", "to=", *_CHANNELS, *_TYPES)
 _ROLE = re.compile(r"user|system|developer|tool|python|(?:functions|browser)\.\S*")
-_WORD = re.compile(r"\s*+(?!to=)([A-Za-z]*+)")
+# Where `<|message|>` is left out, no space parts the channel from a sentence: `finalIt is`.
+_WORD = re.compile(rf"\s*+(?!to=)((?:{'|'.join(_CHANNELS)})(?=[A-Z])|[A-Za-z]*+)")
 _RECIPIENT = re.compile(r'\bto=\s*+([^\s<{(\["]*+)')
 _ADDRESS = re.compile(rf"\s*+{_RECIPIENT.pattern}(?:\s++(?:json|code)\b)?")
 
@@ -38,7 +39,7 @@ def is_other_role(lead: str, *, framed: bool) -> bool:
     """
     role = next(iter(lead.split()), "")
     if framed:
-        return bool(role) and not role.startswith(_LEAD_WORDS)
+        return role.lower() not in ("", *_LEAD_WORDS) and not role.startswith(("assistant", "to="))
     return _ROLE.fullmatch(role) is not None
 
 

@@ -8,7 +8,10 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
 def read(block: Block, unit: str) -> Reading:
-    unit = yield from skip_space()
+    return (yield from read_object(block, (yield from skip_space())))
+
+
+def read_object(block: Block, unit: str) -> Reading:
     if unit != "{":
         return unit
     body = JsonText()
@@ -23,7 +26,7 @@ def read(block: Block, unit: str) -> Reading:
 
 
 CALLS = CallFormat(
-    signs=(r'<tool_call>(?:\s|\\n)*\{\\?"(?:name|arguments)\\?"', CLOSE),
+    signs=(r'(?s)<tool_call>.{0,120}\{\\?"(?:name|arguments)\\?"', CLOSE),
     opens=(OPEN,),
     markers=(OPEN, CLOSE),
     spelled=(CLOSE,),

@@ -2,6 +2,7 @@
 
 from parsers.blocks import END, Block, Reading, Reads, read_name, read_until, shown, skip_space
 from parsers.events import Call
+from parsers.families import hermes
 from parsers.schema import typed_arguments
 from parsers.syntax import CallFormat
 
@@ -20,6 +21,8 @@ def read(block: Block, unit: str) -> Reading:
     wrapped = unit == OPEN  # Qwen3-Coder often leaves the outer tag out
     if wrapped:
         unit = yield from skip_space()
+    if unit == "{":  # the JSON of earlier Qwen models
+        return (yield from hermes.read_object(block, unit))
     while unit == FUNCTION:
         name, unit = yield from read_name()
         if not name or unit != ">" or not (wrapped or name in block.tools):

@@ -4,10 +4,11 @@ import sys
 
 import mlx.core as mx
 
+from runner.engines.mlx.draws import Ask, draw
 from runner.engines.mlx.library import BatchGenerator
 from runner.engines.mlx.model import Model
 from runner.engines.mlx.row import Row
-from runner.engines.mlx.sequence import Sequence
+from runner.engines.mlx.sequence import Draw, Sequence
 from runner.engines.mlx.state import Layer, State, arrays_of
 
 # Counters that a layer never reads stay uncomputed, and pile up until Metal runs out of buffers.
@@ -85,13 +86,18 @@ class Batch:
         they get their input back, and it goes into the next pass with everyone else's.
         """
         rows, self._passing = self._passing, []
+        self._inputs = inputs[:, 0]
         if rows:
-            logits = self._model(inputs, cache)[:, -1]
-            chosen = [row.choose(logits[index]) for index, row in enumerate(rows)]
-            self._inputs = mx.maximum(mx.stack(chosen), 0)  # MLX does not check ids
+            self._sample(rows, self._model(inputs, cache)[:, -1])
             self._passes += 1
             if self._passes % _FLUSH_EVERY == 0:
                 mx.async_eval(arrays_of(cache))
-        else:
-            self._inputs = inputs[:, 0]
         return mx.zeros((len(inputs), 1, 1))
+
+    def _sample(self, rows: list[Row], logits: mx.array) -> None:
+        asks = [row.ask(logits, self._inputs, index) for index, row in enumerate(rows)]
+        tokens = draw(logits, asks)
+        for index, row in enumerate(rows):
+            if isinstance(asks[index], Ask):
+                row.ahead = Draw(tokens, logits, index)
+        self._inputs = mx.maximum(tokens, 0)  # MLX does not check ids

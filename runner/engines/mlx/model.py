@@ -26,6 +26,9 @@ class Model:
             self._network, _ = load_model(path, lazy=True, trust_remote_code=False)
             if on_cpu():
                 self._network.set_dtype(mx.float32)  # half precision is emulated there
+                # It gains nothing there, runs a C++ compiler in the middle of replies, and
+                # loads the results from a temporary folder that all processes share.
+                mx.disable_compile()
             mx.eval(self._network.parameters())
             text = config | (config.get("text_config") or {})
             lengths = (int(text[key]) for key in _CONTEXT_KEYS if text.get(key))

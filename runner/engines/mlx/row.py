@@ -7,6 +7,7 @@ steers is shown its token in between, because its answer shapes the next draw.
 
 import mlx.core as mx
 
+from runner.engines.mlx.draws import NO_TOKEN, Ask
 from runner.engines.mlx.sequence import Draw, Sequence
 
 
@@ -16,24 +17,23 @@ class Row:
     def __init__(self, sequence: Sequence, uid: int) -> None:
         self.sequence, self.uid = sequence, uid
         self.overruled = False  # the job steered after all, so the token ahead is not its next
-        self._due: Draw | None = None  # fed to the model, and not yet given to the job
-        self._ahead: Draw | None = None  # sampled, and not yet fed
+        self.ahead: Draw | None = None  # sampled, and not yet fed to the model
+        self._due: Draw | None = None  # fed, and not yet given to the job
 
-    def choose(self, logits: mx.array) -> mx.array:
-        """The input of the next pass, given this one's logits. Both may still be uncomputed."""
+    def ask(self, logits: mx.array, inputs: mx.array, index: int) -> Ask | int:
+        """How to choose the next input, given a pass that may still be uncomputed."""
         sequence, job = self.sequence, self.sequence.job
         sequence.state.length += 1
-        self._due, self._ahead = self._ahead, None
+        self._due, self.ahead = self.ahead, None
         if self._due and (job.steers or job.next.mask is not None):
             sequence.deliver(self._due)
             self._due = None
         if sequence.ended:
-            return mx.array(0)
+            return NO_TOKEN
         if sequence.state.length < len(job.tokens):
             # A forced token takes a pass: leaving the batch to skip ahead would copy all of it.
-            return mx.array(job.tokens[sequence.state.length])
-        self._ahead = sequence.draw(logits, self._due)
-        return self._ahead.token
+            return job.tokens[sequence.state.length]
+        return sequence.ask(logits, index, inputs if self._due else None)
 
     def deliver(self) -> None:
         """Give the job what the last pass has made, now that the next is under way."""
@@ -44,12 +44,12 @@ class Row:
             self.overruled = bool(job.next.forced) or job.next.mask is not None
         # Neither a first token nor a last one should wait for another pass.
         urgent = not sequence.decoding or len(job.tokens) + 1 >= job.limit
-        if urgent and self._ahead and not self.overruled:
-            sequence.deliver(self._ahead)
-            self._ahead = None
+        if urgent and self.ahead and not self.overruled:
+            sequence.deliver(self.ahead)
+            self.ahead = None
 
     def settle(self) -> None:
         """Use up the logits that ran ahead, since they are lost on leaving the batch."""
         sequence = self.sequence
-        if self._ahead and not sequence.ended and len(sequence.job.tokens) == sequence.state.length:
-            sequence.deliver(sequence.draw(self._ahead.logits))
+        if self.ahead and not sequence.ended and len(sequence.job.tokens) == sequence.state.length:
+            sequence.sample(self.ahead.logits[self.ahead.row])

@@ -7,24 +7,29 @@ import mlx.core as mx
 import numpy as np
 
 from runner.engines.interface import Job
+from runner.engines.mlx.draws import NO_TOKEN, Ask, draw
 from runner.engines.mlx.model import Model
-from runner.engines.mlx.sampler import NO_TOKEN, Sampler
+from runner.engines.mlx.sampler import Sampler
 from runner.engines.sampling import SamplingError, logprobs
 
 _SHORT_RUN = 32  # forced tokens that are decoded; a longer run is read as a prompt is
 
 
 class Draw(NamedTuple):
-    """A token that the device may still be computing."""
+    """A token that the device may still be computing.
 
-    token: mx.array
+    The arrays are the whole batch's: a slice would be computed after the next pass, and wait for it.
+    """
+
+    tokens: mx.array
     logits: mx.array
+    row: int
 
 
 class Sequence:
     """Between steps, `state` holds the first `state.length` of the job's tokens.
 
-    Whatever goes wrong in `draw` or `deliver` fails this job, and is not raised.
+    Whatever goes wrong in choosing or delivering a token fails this job, and is not raised.
     """
 
     def __init__(self, job: Job, model: Model) -> None:
@@ -32,7 +37,6 @@ class Sequence:
         self._check(job.tokens)
         self.job = job
         self._sampler = Sampler(job, model.vocabulary)
-        self._counted = job.prompt_length
         self.started = False
         self.failed = False
         self.served = False  # whether this step has given it a token
@@ -58,28 +62,31 @@ class Sequence:
     def needs_prefill(self) -> bool:
         return self.backlog > (_SHORT_RUN if self.decoding else 0)
 
-    def draw(self, logits: mx.array, unseen: Draw | None = None) -> Draw:
-        """Sample what follows the job's tokens and, after them, one that it has not seen yet."""
+    def ask(self, logits: mx.array, row: int, unseen: mx.array | None = None) -> Ask | int:
         try:
-            if self._sampler.penalizes:
-                self._count(unseen)
-            position = len(self.job.tokens) + (unseen is not None)
-            return Draw(self._sampler.draw(logits, position, self.job.next.mask), logits)
+            return self._sampler.ask(logits, row, unseen)
         except Exception as error:
             self.fail(error)
-            return Draw(mx.array(NO_TOKEN), logits)
+            return NO_TOKEN
 
-    def deliver(self, draw: Draw) -> None:
+    def sample(self, logits: mx.array) -> None:
+        """Choose the next token from one row of logits, and give it to the job."""
+        rows = logits[None]
+        self.deliver(Draw(draw(rows, [self.ask(rows, 0)]), rows, 0))
+
+    def deliver(self, drawn: Draw) -> None:
         """Wait for a token and give it to the job, unless that has ended."""
         if self.ended:
             return
         try:
-            token, top = int(draw.token), self.job.top_logprobs
+            token, top = int(np.asarray(drawn.tokens)[drawn.row]), self.job.top_logprobs
             if token == NO_TOKEN:
                 raise SamplingError(
                     "the model's logits are not numbers, or the grammar allows no token here"
                 )
-            scores = None if top is None else logprobs(np.asarray(draw.logits), token, top)
+            scores = None
+            if top is not None:
+                scores = logprobs(np.asarray(drawn.logits)[drawn.row], token, top)
             self.served = self.decoding = True
             if forced := self.job.accept(token, scores).forced:
                 self._check(forced)
@@ -90,15 +97,6 @@ class Sequence:
         if not self.ended:
             self.job.fail(error)
         self.failed = True
-
-    def _count(self, unseen: Draw | None) -> None:
-        tokens = self.job.tokens
-        if self._counted < len(tokens):
-            self._sampler.count(mx.array(tokens[self._counted :]))
-            self._counted = len(tokens)
-        if unseen is not None:
-            self._sampler.count(mx.maximum(unseen.token, 0)[None])
-            self._counted += 1
 
     def _check(self, tokens: collections.abc.Sequence[int]) -> None:
         # MLX would read past the embedding table.

@@ -48,7 +48,7 @@ class Solo:
             self._learn(len(inputs), time.perf_counter() - began)
         while True:
             if start + kept == len(tokens):  # otherwise the next token was forced
-                sequence.deliver(sequence.draw(logits[kept - 1]))
+                sequence.sample(logits[kept - 1])
             if sequence.ended or kept == len(inputs) or tokens[start + kept] != inputs[kept]:
                 break
             kept += 1

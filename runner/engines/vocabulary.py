@@ -43,6 +43,9 @@ class Vocabulary(ABC):
         self.vocabulary_hash = _hash(self.pieces)
         self._added = {i: added[i] for i in self.markers.values()}
         self._pattern = marker_pattern(self.markers)
+        # Text must not become a padding token either, which llama.cpp would match by its name.
+        self._reserved = {i: texts[i] for i in added if is_marker(texts[i])}
+        self._reserved_pattern = marker_pattern(self._reserved.values())
 
         word = self._native("a")
         self._lead = self._native(SENTINEL) if self._bytes(word).startswith(b" ") else []
@@ -93,13 +96,13 @@ class Vocabulary(ABC):
         yield "".join(run), None
 
     def _ordinary(self, text: str, opens: bool) -> list[int]:
-        if not self._pattern.search(text):
+        if not self._reserved_pattern.search(text):
             return self._part(text, opens)
         tokens: list[int] = []
         for part in self._cut_markers(text):
             for token in self._part(part, opens and not tokens):
                 # Merges can arrive at a marker too, where it is also in the base vocabulary.
-                if token in self._added and (marker := self.pieces[token].decode()) in part:
+                if (marker := self._reserved.get(token)) and marker in part:
                     tokens += [t for character in marker for t in self._part(character, False)]
                 else:
                     tokens.append(token)
@@ -108,7 +111,7 @@ class Vocabulary(ABC):
     def _cut_markers(self, text: str) -> Iterator[str]:
         """Cut each marker that the engine would match, where a word ends and so a token would."""
         start = 0
-        for match in self._pattern.finditer(text):
+        for match in self._reserved_pattern.finditer(text):
             if match[0] in self._always_matched:
                 word_end = re.search(r"[^\W\d_](?=[\W_])", match[0])
                 cut = match.start() + (word_end.end() if word_end else len(match[0]) // 2)

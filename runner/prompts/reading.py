@@ -1,8 +1,10 @@
 """Reads a request into a `Conversation`: the rules that hold for every model."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 
 from runner.errors import InvalidRequest
 from runner.models.profile import Profile
@@ -19,6 +21,9 @@ ROLES: dict[int, Role] = {
 }
 # The options with which templates are asked to show the reasoning of finished turns.
 KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False, "drop_thinking": False}
+SEARCHED_CALLS = 256  # for a result that has no id, which keeps matching linear
+
+Place = tuple[int, int]  # a turn, and a call within it
 
 
 def read_conversation(request: pb.Request, profile: Profile) -> Conversation:
@@ -87,18 +92,21 @@ def _call(call: pb.ToolCall) -> Call:
 def _match_results(turns: Iterable[Turn]) -> list[Turn]:
     """Move each result into its call, whatever order the results came in."""
     kept: list[Turn] = []
-    waiting: dict[tuple[int, int], Call] = {}  # by turn and place within it
-    results: dict[tuple[int, int], str] = {}
+    waiting: dict[Place, Call] = {}
+    by_id: dict[str, deque[Place]] = defaultdict(deque)
+    results: dict[Place, str] = {}
     previous = ""
     for turn in turns:
         if turn.role == "assistant" and previous != "assistant":
             waiting.clear()  # the model has gone on without them, so a late result stays late
         previous = turn.role
-        if turn.role == "tool" and (place := _answered(turn, waiting)):
+        if turn.role == "tool" and (place := _answered(turn, waiting, by_id[turn.call_id])):
             results[place] = turn.content
             del waiting[place]
         else:
-            waiting |= {(len(kept), i): call for i, call in enumerate(turn.calls)}
+            for i, call in enumerate(turn.calls):
+                waiting[len(kept), i] = call
+                by_id[call.id].append((len(kept), i))
             kept.append(turn)
     return [
         replace(
@@ -109,10 +117,13 @@ def _match_results(turns: Iterable[Turn]) -> list[Turn]:
     ]
 
 
-def _answered(result: Turn, waiting: dict[tuple[int, int], Call]) -> tuple[int, int] | None:
-    for place, call in waiting.items():
-        by_id = result.call_id and call.id
-        if result.call_id == call.id if by_id else result.name in ("", call.name):
+def _answered(result: Turn, waiting: dict[Place, Call], same_id: deque[Place]) -> Place | None:
+    """By id. Where the result or the call has none, by name, and then by order."""
+    while result.call_id and same_id:
+        if (place := same_id.popleft()) in waiting:
+            return place
+    for place, call in islice(waiting.items(), SEARCHED_CALLS):
+        if not (result.call_id and call.id) and result.name in ("", call.name):
             return place
     return None
 

@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 from runner.prompts.conversation import Json
 
-# References can nest so that writing them out doubles the text at every level.
-INLINE_LIMIT = 100_000
+# Characters of schemas written out again: references can double the text at every level.
+REPEAT_LIMIT = 20_000
 SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 
 
@@ -16,7 +16,9 @@ class Inliner:
 
     def __init__(self, root: Json) -> None:
         self._root = root
-        self._room = INLINE_LIMIT
+        self._room = REPEAT_LIMIT
+        self._written: set[str] = set()
+        self._recursive: set[str] = set()
         self._left: list[str] = []
         self.schema = self._inline(root, ("#",))
         self.named: dict[str, Json] = {}  # what the references that stayed stand for
@@ -33,13 +35,24 @@ class Inliner:
             if key not in ("$defs", "definitions")
         }
         parts = own.pop("allOf") if isinstance(own.get("allOf"), list) else []
-        if (target := self._target(ref := own.get("$ref"))) is not None:
-            if self._room > 0 and ref not in within:
-                self._room -= len(json.dumps(target))
+        if (target := self._target(own.get("$ref"))) is not None:
+            if self._fits(own["$ref"], target, within):
                 parts.append(self._inline(target, (*within, own.pop("$ref"))))
             else:
                 self._left.append(own["$ref"])
         return _merge([*parts, own])
+
+    def _fits(self, ref: str, target: Json, within: tuple[str, ...]) -> bool:
+        if ref in within:
+            self._recursive.update(within[within.index(ref) :])
+        if ref in self._recursive:
+            return False
+        if ref not in self._written:
+            self._written.add(ref)
+            return True
+        if self._room > 0:
+            self._room -= len(json.dumps(target))
+        return self._room > 0
 
     def _children(self, key: str, value: Any, within: tuple[str, ...]) -> Any:
         if key == "properties" and isinstance(value, dict):
@@ -55,23 +68,21 @@ class Inliner:
             return None
         node: Any = self._root
         for step in unquote(ref).split("/")[1:]:
-            if isinstance(node, list):
-                node = {str(i): item for i, item in enumerate(node)}
-            if not isinstance(node, dict):
+            if isinstance(node, dict):
+                node = node.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(node, list) and step.isdecimal() and float(step) < len(node):
+                node = node[int(float(step))]
+            else:
                 return None
-            node = node.get(step.replace("~1", "/").replace("~0", "~"))
         return node if isinstance(node, dict) else None
 
 
 def _merge(parts: list[Json]) -> Json:
-    merged: Json = {}
-    for part in parts:
-        joined: Json = {}
-        if properties(merged) and "properties" in part:
-            joined["properties"] = properties(merged) | properties(part)
-        if listed(merged, "required") and "required" in part:
-            joined["required"] = listed(merged, "required") + listed(part, "required")
-        merged |= part | joined
+    merged = {key: value for part in parts for key, value in part.items()}
+    if fields := {name: field for part in parts for name, field in properties(part).items()}:
+        merged["properties"] = fields
+    if required := [name for part in parts for name in listed(part, "required")]:
+        merged["required"] = required
     return merged
 
 

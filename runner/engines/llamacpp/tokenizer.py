@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+import re
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,12 +16,19 @@ from runner.errors import RunnerError
 SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 USER_DEFINED = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 
+# llama.cpp finds the words of many byte-level vocabularies, gpt-oss's too, with std::regex. That
+# recurses for each character, so one long run of letters, digits or signs ends the process.
+WINDOW = 2048
+_OTHER = r"\x80-\u200d\u2070-\u2fff\u3005-\uff00\uff0d-\U0010ffff"  # less common punctuation
+RUN = re.compile(rf"[A-Za-z{_OTHER}]++\Z|[0-9{_OTHER}]++\Z|[\W_]++\Z")
+
 
 class LlamaTokenizer(Vocabulary):
     """Reads the vocabulary of `model`, which must outlive it."""
 
     def __init__(self, model: Any) -> None:
         self._vocab = vocab = llama_cpp.llama_model_get_vocab(model)
+        self._has_words = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
         texts: list[str] = []
         added: dict[int, Added] = {}
         self._user_defined: set[str] = set()
@@ -60,6 +68,14 @@ class LlamaTokenizer(Vocabulary):
         return self._user_defined
 
     def _native(self, text: str, *, special: bool = False, framed: bool = False) -> list[int]:
+        if len(text) <= WINDOW or not self._has_words:
+            return self._tokenize(text, special, framed)
+        tokens: list[int] = []
+        for part in _cut_runs(text):
+            tokens += self._tokenize(part, special, framed)
+        return tokens
+
+    def _tokenize(self, text: str, special: bool, framed: bool) -> list[int]:
         data = text.encode()
         count = -(len(data) + 4)
         while count < 0:  # the room needed, negated
@@ -69,3 +85,13 @@ class LlamaTokenizer(Vocabulary):
                 self._vocab, data, len(data), tokens, room, framed, special
             )
         return tokens[:count]
+
+
+def _cut_runs(text: str) -> Iterator[str]:
+    """No run is left longer than two windows, and none shorter than one is cut."""
+    start = 0
+    for end in range(WINDOW, len(text), WINDOW):
+        if RUN.match(text, end - WINDOW, end + 1):
+            yield text[start:end]
+            start = end
+    yield text[start:]

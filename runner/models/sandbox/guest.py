@@ -6,6 +6,7 @@ It is run by its path and imports nothing of ours, so that it starts quickly and
 import json
 import signal
 import sys
+from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 from multiprocessing.connection import Connection
@@ -15,7 +16,8 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 LONGEST_REASON = 1000
 
@@ -30,19 +32,32 @@ class Generation(Extension):
         return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class Environment(SandboxedEnvironment):
+    """Unlike Hugging Face's, it lets a template change lists: they are its own copies."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Templates without `break` read a flag for every pair of messages, and the checks are slow.
+        if type(obj) is Namespace and attribute[0] != "_":
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int, str):
+                return value
+        return super().getattr(obj, attribute)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+    # Templates written for llama.cpp's Jinja pass it the generators that `map` gives.
+    listed = list(value) if isinstance(value, Iterator) else value
+    return json.dumps(listed, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 
 @lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
-    )
+    extensions = [Generation, loopcontrols]
+    environment = Environment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     return environment.from_string(source)

@@ -69,7 +69,7 @@ def _of_kind(kind: str, schema: Json, indent: str) -> str:
 
 
 def _object(schema: Json, indent: str) -> str:
-    required = listed(schema, "required")
+    required = {name for name in listed(schema, "required") if isinstance(name, str)}
     fields = [
         _field(name if name in required else f"{name}?", child, indent)
         for name, child in properties(schema).items()

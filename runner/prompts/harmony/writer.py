@@ -75,7 +75,8 @@ def _turn(turn: Turn, offered: dict[str, Tool]) -> Iterator[Parts]:
     if turn.role == "system":
         yield _message("developer", _section("Instructions", turn.content))
     elif turn.role == "user":
-        yield _message(f"user:{turn.name}" if turn.name else "user", turn.content)
+        name = "_".join(turn.name.split())  # after a space, it could name a recipient
+        yield _message(f"user:{name}" if name else "user", turn.content)
     elif turn.role == "tool":
         yield _result(address(turn.name or "unknown"), turn.content)
     else:

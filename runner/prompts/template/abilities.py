@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+# Reasoning may have no field, and be a part of the content or lead it between its markers.
+IN_PARTS, INLINE = "in parts", "inline"
+
 
 class Preamble(Enum):
     """Where a template puts the text of a turn that also has calls."""
@@ -44,6 +47,7 @@ class Abilities:
     parallel_calls: bool = True
     empty_content: str | None = ""  # of a turn with calls and no text
     preamble: Preamble = Preamble.BEFORE_CALLS
-    reasoning_field: str = "reasoning_content"  # empty if reasoning is never shown
+    reasoning_field: str = "reasoning_content"  # or IN_PARTS, or INLINE; empty if never shown
+    reasoning_past_reminders: bool = True  # or a late system message ends the tool loop
     results: bool = True
     stray_results: bool = True  # those whose call is missing

@@ -1,22 +1,26 @@
 """Learns a template's abilities, by rendering small conversations and seeing what comes out."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from runner.models.sandbox import Overrun, TemplateFailed
 from runner.prompts.conversation import Call, Conversation, Effort, Json, Tool, Turn
-from runner.prompts.template.abilities import Abilities, Preamble, Schemas
+from runner.prompts.template.abilities import IN_PARTS, INLINE, Abilities, Preamble, Schemas
 
 Fill = Callable[[Conversation, Abilities], str]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+REASONING_PLACES = (*REASONING_FIELDS, IN_PARTS, INLINE)
 
 SYSTEM, REMINDER = Turn("system", "Qsystem"), Turn("system", "Qreminder")
 USER, ANSWER, AGAIN = Turn("user", "Quser"), Turn("assistant", "Qanswer"), Turn("user", "Qagain")
-CALL = Call("Qid000001", "FUNCTION", {"PARAMETER": "VALUE"}, "", "Qresult")
-OTHER_CALL = Call("Qid000002", "FUNCTION", {"PARAMETER": "Qother"}, "", "Qsecond")
+CALL = Call("Qid000001", "Qname", {"Qkey": "Qvalue"}, "", "Qresult")
+OTHER_CALL = Call("Qid000002", "Qname", {"Qkey": "Qother"}, "", "Qsecond")
 CALLING = Turn("assistant", calls=(CALL,))
+EXAMPLE = Turn("assistant", calls=(Call(CALL.id, "FUNCTION", {"PARAMETER": "VALUE"}, ""),))
 
 
 def _object(**fields: Json) -> Json:
@@ -24,7 +28,7 @@ def _object(**fields: Json) -> Json:
 
 
 TEXT = {"type": "string", "description": "Text."}
-TOOL = Tool("FUNCTION", "Qtool", _object(PARAMETER=TEXT))
+TOOL = Tool("Qname", "Qtool", _object(Qkey=TEXT))
 BARE_TOOLS = (Tool("Qbare"), Tool("Qempty", "", {"type": "object"}), Tool("Qa", "", _object(a={})))
 RICH_SCHEMA = _object(
     a={"$ref": "#/$defs/A"},
@@ -51,6 +55,7 @@ class Probe:
         self._choose("no_tools", (None, ()), [USER], "Quser", tools=())
         self._roles()
         self._calls()
+        self._around_calls()
         self._tools()
 
     def _roles(self) -> None:
@@ -63,37 +68,40 @@ class Probe:
 
     def _calls(self) -> None:
         loop = [USER, CALLING]
-        for objects in (True, False):
-            text = self._render(loop, object_arguments=objects)
+        for objects, empty in product((True, False), ("", None)):
+            text = self._render(loop, object_arguments=objects, empty_content=empty)
             # An object that is printed without `tojson` comes out as Python writes it.
-            if "VALUE" in text and "{'PARAMETER'" not in text:
-                self._learn(object_arguments=objects)
+            if "Qvalue" in text and "{'Qkey'" not in text:
+                self._learn(object_arguments=objects, empty_content=empty)
                 break
-        self._choose("empty_content", ("", None), loop, "VALUE")
         with_none = self._render(loop, empty_content=None)
-        if "VALUE" in with_none and len(with_none) < len(self._render(loop)):
+        if "Qvalue" in with_none and len(with_none) < len(self._render(loop)):
             self._learn(empty_content=None)  # an empty string gave a turn of its own
+        self._choose("calls", (True, False), loop, "Qvalue")
         self._choose("results", (True, False), loop, "Qresult")
-        self._choose("calls", (True, False), loop, "VALUE")
         stray = Turn("tool", "Qresult", call_id=CALL.id, name=CALL.name)
         self._choose("stray_results", (True, False), [USER, ANSWER, stray], "Qresult")
 
         long_id = replace(CALLING, calls=(replace(CALL, id="call_of_any_length"),))
-        self._choose("any_ids", (True, False), [USER, long_id], "VALUE")
+        self._choose("any_ids", (True, False), [USER, long_id], "Qvalue")
         both = replace(CALLING, calls=(CALL, OTHER_CALL))
-        self._choose("parallel_calls", (True, False), [USER, both], "VALUE", "Qother", "Qsecond")
-        thinking = replace(CALLING, reasoning="Qthought")
-        self._choose("reasoning_field", (*REASONING_FIELDS, ""), [USER, thinking], "Qthought")
+        self._choose("parallel_calls", (True, False), [USER, both], "Qvalue", "Qother", "Qsecond")
 
+    def _around_calls(self) -> None:
         text = self._render([USER, replace(CALLING, content="Qpreamble")])
         if _in_order(text, "Qresult", "Qpreamble"):
             self._learn(preamble=Preamble.AFTER_RESULTS)
-        elif not _in_order(text, "Qpreamble", "VALUE"):
+        elif not _in_order(text, "Qpreamble", "Qvalue"):
             self._learn(preamble=Preamble.ELSEWHERE)
-        if not self._render([*loop, AGAIN]):
+        if not self._render([USER, CALLING, AGAIN]):
             self._learn(any_order=False)
-        if not _in_order(self._render([*loop, REMINDER]), "Qresult", "Qreminder"):
+        if not _in_order(self._render([USER, CALLING, REMINDER]), "Qresult", "Qreminder"):
             self._learn(late_system=False)
+
+        loop = [USER, replace(CALLING, reasoning="Qthought")]
+        shown = (p for p in REASONING_PLACES if _thinks(self._render(loop, reasoning_field=p), p))
+        self._learn(reasoning_field=next(shown, ""))
+        self._learn(reasoning_past_reminders="Qthought" in self._render([*loop, REMINDER]))
 
     def _tools(self) -> None:
         if "Qtool" not in self._render([USER]):
@@ -110,10 +118,12 @@ class Probe:
     def _call_example(self) -> str:
         """What the template writes for a call in the place of an answer."""
         before, _, after = self._render([USER, ANSWER, AGAIN], ()).partition("Qanswer")
-        unanswered = replace(CALLING, calls=(replace(CALL, result=None),))
-        text = self._render([USER, unanswered, AGAIN], ())
-        framed = self.can.calls and text.startswith(before) and text.endswith(after)
-        return text.removeprefix(before).removesuffix(after) if framed else ""
+        text = self._render([USER, EXAMPLE, AGAIN], (), any_order=True)
+        if not self.can.calls or not text.startswith(before):
+            return ""
+        # Some templates do not end a turn of calls as they end an answer.
+        endings = (after[tag.start() :] for tag in re.finditer(r"^|[<\[]", after))
+        return text.removeprefix(before).removesuffix(next(filter(text.endswith, endings), ""))
 
     def _choose(
         self,
@@ -141,6 +151,14 @@ class Probe:
             raise
         except TemplateFailed:
             return ""
+
+
+def _thinks(text: str, place: str) -> bool:
+    """Whether the reasoning is shown before the call, as the model would have written it."""
+    before, _, after = text.partition("Quser")[2].partition("Qthought")
+    if place == INLINE and re.search(r"(<\w+>).*\1", before, re.DOTALL):
+        return False  # the template has written a block of its own
+    return "Qvalue" in after and after[0] not in "'\""  # or it printed the parts as data
 
 
 def _in_order(text: str, *words: str) -> bool:

@@ -11,10 +11,11 @@ from runner.models.sandbox import SANDBOX, TemplateFailed
 from runner.prompts.conversation import Conversation, Effort, Json, Prefill, Turn, paragraphs
 from runner.prompts.prompt import Draft
 from runner.prompts.template.abilities import Abilities
-from runner.prompts.template.messages import fit_messages
+from runner.prompts.template.messages import to_messages
 from runner.prompts.template.probe import probe
 from runner.prompts.template.shield import CUT, Shield, unguard
 from runner.prompts.template.tools import fit_tool, tool_json
+from runner.prompts.template.turns import fit_turns
 from runner.prompts.thoughts import split_opening
 
 NO_TEMPLATE = (
@@ -63,7 +64,7 @@ class TemplateWriter:
     def _cut_message(self, conversation: Conversation, prefill: Prefill) -> str:
         """Let the template write the message, and cut at its end. Empty if it leaves text out."""
         thinks = prefill.reasoning or prefill.within_reasoning
-        if thinks and not (self.can.reasoning_field and self.can.calls):
+        if thinks and not self.can.reasoning_field:
             return ""
         if prefill.within_reasoning:
             last = Turn("assistant", reasoning=prefill.reasoning + CUT)
@@ -92,16 +93,16 @@ class TemplateWriter:
         guard = self._shield.guard
         turns = guard(conversation.turns) + ((last,) if last else ())
         tools = guard(tuple(fit_tool(tool, can) for tool in conversation.tools))
-        variables = {name: guard(value) for name, value in conversation.options.items()}
+        fitted = fit_turns(turns, tools, can, call_tags=self._profile.call_format == "hermes")
+        variables: Json = {"documents": None}
+        variables |= {name: guard(value) for name, value in conversation.options.items()}
         variables |= _effort_variables(conversation.effort, variables)
         variables |= {
             **self._profile.template_tokens,
-            "messages": fit_messages(turns, tools, can, self._profile.call_format == "hermes"),
+            "messages": to_messages(fitted, can, self._style),
             "add_generation_prompt": last is None,
-            "tools": [tool_json(tool, can) for tool in tools] if tools and can.tools else None,
+            "tools": [tool_json(tool, can) for tool in tools if can.tools] or can.no_tools,
         }
-        if variables["tools"] is None and can.no_tools is not None:
-            variables["tools"] = list(can.no_tools)
         return SANDBOX.render(self._profile.template, variables)
 
 

@@ -1,0 +1,147 @@
+"""Turns, reshaped into a conversation that a template can show."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+
+from runner.prompts.conversation import Conversation, Json, Tool, Turn, paragraphs
+from runner.prompts.template.abilities import Abilities, Preamble
+from runner.prompts.template.tools import to_json, tool_json
+
+# What stands in for a missing turn where roles must alternate.
+FILLERS = {"user": Turn("assistant", "OK."), "assistant": Turn("user", "Go on.")}
+
+
+def fit_turns(
+    given: Iterable[Turn], tools: tuple[Tool, ...], can: Abilities, call_tags: bool
+) -> list[Turn]:
+    """`call_tags` says that the model writes JSON calls between `<tool_call>` tags."""
+    turns = list(given)
+    if tools and not can.tools:
+        turns = _describe_tools(turns, tools, can, call_tags)
+    if not can.reasoning_past_reminders:
+        turns = _fold_reminders(turns)
+    turns = _fit_system(turns, can)
+    if not can.reasoning_field:
+        turns = [
+            replace(t, content=paragraphs(t.reasoning, t.content), reasoning="") for t in turns
+        ]
+    if can.preamble is Preamble.AFTER_RESULTS:
+        turns = _move_preambles(turns, can)
+    turns = [part for turn in turns for part in _fit_calls(turn, can, call_tags)]
+    return turns if can.any_order else list(_alternate(turns))
+
+
+def _describe_tools(
+    turns: list[Turn], tools: Iterable[Tool], can: Abilities, call_tags: bool
+) -> list[Turn]:
+    example = can.call_example or _call_text("FUNCTION", {"PARAMETER": "VALUE"}, call_tags)
+    text = paragraphs(
+        "You can call these functions:",
+        "\n".join(to_json(tool_json(tool, can)["function"]) for tool in tools),
+        f"To call one, write:\n{example}",
+    )
+    if turns and turns[0].role == "system":
+        return [replace(turns[0], content=paragraphs(turns[0].content, text)), *turns[1:]]
+    return [Turn("system", text), *turns]
+
+
+def _fold_reminders(turns: list[Turn]) -> list[Turn]:
+    """A reminder joins the result before it, where a turn of its own would cost the reasoning."""
+    folded: list[Turn] = []
+    reasoned = False
+    for turn in turns:
+        reasoned = turn.role != "user" and (reasoned or bool(turn.reasoning))
+        calls = folded[-1].calls if folded else ()
+        if reasoned and turn.role == "system" and calls and calls[-1].result is not None:
+            last = replace(calls[-1], result=paragraphs(calls[-1].result, turn.content))
+            folded[-1] = replace(folded[-1], calls=(*calls[:-1], last))
+        else:
+            folded.append(turn)
+    return folded
+
+
+def _fit_system(turns: list[Turn], can: Abilities) -> list[Turn]:
+    lead = Conversation(tuple(turns)).instructions
+    rest = turns[len(lead) :]
+    shown = can.system and (can.system_alone or any(turn.role == "user" for turn in rest))
+    shown = shown and (can.system_in_loop or (bool(rest) and rest[-1].role == "user"))
+    if shown and can.late_system:
+        return turns
+    rest = [replace(turn, role="user") if turn.role == "system" else turn for turn in rest]
+    if not lead:
+        return rest
+    text = paragraphs(*(turn.content for turn in lead))
+    if shown:
+        return [Turn("system", text), *rest]
+    if rest and rest[0].role == "user":
+        return [replace(rest[0], content=paragraphs(text, rest[0].content)), *rest[1:]]
+    return [Turn("user", text), *rest]
+
+
+def _move_preambles(turns: list[Turn], can: Abilities) -> list[Turn]:
+    """Such a template ends the model's turn at its text, so text waits for the turn's end.
+
+    A turn that is still going has no end yet. There the text joins the reasoning.
+    """
+    last_other = max((i for i, turn in enumerate(turns) if turn.role != "assistant"), default=-1)
+    going = bool(turns and turns[-1].calls and can.reasoning_field)
+    moved: list[Turn] = []
+    for place, turn in enumerate(turns):
+        if going and place > last_other and turn.calls:
+            turn = replace(turn, reasoning=paragraphs(turn.reasoning, turn.content), content="")
+        elif turn.role == "assistant" and moved and moved[-1].calls:
+            turn = replace(turn, content=paragraphs(moved[-1].content, turn.content))
+            moved[-1] = replace(moved[-1], content="")
+        moved.append(turn)
+    return moved
+
+
+def _fit_calls(turn: Turn, can: Abilities, call_tags: bool) -> Iterator[Turn]:
+    if turn.role == "tool" and not can.stray_results:
+        yield Turn("user", _result_text(turn.name, turn.content))
+        return
+    if not turn.calls:
+        yield turn
+        return
+    if not can.calls:
+        written = (_call_text(call.name, call.arguments, call_tags) for call in turn.calls)
+        yield replace(turn, content=paragraphs(turn.content, "\n".join(written)), calls=())
+    else:
+        if turn.content and can.preamble is Preamble.ELSEWHERE:
+            yield Turn("assistant", turn.content)
+            turn = replace(turn, content="")
+        together = turn.calls if can.parallel_calls else turn.calls[:1]
+        yield replace(turn, calls=together)
+        yield from (Turn("assistant", calls=(call,)) for call in turn.calls[len(together) :])
+    if not can.calls or not can.results:
+        results = [_result_text(c.name, c.result) for c in turn.calls if c.result is not None]
+        if results:
+            yield Turn("user", paragraphs(*results))
+
+
+def _call_text(name: str, arguments: Json, call_tags: bool) -> str:
+    text = to_json({"name": name, "arguments": arguments})
+    return f"<tool_call>\n{text}\n</tool_call>" if call_tags else text
+
+
+def _result_text(name: str, result: str) -> str:
+    return f"Result of {name or 'a call'}:\n{result}"
+
+
+def _alternate(turns: list[Turn]) -> Iterator[Turn]:
+    """Templates that count turns leave out instructions, calls and results."""
+    last = "assistant"
+    for role, run in groupby(turns, lambda turn: "" if turn.calls else turn.role):
+        if role not in FILLERS:
+            yield from run
+            continue
+        if role == last:
+            yield FILLERS[role]
+        last = role
+        yield _join(list(run))
+
+
+def _join(turns: list[Turn]) -> Turn:
+    content = paragraphs(*(turn.content for turn in turns))
+    return replace(turns[0], content=content, reasoning=paragraphs(*(t.reasoning for t in turns)))

@@ -28,6 +28,7 @@ class Abilities:
     """The defaults change nothing in a request."""
 
     string_content: bool = True  # or only lists of text parts
+    bare_answers: bool = True  # or an assistant must have `reasoning_content`, if only empty
 
     system: bool = True
     system_in_loop: bool = True  # also when a user does not speak last

@@ -19,6 +19,8 @@ def _message(turn: Turn, can: Abilities, style: ReasoningFormat | None) -> Json:
         message["name"] = turn.name
     if turn.role == "tool":
         message["tool_call_id"] = _id(turn.call_id, can)
+    if turn.role == "assistant" and not can.bare_answers:
+        message["reasoning_content"] = ""
     if turn.calls:
         message["tool_calls"] = [_call(call, can) for call in turn.calls]
         if not turn.content and can.empty_content is None:

@@ -53,6 +53,7 @@ class Probe:
         self.can = Abilities()
         self._choose("string_content", (True, False), [USER], "Quser")
         self._choose("no_tools", (None, ()), [USER], "Quser", tools=())
+        self._choose("bare_answers", (True, False), [USER, ANSWER, AGAIN], "Qanswer")
         self._roles()
         self._calls()
         self._around_calls()

@@ -1,0 +1,1 @@
+"""What `benchmarks/templates.py` asks of each chat template."""

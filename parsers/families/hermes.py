@@ -26,7 +26,7 @@ def read_object(block: Block, unit: str) -> Reading:
 
 
 CALLS = CallFormat(
-    signs=(r'(?s)<tool_call>.{0,120}\{\\?"(?:name|arguments)\\?"', CLOSE),
+    signs=(r'(?s)<tool_call>(?!</).{0,120}\{\\?"(?:name|arguments)\\?"', CLOSE),
     opens=(OPEN,),
     markers=(OPEN, CLOSE),
     spelled=(CLOSE,),

@@ -24,6 +24,9 @@ class Prefixes:
     cached: dict[str, int] = field(default_factory=dict)  # tokens by node
     home: str = ""  # the node that served the conversation's last turn
 
+    def uncached_on(self, node: str) -> int:
+        return max(self.tokens - self.cached.get(node, 0), 0)
+
 
 class Affinity:
     def __init__(self, store: Store) -> None:

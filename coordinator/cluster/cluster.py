@@ -27,6 +27,7 @@ from coordinator.store import Store
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.cluster_pb2_grpc import add_ClusterServicer_to_server
 from tutti_proto.generation_pb2 import TASK_GENERATE, Request, Update
+from tutti_proto.joining import join_address
 from tutti_proto.transport import SERVER_OPTIONS
 
 
@@ -72,7 +73,7 @@ class Cluster:
             await server.stop(grace=1)
 
     def _bind(self, server: grpc.aio.Server, credentials: grpc.ServerCredentials | None) -> None:
-        address = _join(self._settings.host, self.grpc_port)
+        address = join_address(self._settings.host, self.grpc_port)
         try:
             # gRPC would print its own lines about a failure, and not say what it was.
             family, *_, place = socket.getaddrinfo(self._settings.host, self.grpc_port)[0]
@@ -90,8 +91,7 @@ class Cluster:
     @property
     def address(self) -> str:
         """Where nodes reach this coordinator."""
-        host = self._settings.advertise or self._settings.host
-        return _join(socket.gethostname() if host in ("0.0.0.0", "::") else host, self.grpc_port)
+        return join_address(self._settings.advertise or self._settings.host, self.grpc_port)
 
     def models(self) -> list[ModelInfo]:
         """Those that are loaded, or that a node has on disk."""
@@ -109,13 +109,13 @@ class Cluster:
 
     def submit(self, request: Request, caller: Caller) -> Reply:
         """Start a reply. Cancel it if it is not read to its end."""
-        reply = Reply(_copy(request), caller, self._relay)
+        reply = Reply(request, caller, self._relay)
         self._start(reply)
         return reply
 
     async def ask(self, request: Request, caller: Caller) -> Update:
         """Return the answer to TASK_RENDER or TASK_EMBED. Raises ApiError."""
-        question = Question(_copy(request), caller)
+        question = Question(request, caller)
         self._start(question)
         try:
             return await question.answer
@@ -172,13 +172,3 @@ class Cluster:
             pool = self.registry.pool(ticket.model)
             if not pool.workers and len(pool.queue) == 1:
                 self._watchdog.check_queue(pool)  # so that a load need not wait for its next round
-
-
-def _copy(request: Request) -> Request:
-    copy = Request()
-    copy.CopyFrom(request)
-    return copy
-
-
-def _join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

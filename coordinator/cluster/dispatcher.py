@@ -80,9 +80,8 @@ class Dispatcher:
         ticket.nodes.append(worker.node)
         ticket.stranded_seconds = 0.0
         worker.send(ticket, ticket.next_request())
-        prefixes = ticket.prefixes
-        worker.backlog += max(prefixes.tokens - prefixes.cached.get(worker.node, 0), 0)
-        self._affinity.record(prefixes, worker.node)
+        worker.backlog += ticket.prefixes.uncached_on(worker.node)
+        self._affinity.record(ticket.prefixes, worker.node)
         pool.review(worker)
 
     def receive(self, worker: Worker, report: WorkerReport) -> None:

@@ -17,7 +17,7 @@ _ECHO_SECONDS = 5.0
 
 
 async def order_model(registry: Registry, name: str, verb: str, model: str) -> None:
-    """`verb` is `load`, `unload` or `pull`. Only a model that the node has listed is named to it."""
+    """`verb` is `load`, `unload` or `pull`. The node is told only names that it has listed."""
     node = _find(registry, name)
     listed = sorted({*node.offers, *(offer.model.name for offer in node.report.catalog)})
     if model not in listed:

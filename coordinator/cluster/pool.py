@@ -21,7 +21,7 @@ class Pool:
         self.model = model
         self.info = ModelInfo(name=model)  # from the worker with the largest context
         self.workers: dict[str, Worker] = {}  # by node
-        self.free: dict[Worker, None] = {}  # those that would start a request now
+        self.free: dict[Worker, None] = {}  # those that have room
         self.draining: dict[Worker, None] = {}
         self.queue = FairQueue()
         self.last_departure = -math.inf
@@ -51,8 +51,7 @@ class Pool:
     def review(self, worker: Worker) -> None:
         """Call after any change in a worker's state."""
         present = self.workers.get(worker.node) is worker
-        free = worker.serving and not worker.refusing and worker.requests < worker.slots
-        for group, member in ((self.free, free), (self.draining, worker.draining)):
+        for group, member in ((self.free, worker.has_room), (self.draining, worker.draining)):
             if present and member:
                 group[worker] = None
             else:

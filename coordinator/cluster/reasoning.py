@@ -8,7 +8,7 @@ from coordinator.security.caller import Caller
 from coordinator.store import MemoryLimits, Store
 from tutti_proto.generation_pb2 import ROLE_ASSISTANT, Message, Request
 
-_LIMITS = MemoryLimits(max_bytes=32 << 20, lifetime=24 * 3600, patience=0.25)
+_LIMITS = MemoryLimits(max_bytes=16 << 20, lifetime=24 * 3600, patience=1.0)
 _CALL_ID = re.compile(r"call_[0-9a-f]{24}")
 _MAX_CALLS = 1024  # looked up for one request, the latest
 

@@ -46,6 +46,10 @@ class Refusals:
         if len(self._refusals) > _KEPT:
             del self._refusals[next(iter(self._refusals))]
 
+    def forget(self, node: str) -> None:
+        """A node of this name has joined. If it is still refused anything, that will recur."""
+        self._refusals = {key: each for key, each in self._refusals.items() if each.node != node}
+
     def recent(self) -> list[Refusal]:
         since = time.time() - _SHOWN_SECONDS
         return [refusal for refusal in reversed(self._refusals.values()) if refusal.time > since]

@@ -23,6 +23,8 @@ from tutti_proto.cluster_pb2 import (
 _MAX_NAME = 255
 # For this long after its last node has gone, a model's requests wait instead of getting a 404.
 _DEPARTED_SECONDS = 600.0
+# Running nodes find a restarted coordinator within this time, but not all at once.
+_REJOIN_SECONDS = 2.0
 
 
 class Registry:
@@ -122,8 +124,10 @@ class Registry:
 
     def starting(self) -> bool:
         """Whether the first nodes may still be on their way, so that any name may yet be good."""
-        young = time.monotonic() - self._started < self._settings.queue_timeout
-        return young and not self._departed and not self.models()
+        age = time.monotonic() - self._started
+        if age >= self._settings.queue_timeout:
+            return False
+        return age < _REJOIN_SECONDS or not (self._departed or self.models())
 
     def unknown(self, name: str, target: str) -> ApiError:
         alias = "" if target == name else f", an alias of {target!r},"

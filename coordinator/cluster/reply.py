@@ -8,7 +8,7 @@ from typing import Any
 
 from coordinator.cluster.mailbox import Mailbox, Pacer
 from coordinator.cluster.reasoning import ReasoningMemory, new_call_id
-from coordinator.cluster.ticket import Ticket
+from coordinator.cluster.ticket import Ticket, copy_of
 from coordinator.cluster.transcript import Replay, Transcript, mismatch
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Idle, Moved, Output, Started, Usage
@@ -100,6 +100,9 @@ class Reply(Ticket):
             return
         self._accepted = accepted.SerializeToString()
         self._max_tokens = accepted.max_tokens
+        # From here on the prompt travels as tokens. Only a copy gives its text's memory back.
+        self.request.ClearField("input")
+        self.request = copy_of(self.request)
         self.usage.prompt_tokens = len(accepted.prompt)
         self.vocabulary = self.worker.hello.model.vocabulary_hash
         self._mailbox.put(Started(self.worker.node, self.usage.prompt_tokens))
@@ -119,7 +122,7 @@ class Reply(Ticket):
             replay = Replay(self._transcript)
             self._replay = None if replay.caught_up else replay
             self.prefixes.tokens = self.usage.prompt_tokens + len(self._tokens)
-            self.min_context = max(self.min_context, self.prefixes.tokens)
+            self.min_context = max(self.min_context, self.prefixes.tokens + 1)
 
     def next_request(self) -> Request:
         if self._accepted is not None:

@@ -38,6 +38,7 @@ class Service:
 
     async def Control(self, _: object, context: Context) -> None:
         node = await self._admit(context, self._members.add_node)
+        self._refusals.forget(node.name)
         await _converse(context, node.link, node.update, partial(self._members.drop_node, node))
 
     async def Serve(self, _: object, context: Context) -> None:

@@ -14,10 +14,16 @@ from coordinator.security.caller import Caller
 from tutti_proto.generation_pb2 import Request, Update
 
 
+def copy_of(request: Request) -> Request:
+    copy = Request()
+    copy.CopyFrom(request)
+    return copy
+
+
 class Ticket(ABC):
     def __init__(self, request: Request, caller: Caller) -> None:
         self.id = secrets.token_hex(8)
-        self.request = request
+        self.request = copy_of(request)
         self.model = request.model
         self.caller = caller
         self.arrived = time.monotonic()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from coordinator.cluster.link import Link
 from tutti_proto.cluster_pb2 import Load, WorkerCommand, WorkerHello
 from tutti_proto.generation_pb2 import Request
+from tutti_proto.transport import HEARTBEAT_SECONDS
 
 if TYPE_CHECKING:
     from coordinator.cluster.ticket import Ticket
@@ -46,6 +47,19 @@ class Worker:
     @property
     def requests(self) -> int:
         return self.foreign + len(self.tickets)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether to send it a request that waits here."""
+        if self.refusing or not self.serving:
+            return False
+        # Another coordinator refills a slot before we hear that it was free. While it has the
+        # larger share, one of ours may wait in the worker's own line, or ours would starve.
+        return self.requests < self.slots + (self.foreign > len(self.tickets))
+
+    @property
+    def overdue(self) -> bool:
+        return self.silent_seconds > 2.5 * HEARTBEAT_SECONDS
 
     def observe(self, load: Load) -> None:
         requests = load.running + load.waiting

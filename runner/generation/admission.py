@@ -17,6 +17,8 @@ class Admission:
         self._model = model
         self._embeds = model.profile.embedding_size > 0
         self._renderer = None if self._embeds else Renderer(model.profile, model.tokenizer)
+        if not self._embeds:
+            _ = model.compiler  # building it holds the GIL, so it must not wait for a request
 
     def render(self, request: pb.Request) -> pb.Rendered:
         if request.HasField("raw"):
@@ -68,7 +70,7 @@ class Admission:
 
     def _resume(self, request: pb.Request) -> Job:
         accepted, generated = request.resume.accepted, request.resume.generated
-        for tokens in (accepted.prompt, generated, accepted.sampling.logit_bias):
+        for tokens in (accepted.prompt, accepted.sampling.logit_bias):
             self._check_ids(tokens, "resume")
         job = Job(self._model, request, accepted)
         job.start(generated)

@@ -1,9 +1,11 @@
 """What all requests share of one loaded model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 
 from parsers import Event, Format, Opening, Parser, TextParser, TokenParser
 from runner.engines.interface import Engine
+from runner.generation.grammar.compiler import Compiler
 from runner.models.profile import Profile
 
 
@@ -15,10 +17,19 @@ class Model:
         self.format = Format(profile.reasoning_format, profile.call_format)
         markers = self.tokenizer.markers
         stops = dict.fromkeys((*profile.stop_markers, *self.format.stop_markers))
-        self.stops = [markers[text] for text in stops if text in markers]
+        self._stops = [markers[text] for text in stops if text in markers]
         self.marker_ids = frozenset(markers.values())
         self._lexing = engine.lexing
         self._pieces = self.tokenizer.pieces
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        return Compiler(self.tokenizer, self._stops)
+
+    def stop_tokens(self, texts: Iterable[str]) -> frozenset[int]:
+        """The model's own, and the control tokens among `texts`."""
+        named = {self.tokenizer.markers.get(text) for text in texts}
+        return frozenset(self._stops) | (self.tokenizer.control & named)
 
     def piece(self, token: int) -> bytes:
         return self._pieces[token] if token < len(self._pieces) else b""

@@ -1,6 +1,6 @@
 """Reads one reply's tokens, and gives out what the client is to see of them."""
 
-import json
+from collections.abc import Mapping
 
 from parsers import Content, Event, Format, Opening, Phase, Reasoning
 from runner.engines.interface import Logprobs
@@ -8,31 +8,48 @@ from runner.generation.logprobs import ContentLogprobs
 from runner.generation.model import Model
 from runner.generation.news import News
 from runner.generation.stop_strings import StopStrings
+from runner.prompts.framing.demand import Function
 from tutti_proto import generation_pb2 as pb
 
 
 class Reply:
-    def __init__(self, model: Model, request: pb.Request, format: Format, opening: Opening) -> None:
+    def __init__(
+        self,
+        model: Model,
+        request: pb.Request,
+        format: Format,
+        opening: Opening,
+        functions: Mapping[str, Function],
+    ) -> None:
         self.news = News(request.id)
         self.reasoning_tokens = 0
+        self.closing = False  # the tokens are forced, so they are not the model's reasoning
         self.complete = False  # it has met a stop string, or made the one call that it may
         self._model, self._format = model, format
-        offered = () if request.tool_choice == pb.TOOL_CHOICE_NONE else request.tools
-        self._tools = {tool.name: json.loads(tool.parameters or "{}") for tool in offered}
+        self._tools = {name: function.parameters for name, function in functions.items()}
         self._single_call = request.single_call
         self._stops = StopStrings(request.stop)
         self._logprobs = ContentLogprobs(model.piece) if request.HasField("top_logprobs") else None
         self._calls = self._malformed = 0
         self.parser, self._feed = model.parser(format, self._tools, opening)
         self.previous = self.phase = self.parser.phase  # before and after the latest token
+        self._body = self.phase
+
+    @property
+    def in_reasoning(self) -> bool:
+        """A header belongs to the message before it, until it is known what it opens."""
+        return self._body is Phase.REASONING
 
     def read(self, token: int, logprobs: Logprobs | None) -> list[Event]:
         events = self._feed(token)
         previous = self.previous = self.phase
         self.phase = self.parser.phase
         if previous is Phase.REASONING and self.phase is previous:
-            self.reasoning_tokens += 1
-        elif self._logprobs:
+            self.reasoning_tokens += not self.closing
+            return events
+        if self.phase is not Phase.FRAMING:
+            self._body = self.phase
+        if self._logprobs:
             self._logprobs.add(token, logprobs)
         return events
 

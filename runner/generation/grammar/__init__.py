@@ -1,0 +1,1 @@
+"""From a request's schemas to token masks, by llguidance."""

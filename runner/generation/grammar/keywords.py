@@ -1,0 +1,82 @@
+"""Rewrites the keywords that schema libraries emit and a grammar cannot enforce as they stand."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from runner.prompts.framing.lark import Schema
+from runner.prompts.framing.shapes import follow
+
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uri")
+UNENFORCEABLE = (
+    *("not", "if", "then", "else", "contains", "minContains", "maxContains"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+    *("unevaluatedItems", "unevaluatedProperties"),
+)
+_IGNORED = ("uniqueItems", "contentSchema", "x-guidance")
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
+_CHILDREN_IN_PLACE = ("anyOf", "oneOf", "allOf")
+
+_LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
+_UUID = re.compile(r"uuid\d?|guid")
+# pydantic's Decimal, with its limits on the digits before and after the point, if it has any.
+_DECIMAL = r"^(?!^[-+.]*$)"
+_DIGITS = re.compile(r"\\d\{0,(\d+)\}\\\.\\d\{0,(\d+)\}")
+
+
+def children(schema: Schema) -> Iterator[tuple[str, Schema]]:
+    """The schemas directly inside this one, each with the steps of a pointer to it."""
+    found: list[tuple[str, Any]] = []
+    for keyword, value in schema.items():
+        if keyword in _MAPS and isinstance(value, dict):
+            found += [(f"{keyword}/{name}", child) for name, child in value.items()]
+        elif keyword in _CHILDREN + _CHILDREN_IN_PLACE:
+            listed = enumerate(value) if isinstance(value, list) else ()
+            found += [(keyword, value), *((f"{keyword}/{i}", child) for i, child in listed)]
+    return ((steps, child) for steps, child in found if isinstance(child, dict))
+
+
+def relax(schema: Schema, root: Schema, *, lenient: bool) -> None:
+    """Change one schema in place. `lenient` also drops what would otherwise be refused."""
+    if schema.get("not") in ({}, True):  # zod's `never`, and its way to write "optional"
+        schema.clear()
+        schema["allOf"] = [False]
+    for keyword in _IGNORED + (UNENFORCEABLE if lenient else ()):
+        schema.pop(keyword, None)
+    if isinstance(pattern := schema.get("pattern"), str) and _LOOKAROUND.search(pattern):
+        if pattern.startswith(_DECIMAL):
+            schema["pattern"] = _decimal(pattern)
+        elif lenient or "format" in schema:  # zod spells each format out as a pattern too
+            del schema["pattern"]
+    if isinstance(name := schema.get("format"), str) and name not in FORMATS:
+        if _UUID.fullmatch(name):
+            schema["format"] = "uuid"
+        else:
+            del schema["format"]
+    if "propertyNames" in schema:
+        _name_keys(schema, schema.pop("propertyNames"), root)
+
+
+def _decimal(pattern: str) -> str:
+    whole, fraction = digits.groups() if (digits := _DIGITS.search(pattern)) else ("", "")
+    before = "0" if whole == "0" else f"[0-9]{{1,{whole}}}"
+    after = "" if fraction == "0" else rf"(\.[0-9]{{1,{fraction}}})?"
+    return f"^-?{before}{after}$"
+
+
+def _name_keys(schema: Schema, names: Any, root: Schema) -> None:
+    """A dictionary whose keys are listed, or have a pattern, can say so in other keywords."""
+    with suppress(LookupError, TypeError, ValueError):
+        names = follow(root, str(names["$ref"]))
+    if not isinstance(names, dict) or schema.get("properties") or "patternProperties" in schema:
+        return
+    value = schema.get("additionalProperties", True)
+    if isinstance(keys := names.get("enum"), list):
+        schema["properties"] = {key: value for key in keys if isinstance(key, str)}
+    elif isinstance(pattern := names.get("pattern"), str) and not _LOOKAROUND.search(pattern):
+        schema["patternProperties"] = {pattern: value}
+    else:
+        return
+    schema["additionalProperties"] = False

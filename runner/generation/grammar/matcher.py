@@ -1,0 +1,48 @@
+"""One reply's progress through a grammar."""
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+
+class GrammarError(Exception):
+    """llguidance cannot compile a grammar, or cannot go on with it."""
+
+
+def check(matcher: LLMatcher) -> LLMatcher:
+    """llguidance never raises: it goes into an error state, whose mask ends the reply."""
+    if matcher.is_error():
+        raise GrammarError(matcher.get_error().partition("\n")[0][:200])
+    return matcher
+
+
+class Matcher:
+    def __init__(self, compiled: LLMatcher, vocabulary: LLTokenizer) -> None:
+        self._matcher = compiled.deep_copy()
+        self._mask = np.zeros((vocabulary.vocab_size + 31) // 32, np.int32)
+        self._address = self._mask.ctypes.data
+
+    @property
+    def whole(self) -> bool:
+        return self._matcher.is_accepting()
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether nothing can follow."""
+        return self._matcher.is_stopped()
+
+    def take(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            check(self._matcher)
+
+    def offer(self, tokens: list[int]) -> bool:
+        """Take tokens that were written with no mask, and say whether all of them fit."""
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
+
+    def forced(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def mask(self) -> NDArray[np.int32]:
+        self._matcher.unsafe_compute_mask_ptr(self._address, self._mask.nbytes)
+        check(self._matcher)
+        return self._mask

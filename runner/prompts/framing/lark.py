@@ -1,0 +1,76 @@
+"""Builds one grammar in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Schema = dict[str, Any]
+
+ANY_TEXT = "/(?s:.*)/"
+# The arguments of a function that is not held to its schema, which may be laid out in any way.
+ANY_OBJECT: Schema = {"type": "object"}
+GAP = r"/[ \n]{1,4}/?"  # white space between the parts of a reply, which must not run on
+
+
+class Lark:
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        self._markers = markers
+        self._names: dict[str, str] = {}
+        self._definitions: dict[str, str] = {}
+
+    def mark(self, text: str) -> str:
+        """A marker's token, or its spelling for a vocabulary that lacks one."""
+        return f"<[{self._markers[text]}]>" if self.is_token(text) else literal(text)
+
+    def is_token(self, text: str) -> bool:
+        return text in self._markers
+
+    def reserve(self, key: str, prefix: str = "rule") -> tuple[str, bool]:
+        """The name that stands for `key`, and whether it has yet to be defined."""
+        fresh = key not in self._names
+        return self._names.setdefault(key, f"{prefix}_{len(self._names)}"), fresh
+
+    def define(self, name: str, body: str) -> str:
+        self._definitions[name] = body
+        return name
+
+    def rule(self, body: str) -> str:
+        return self.define(self.reserve(body)[0], body)
+
+    def terminal(self, body: str) -> str:
+        return self.define(self.reserve(body, "TEXT")[0], body)
+
+    def json(self, schema: Schema) -> str:
+        """JSON on one line, with a space after every separator or after none.
+
+        The first separator settles the style. From there on, all that lies between two values
+        is forced, and can be fast-forwarded; free white space would cost steps at every key.
+        """
+        if schema is ANY_OBJECT:
+            return self.free_json(schema)
+        return either(self.rule(f"%json {_styled(schema, space)}") for space in ("", " "))
+
+    def free_json(self, schema: Schema) -> str:
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': {'coerce_one_of': True}})}")
+
+    def source(self, start: str) -> str:
+        rules = {"start": start} | self._definitions
+        return "".join(f"{name}: {body}\n" for name, body in rules.items())
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def _styled(schema: Schema, space: str) -> str:
+    style = {
+        "whitespace_flexible": False,
+        "item_separator": "," + space,
+        "key_separator": ":" + space,
+        "coerce_one_of": True,
+    }
+    return json.dumps(schema | {"x-guidance": style})

@@ -1,0 +1,167 @@
+"""A real engine under a `Scheduler`, in this process, and the requests that tests send it."""
+
+import json
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from runner.engines import load_engine
+from runner.engines.interface import EngineSettings
+from runner.generation.scheduler import Scheduler
+from runner.models.files import ModelFiles
+from runner.models.resolve import resolve_profile
+from tests.scripted.check import json_or_text, request_for
+from tests.support.models import script_lengths
+from tutti_proto import generation_pb2 as pb
+
+PATIENCE = 120
+FINISHES = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+    pb.FINISH_REASON_REPETITION: "length",
+}
+CHOICES = {"none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
+
+
+@dataclass(eq=False)
+class Answer:
+    """An outbox, and the fold of all that it has been sent."""
+
+    update: pb.Update = field(default_factory=pb.Update)
+    reasoning: str = ""
+    content: str = ""
+    messages: int = 0
+    _queue: SimpleQueue = field(default_factory=SimpleQueue)
+
+    def __call__(self, updates):
+        self._queue.put(updates)
+
+    def __getattr__(self, name):
+        return getattr(self.update, name)
+
+    @property
+    def end(self):
+        return self.update.WhichOneof("end")
+
+    def until(self, condition):
+        while not condition(self):
+            assert not self.end, self.update
+            self.fold(self._queue.get(timeout=PATIENCE))
+        return self
+
+    def whole(self):
+        return self.until(lambda answer: answer.end)
+
+    def fold(self, updates):
+        self.messages += 1
+        for update in updates:
+            assert not self.end, "an update came after the end"
+            self.reasoning += update.reasoning
+            self.content += update.content
+            self.update.MergeFrom(update)
+        return self
+
+    @property
+    def seen(self):
+        """In the terms of a case's `expect`."""
+        assert self.end == "finish", self.update
+        calls = [{"name": c.name, "arguments": json_or_text(c.arguments)} for c in self.calls]
+        looped = self.finish.reason == pb.FINISH_REASON_REPETITION
+        return {
+            "reasoning": self.reasoning,
+            "content": self.content,
+            "content_json": json_or_text(self.content),
+            "tool_calls": calls,
+            "finish": FINISHES[self.finish.reason],
+            "stop_reason": "repetition" if looped else None,
+        }
+
+
+class Served:
+    def __init__(self, engine_name, path, **settings):
+        self.profile = resolve_profile(ModelFiles("model", path))
+        settings = EngineSettings(**{"threads": 1, "slots": 4, "context": 2048} | settings)
+        loaded = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(engine_name, path, settings, loaded), daemon=True
+        )
+        self._thread.start()
+        loaded.result(PATIENCE)
+
+    def _run(self, engine_name, path, settings, loaded):
+        try:
+            self.engine = load_engine(engine_name, path, settings)
+            self.scheduler = Scheduler(self.engine, self.profile)
+        except BaseException as error:
+            return loaded.set_exception(error)
+        loaded.set_result(None)
+        self.scheduler.run()
+        self.engine.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.scheduler.stop()
+        self._thread.join(PATIENCE)
+
+    def submit(self, request):
+        answer = Answer()
+        self.scheduler.submit(request, answer)
+        return answer
+
+    def ask(self, request):
+        return self.submit(request).whole()
+
+
+def chat(text, *, effort="", schema=None, temperature=0, max_tokens=200, **fields):
+    fields.setdefault("sampling", pb.Sampling(temperature=temperature, seed=1))
+    return pb.Request(
+        chat=pb.Chat(messages=[pb.Message(content=text)], effort=effort),
+        response_schema="" if schema is None else json.dumps(schema),
+        max_tokens=max_tokens,
+        **fields,
+    )
+
+
+def tool(name, parameters=None, strict=False):
+    written = "" if parameters is None else json.dumps(parameters)
+    return pb.Tool(name=name, parameters=written, strict=strict)
+
+
+def closed(**properties):
+    """An object with just these keys."""
+    schema = {"type": "object", "properties": properties}
+    return schema | {"required": list(properties), "additionalProperties": False}
+
+
+def case_request(case, scripts):
+    """What the coordinator would make of a script's Chat Completions body."""
+    body = request_for(case, "", script_lengths(case["format"], scripts))
+    functions = [entry["function"] for entry in body.get("tools", [])]
+    stop, choice = body.get("stop", []), body.get("tool_choice", "auto")
+    named = choice["function"]["name"] if isinstance(choice, dict) else ""
+    request = chat(
+        body["messages"][-1]["content"],
+        effort=body.get("reasoning_effort", ""),
+        schema=body.get("response_format", {}).get("json_schema", {}).get("schema"),
+        max_tokens=body["max_tokens"],
+        stop=[stop] if isinstance(stop, str) else stop,
+        thinking_budget=body.get("thinking_token_budget"),
+        tools=[tool(f["name"], f.get("parameters"), f.get("strict")) for f in functions],
+        tool_choice=CHOICES.get("required" if named else choice, pb.TOOL_CHOICE_AUTO),
+        tool_name=named,
+        single_call=body.get("parallel_tool_calls") is False,
+    )
+    request.chat.template_kwargs = json.dumps(body.get("chat_template_kwargs", {}))
+    return request
+
+
+def resumed(request, answer, count):
+    """The request that goes on from the first `count` tokens of an answer."""
+    again = pb.Request()
+    again.CopyFrom(request)
+    again.resume.CopyFrom(pb.Resume(accepted=answer.accepted, generated=answer.tokens[:count]))
+    return again

@@ -6,7 +6,7 @@ its own draw, and a guess is kept only if it is that token, so the distribution 
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # Matches are grouped by length. Each group starts with a chance that the match goes on for one
 # more token, and learns the reply's own.
@@ -63,21 +63,31 @@ def _group(matched: int) -> int:
 
 
 def draft_lengths(
-    drafters: Sequence[Drafter], limits: Sequence[int], rows: int, overhead: float
+    drafters: Sequence[Drafter],
+    limits: Sequence[int],
+    rows: int,
+    overhead: float,
+    correction: Callable[[int], float] = lambda guesses: 1.0,
 ) -> list[int]:
     """Share at most `rows` guesses among the jobs of one step, for the most tokens per second.
 
-    A step costs `overhead` plus one for each row. A guess pays if its chance of being kept is
-    above the step's tokens per cost without it, so a busy batch takes only the surest.
+    A step costs `overhead` plus one for each row, times the `correction` for its number of
+    guesses. A guess must raise the step's tokens per cost, so a busy batch takes only the surest.
     """
     lengths = [0] * len(drafters)
     tokens, cost = float(len(drafters)), overhead + len(drafters)
+    best, best_rate = lengths.copy(), tokens / cost
     offers = [(-drafter.chance(0), i) for i, drafter in enumerate(drafters) if limits[i] > 0]
     heapq.heapify(offers)
-    while offers and rows > 0 and -offers[0][0] > tokens / cost:
+    for guesses in range(1, rows + 1):
+        # Look past guesses that do not quite pay, as a larger batch may have a faster kernel.
+        if not offers or -offers[0][0] < best_rate / 2:
+            break
         negated, i = heapq.heappop(offers)
         lengths[i] += 1
-        tokens, cost, rows = tokens - negated, cost + 1, rows - 1
+        tokens -= negated
+        if (rate := tokens / (cost + guesses) / correction(guesses)) > best_rate:
+            best, best_rate = lengths.copy(), rate
         if lengths[i] < limits[i]:
             heapq.heappush(offers, (negated * drafters[i].chance(lengths[i]), i))
-    return lengths
+    return best

@@ -7,14 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.engines.interface import Job, Logprobs, Sampling
+from runner.engines.race import race
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
+Mask = NDArray[np.int32]
 
 _MASK64 = (1 << 64) - 1
-_BLOCK = 512
 # Below this, a temperature is greedy in all but name, and its inverse could overflow.
-_COLDEST = 1e-6
+COLDEST = 1e-6
 
 
 class SamplingError(Exception):
@@ -58,9 +59,8 @@ class Sampler:
     def sample(self, logits: Floats) -> tuple[int, Logprobs | None]:
         """Choose what follows the job's tokens, under its mask. `logits` is left as it is."""
         job = self._job
-        draw = uniform(job.sampling.seed, len(job.tokens) - job.prompt_length)
         adjusted = self._adjusted(logits) if self._adjusts else logits
-        token = choose(adjusted, job.next.mask, job.sampling, draw)
+        token = choose(adjusted, job.next.mask, job.sampling, len(job.tokens) - job.prompt_length)
         if job.top_logprobs is None:
             return token, None
         return token, logprobs(logits, token, job.top_logprobs)
@@ -84,26 +84,49 @@ class Sampler:
         return logits
 
 
-def choose(logits: Floats, mask: NDArray[np.int32] | None, settings: Sampling, draw: float) -> int:
-    """Apply mask, temperature, top-k, top-p and min-p, then invert the CDF in token-id order."""
+def choose(logits: Floats, mask: Mask | None, settings: Sampling, position: int) -> int:
+    """Apply mask, temperature, top-k, top-p and min-p, and draw the reply's token `position`."""
     best = int(logits.argmax())  # the first NaN, if there is one
     if not math.isfinite(logits[best]):
         raise SamplingError("the model's logits are not numbers; its weights may be damaged")
-    greedy = settings.temperature < _COLDEST or settings.top_k == 1
-    if greedy and (mask is None or allows(mask, best)):
+    greedy = settings.temperature < COLDEST or settings.top_k == 1
+    if greedy and (mask is None or _allows(mask, best)):
         return best
-    if mask is None:
-        return _draw(logits, logits[best], settings, draw)
+    vocabulary, ids = len(logits), None
+    if mask is not None:
+        ids, logits = _masked(logits, mask)
+        if not len(logits) or not math.isfinite(logits[best := int(logits.argmax())]):
+            raise SamplingError("the grammar allows no token that the model can write here")
+        if greedy:
+            return best if ids is None else int(ids[best])
 
-    bits = np.unpackbits(mask.view(np.uint8), bitorder="little")[: len(logits)]
-    allowed = np.flatnonzero(bits.view(np.bool_))
-    logits = logits.take(allowed)
-    if not len(allowed) or not math.isfinite(peak := logits.max()):
-        raise SamplingError("the grammar allows no token that the model can write here")
-    return int(allowed[logits.argmax() if greedy else _draw(logits, peak, settings, draw)])
+    peak = logits[best]
+    if settings.top_k:
+        ids, logits = _narrowed(ids, logits, _largest(logits, settings.top_k))
+    weights = _weights(logits, peak, settings.temperature)
+    if settings.top_p < 1 or settings.min_p:
+        ids, weights = _narrowed(ids, weights, _likely(weights, settings.top_p, settings.min_p))
+    draw = race(settings.seed, position, vocabulary)
+    return draw.winner(weights) if ids is None else draw.winner_among(ids, weights)
 
 
-def allows(mask: NDArray[np.int32], token: int) -> bool:
+def _masked(logits: Floats, mask: Mask) -> tuple[Ids | None, Floats]:
+    """The allowed ids and their logits; or, if most are allowed, None and the whole row."""
+    # unpackbits leaves its padding unwritten if there is nothing to unpack.
+    words = mask if len(mask) else np.zeros(1, np.int32)
+    allowed = np.unpackbits(words.view(np.uint8), count=len(logits), bitorder="little").view(bool)
+    if np.count_nonzero(allowed) < len(logits) // 2:
+        return _narrowed(None, logits, np.flatnonzero(allowed))
+    logits = logits.copy()
+    logits[np.flatnonzero(~allowed)] = -np.inf
+    return None, logits
+
+
+def _narrowed(ids: Ids | None, values: Floats, places: Ids) -> tuple[Ids, Floats]:
+    return places if ids is None else ids[places], values[places]
+
+
+def _allows(mask: Mask, token: int) -> bool:
     return token >> 5 < len(mask) and bool(int(mask[token >> 5]) >> (token & 31) & 1)
 
 
@@ -116,23 +139,13 @@ def logprobs(logits: Floats, token: int, alternatives: int) -> Logprobs:
     return Logprobs(float(logits[token]) - total, [(id, float(logits[id]) - total) for id in top])
 
 
-def _draw(logits: Floats, peak: np.float32, settings: Sampling, draw: float) -> int:
-    ids = _largest(logits, settings.top_k) if settings.top_k else None
-    weights = _weights(logits if ids is None else logits[ids], peak, settings.temperature)
-    if settings.top_p < 1 or settings.min_p:
-        kept = _likely(weights, settings.top_p, settings.min_p)
-        index = int(kept[_invert_cdf(weights[kept], draw)])
-    else:
-        index = _invert_cdf(weights, draw)
-    return index if ids is None else int(ids[index])
-
-
 def _weights(logits: Floats, peak: np.float32, temperature: float) -> Floats:
     """Probabilities, scaled so that the largest is 1."""
-    weights = logits - peak
+    weights: Floats = logits - peak
     if temperature != 1:
         weights *= np.float32(1 / temperature)
-    return np.exp(weights, out=weights)
+    np.exp(weights, out=weights)
+    return weights
 
 
 def _largest(values: Floats, count: int) -> Ids:
@@ -146,7 +159,7 @@ def _largest(values: Floats, count: int) -> Ids:
     cutoff = np.partition(values, -count)[-count]
     kept = values > cutoff
     kept[np.flatnonzero(values == cutoff)[: count - np.count_nonzero(kept)]] = True
-    return places[kept]
+    return places.compress(kept)
 
 
 def _likely(weights: Floats, top_p: float, min_p: float) -> Ids:
@@ -163,20 +176,3 @@ def _likely(weights: Floats, top_p: float, min_p: float) -> Ids:
             break
     running = np.cumsum(np.sort(head)[::-1], dtype=np.float64)
     return places[_largest(head, int(running.searchsorted(top_p * total)) + 1)]
-
-
-def _invert_cdf(weights: Floats, draw: float) -> int:
-    """The first place at which the running sum passes `draw` times the total."""
-    start = 0
-    if len(weights) > _BLOCK:  # a running sum is slow, so find the block first
-        block, draw = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), draw)
-        start = block * _BLOCK
-    return start + _locate(weights[start : start + _BLOCK], draw)[0]
-
-
-def _locate(weights: Floats, draw: float) -> tuple[int, float]:
-    """The place that `draw` falls in, and how far into it."""
-    running = np.cumsum(weights, dtype=np.float64)
-    target = min(draw * running[-1], math.nextafter(running[-1], 0))
-    place = int(running.searchsorted(target, side="right"))
-    return place, (target - (running[place - 1] if place else 0.0)) / float(weights[place])

@@ -1,20 +1,25 @@
-"""What goes into one step's batch: decoding first, then guesses or a share of the prefill."""
+"""What goes into a batch: decoding first, then guesses or a share of the prefill."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from runner.engines.drafts import Drafter, draft_lengths
 from runner.engines.interface import Job
 from runner.engines.llamacpp.context import DRAFT_ROWS, Run
-from runner.engines.llamacpp.prefixes import Cached
+from runner.engines.llamacpp.costs import TILE, StepCosts
+from runner.engines.llamacpp.prefixes import Cached, common_length
 from runner.engines.sampling import Sampler
 
-# The CPU's fast attention kernel needs this many rows, and works in tiles of that size.
-_TILE = 64
-# Seconds that a step should take: while streams wait on it, and while only new prompts might.
-_PAUSE, _QUIET_PAUSE = 0.1, 1.0
+# Seconds that a batch should take: while streams wait on it, and while only new prompts might.
+_PAUSE, _QUIET_PAUSE = 0.1, 2.0
 # Forced tokens up to this many are evaluated at once. More count as prefill.
 _FORCED_ROWS = 32
+# In a mixed batch, a whole tile of rows attends to each stream's context. Past this many tokens
+# of that, a second batch is cheaper.
+_MIXED_CONTEXT = 512
+# A recurrent model saves its state before guesses, and repeats the right ones after a wrong one.
+_RECURRENT_CHANCE = 0.9
 
 
 @dataclass(eq=False)
@@ -32,6 +37,10 @@ class Slot:
     def pending(self) -> int:
         return len(self.job.tokens) - len(self.cached.tokens)
 
+    @property
+    def prefilling(self) -> bool:
+        return not self.decoding or self.pending > _FORCED_ROWS
+
 
 class Entry(NamedTuple):
     slot: Slot
@@ -40,19 +49,29 @@ class Entry(NamedTuple):
 
 
 class BatchPlanner:
-    def __init__(self, rows: int, overhead: float | None) -> None:
-        """`overhead` is a step's fixed cost, counted in rows. None switches speculation off."""
+    def __init__(self, rows: int, costs: StepCosts, recurrent: bool) -> None:
         self._rows = rows
-        self._overhead = overhead
-        self._row_seconds = _QUIET_PAUSE / (4 * _TILE)
+        self._costs = costs
+        self._recurrent = recurrent
 
-    def plan(self, slots: list[Slot], speculate: bool = True) -> list[Entry]:
-        """`slots` is in order of arrival."""
+    def groups(self, slots: list[Slot]) -> list[list[Slot]]:
+        """The batches of one step."""
+        prefilling = [slot for slot in slots if slot.prefilling]
+        if not prefilling:
+            return [slots]
+        decoding = [slot for slot in slots if not slot.prefilling]
+        prompt = prefilling[0].cached.tokens
+        contexts = (slot.cached.tokens for slot in decoding)
+        unshared = sum(len(tokens) - common_length(tokens, prompt) for tokens in contexts)
+        return [slots] if unshared <= _MIXED_CONTEXT else [prefilling, decoding]
+
+    def plan(self, slots: list[Slot], speculate: bool, streaming: bool) -> list[Entry]:
+        """`slots` is in order of arrival. `streaming` says that some reply waits on this step."""
         decoding: list[Slot] = []
         prefilling: list[Slot] = []
         spare = self._rows - len(slots)
         for slot in slots:
-            if slot.decoding and slot.pending <= min(_FORCED_ROWS, spare + 1):
+            if not slot.prefilling and slot.pending <= spare + 1:
                 decoding.append(slot)
                 spare -= slot.pending - 1
             else:
@@ -64,28 +83,42 @@ class BatchPlanner:
         ]
         if prefilling:
             taken = sum(slot.pending for slot in decoding)
-            entries += _share_prefill(prefilling, self._step_rows(taken) - taken)
+            entries += _share_prefill(prefilling, self._batch_rows(taken, streaming) - taken)
         return entries
 
-    def record(self, rows: int, seconds: float) -> None:
-        """Learn how fast prefill is, which changes with the length of the context."""
-        if rows >= _TILE:
-            self._row_seconds = (self._row_seconds + seconds / rows) / 2
+    def record(self, entries: list[Entry], seconds: float) -> None:
+        rows = sum(len(entry.run.tokens) for entry in entries)
+        if any(entry.prefill for entry in entries):
+            self._costs.record_prefill(rows, seconds)
+        else:
+            self._costs.record_decoding(len(entries), min(rows - len(entries), DRAFT_ROWS), seconds)
 
-    def _step_rows(self, taken: int) -> int:
-        in_time = int((_PAUSE if taken else _QUIET_PAUSE) / self._row_seconds)
-        least = taken + _TILE // 2
-        return min(self._rows, _TILE * max(in_time // _TILE, -(-least // _TILE)))
+    def _batch_rows(self, taken: int, streaming: bool) -> int:
+        in_time = int((_PAUSE if streaming else _QUIET_PAUSE) / self._costs.prefill_row_seconds)
+        least = taken + TILE // 2
+        return min(self._rows, TILE * max(in_time // TILE, -(-least // TILE)))
 
     def _drafts(self, slots: list[Slot], rows: int) -> list[list[int]]:
-        if self._overhead is None or rows <= 0:
+        if rows <= 0:
             return [[] for _ in slots]
         for slot in slots:
             slot.drafter.follow(slot.job.tokens)
         drafters = [slot.drafter for slot in slots]
-        limits = [slot.job.limit - len(slot.job.tokens) - 1 for slot in slots]
-        lengths = draft_lengths(drafters, limits, min(rows, DRAFT_ROWS), self._overhead)
+        lengths = draft_lengths(
+            drafters,
+            [self._most_guesses(slot) for slot in slots],
+            min(rows, DRAFT_ROWS),
+            self._costs.overhead,
+            partial(self._costs.correction, len(slots)),
+        )
         return [drafter.guess(n) for drafter, n in zip(drafters, lengths, strict=True)]
+
+    def _most_guesses(self, slot: Slot) -> int:
+        room = slot.job.limit - len(slot.job.tokens) - 1
+        if not self._recurrent:
+            return room
+        sure = slot.pending == 1 and slot.drafter.chance(0) >= _RECURRENT_CHANCE
+        return min(room, _FORCED_ROWS // 2) if sure else 0
 
 
 def _share_prefill(slots: list[Slot], rows: int) -> list[Entry]:

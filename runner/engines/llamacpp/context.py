@@ -17,6 +17,8 @@ from runner.engines.llamacpp import native
 BATCH_ROWS = 512
 DRAFT_ROWS = 63
 
+State = NDArray[np.uint8]
+
 _KV_FULL = 1
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -47,6 +49,9 @@ class Context:
         self.pointer = llama_cpp.llama_init_from_model(model, params)
         if not self.pointer:
             raise native.LoadError(native.last_failure())
+        # Without a pool, a build that lacks OpenMP, as a Mac's does, starts threads for each batch.
+        self._threads = native.thread_pool(threads)
+        native.attach_thread_pool(self.pointer, self._threads, None)
         self.memory = llama_cpp.llama_get_memory(self.pointer)
         self._batch = llama_cpp.llama_batch_ext_init(self.pointer)
         self.cells: int = llama_cpp.llama_n_ctx(self.pointer)
@@ -56,9 +61,8 @@ class Context:
             llama_cpp.llama_model_get_vocab(model)
         )
         self.window: int = llama_cpp.llama_model_n_swa(model)
-        self.recurrent: bool = llama_cpp.llama_model_is_recurrent(
-            model
-        ) or llama_cpp.llama_model_is_hybrid(model)
+        hybrid = llama_cpp.llama_model_is_hybrid(model)
+        self.recurrent: bool = hybrid or llama_cpp.llama_model_is_recurrent(model)
 
     @property
     def forgets(self) -> bool:
@@ -85,7 +89,7 @@ class Context:
         """Wait for the batch, and return its outputs in order. They last until the next batch."""
         address = native.get_logits(self.pointer)
         floats = (ctypes.c_char * (outputs * self.vocabulary * 4)).from_address(address or 0)
-        return np.frombuffer(floats, np.float32).reshape(outputs, self.vocabulary)
+        return np.frombuffer(memoryview(floats), np.float32).reshape(outputs, self.vocabulary)
 
     def truncate(self, sequence: int, length: int) -> None:
         native.sequence_remove(self.memory, sequence, length, -1)
@@ -104,7 +108,7 @@ class Context:
         oldest = llama_cpp.llama_memory_seq_pos_min(self.memory, sequence) if self.window else 0
         return min(length, oldest + self.window - 1) if oldest else 0
 
-    def save(self, sequence: int) -> NDArray[np.uint8]:
+    def save(self, sequence: int) -> State:
         """Copy out the part of a sequence that gets forgotten: its window or recurrent state."""
         size = llama_cpp.llama_state_seq_get_size_ext(self.pointer, sequence, _PARTIAL)
         state = np.empty(size, np.uint8)
@@ -113,7 +117,7 @@ class Context:
         )
         return state
 
-    def restore(self, sequence: int, state: NDArray[np.uint8]) -> bool:
+    def restore(self, sequence: int, state: State) -> bool:
         """False means that there was no room, and the sequence must be cleared."""
         return bool(
             llama_cpp.llama_state_seq_set_data_ext(
@@ -122,12 +126,14 @@ class Context:
         )
 
     def warm_up(self, on_host: bool) -> None:
-        """Compute one token, so that a lack of memory shows now and not in the first reply."""
+        """Compute a batch, so that a lack of memory shows now and not in the first reply."""
         try:
-            self.evaluate([Run(0, 0, [0], 1)])
+            self.evaluate([Run(0, 0, [0, 0], 2)])
         except RuntimeError as error:
             raise native.LoadError(str(error)) from None
         llama_cpp.llama_synchronize(self.pointer)
+        # Some compressed caches cannot be cut either, and only trying tells.
+        self.recurrent |= not native.sequence_remove(self.memory, 0, 1, -1)
         if on_host and sys.platform == "linux":
             for tensor in native.cache_tensors(self.memory):
                 _release_pages(native.tensor_data(tensor), native.tensor_bytes(tensor))
@@ -136,9 +142,10 @@ class Context:
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self.pointer)
+        native.free_thread_pool(self._threads)
 
 
-def _bytes(array: NDArray[np.uint8]) -> object:
+def _bytes(array: State) -> object:
     return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 

@@ -6,13 +6,14 @@ from itertools import pairwise
 from runner.engines.interface import Job, StepReport
 from runner.engines.llamacpp.batch import BatchPlanner, Entry, Slot
 from runner.engines.llamacpp.context import Context
+from runner.engines.llamacpp.costs import StepCosts
 from runner.engines.llamacpp.prefixes import (
     CHECKPOINTS_PER_SEQUENCE,
     Match,
     PrefixCache,
     common_length,
 )
-from runner.engines.sampling import Floats, Sampler, SamplingError
+from runner.engines.sampling import Floats, Sampler
 
 # A shared prefix this long is worth waiting a step for, or a checkpoint.
 _WORTH_SHARING = 16
@@ -21,11 +22,13 @@ _HEADROOM = 32
 
 
 class Decoder:
-    def __init__(self, context: Context, checkpoint_bytes: int, overhead: float | None) -> None:
+    def __init__(
+        self, context: Context, checkpoint_bytes: int, costs: StepCosts, speculate: bool
+    ) -> None:
         self._context = context
         self._cache = PrefixCache(context, checkpoint_bytes)
-        # A recurrent state cannot take back a wrong guess.
-        self._planner = BatchPlanner(context.rows, None if context.recurrent else overhead)
+        self._planner = BatchPlanner(context.rows, costs, context.recurrent)
+        self._speculate = speculate
         self._jobs: dict[Job, Slot | None] = {}  # in order of arrival; None while it waits
         self._preempted: set[Job] = set()
         self._full = False  # nothing more starts until a job leaves
@@ -33,7 +36,7 @@ class Decoder:
     @property
     def prefill_backlog(self) -> int:
         return sum(
-            len(job.tokens) if slot is None else 0 if slot.decoding else slot.pending
+            len(job.tokens) if slot is None else slot.pending if slot.prefilling else 0
             for job, slot in self._jobs.items()
         )
 
@@ -50,24 +53,21 @@ class Decoder:
 
     def step(self) -> StepReport:
         self._start_waiting_jobs()
-        began = time.perf_counter()
-        entries = self._evaluate()
-        if not entries:
-            return StepReport(0, 0)
-        logits = self._context.logits(sum(entry.run.outputs for entry in entries))
-        self._planner.record(sum(len(e.run.tokens) for e in entries), time.perf_counter() - began)
-
-        row = prefilled = decoded = 0
-        for entry in entries:
-            slot, run = entry.slot, entry.run
-            prefilled += len(run.tokens) if entry.prefill else 0
-            slot.cached.tokens += run.tokens
-            if len(slot.cached.tokens) in slot.marks and entry.prefill:
-                self._cache.checkpoint(slot.cached)
-            if run.outputs:
-                self._deliver(slot, logits[row : row + run.outputs])
-                row += run.outputs
-                decoded += 1
+        running = self._running()
+        streaming = any(not slot.prefilling for slot in running)
+        prefilled = decoded = 0
+        for group in self._planner.groups(running):
+            entries, logits = self._evaluate(group, streaming)
+            for slot, run, prefill in entries:
+                slot.cached.tokens += run.tokens
+                if prefill:
+                    prefilled += len(run.tokens)
+                    if len(slot.cached.tokens) in slot.marks:
+                        self._cache.checkpoint(slot.cached)
+                if run.outputs:
+                    self._deliver(slot, logits[: run.outputs])
+                    logits = logits[run.outputs :]
+                    decoded += 1
         return StepReport(prefilled, decoded)
 
     def _running(self) -> list[Slot]:
@@ -115,26 +115,34 @@ class Decoder:
             if match.branch >= match.length + _WORTH_SHARING:
                 slot.marks.add(match.branch)
 
-    def _evaluate(self) -> list[Entry]:
-        """Compute the next batch. For room, give up idle sequences, guesses, then newest jobs."""
-        speculate = True
-        while running := self._running():
-            entries = self._planner.plan(running, speculate)
+    def _evaluate(self, group: list[Slot], streaming: bool) -> tuple[list[Entry], Floats]:
+        """Compute a batch. For room, give up idle sequences, then guesses, then the newest jobs."""
+        speculate = self._speculate
+        while group := [slot for slot in group if self._jobs.get(slot.job) is slot]:
+            entries = self._planner.plan(group, speculate, streaming)
+            began = time.perf_counter()
+            for slot, run, _ in entries:
+                if run.outputs > 1:
+                    self._cache.prepare_rewind(slot.cached)
             if self._context.evaluate(entry.run for entry in entries):
-                return entries
-            if self._cache.evict():
-                continue
-            newest = running[-1]
-            if speculate:
+                logits = self._context.logits(sum(entry.run.outputs for entry in entries))
+                self._planner.record(entries, time.perf_counter() - began)
+                return entries, logits
+            if not self._cache.evict():
+                if not speculate:
+                    self._preempt()
                 speculate = False
-            elif len(running) > 1:
-                self._cache.release(newest.cached)
-                self._jobs[newest.job] = None
-                self._preempted.add(newest.job)
-                self._full = True
-            else:
-                self._fail(newest, RuntimeError("the reply does not fit in the KV cache"))
-        return []
+        return [], self._context.logits(0)
+
+    def _preempt(self) -> None:
+        """The newest job waits again. Its sequence becomes idle, and loses only what is needed."""
+        *older, newest = self._running()
+        if not older:
+            return self._fail(newest, RuntimeError("the reply does not fit in the KV cache"))
+        self._cache.release(newest.cached)
+        self._jobs[newest.job] = None
+        self._preempted.add(newest.job)
+        self._full = True
 
     def _deliver(self, slot: Slot, logits: Floats) -> None:
         """Sample from each row whose tokens the job has turned out to hold, and drop the rest."""
@@ -148,13 +156,12 @@ class Decoder:
             if length == len(job.tokens):  # otherwise the next token is forced
                 try:
                     sampled = slot.sampler.sample(row)
-                except SamplingError as error:
+                except Exception as error:
                     return self._fail(slot, error)
                 if job.accept(*sampled).done:
                     break
-        if length < len(held):
-            del held[length:]
-            self._context.truncate(slot.cached.id, length)
+        if len(logits) > 1:
+            self._cache.rewind(slot.cached, length)
         if job.next.done:
             self.drop(job)
 

@@ -73,10 +73,8 @@ def room(local: list[Processor], remote: list[Processor]) -> Room:
     def usable(free: int) -> int:
         return free - min(_COMPUTE_BUFFERS, free // 4)
 
-    total, free = host_memory()
     return Room(
-        # A shard on a CPU calls all of its memory free, so a head like it must do the same.
-        usable(total if remote and not local else free),
+        usable(host_memory()[1]),
         tuple(usable(processor.free) for processor in local),
         tuple(usable(processor.free) for processor in remote),
         dedicated=bool(local) and not local[0].shares_host_memory,

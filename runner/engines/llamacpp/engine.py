@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.engines.interface import Engine, EngineSettings, Job, StepReport
-from runner.engines.llamacpp import device, native, shard
+from runner.engines.llamacpp import device, group, native
 from runner.engines.llamacpp.context import Context, Run
+from runner.engines.llamacpp.costs import StepCosts
 from runner.engines.llamacpp.decoder import Decoder
 from runner.engines.llamacpp.footprint import Footprint
 from runner.engines.llamacpp.limits import Limits, choose_limits
@@ -27,14 +28,19 @@ log = logging.getLogger(__name__)
 
 # If an allocation fails, plan again for these shares of the memory that seemed free.
 _ROOM_SHARES = (1.0, 0.85, 0.7, 0.5, 0.25)
-# A step's fixed cost, counted in rows of the batch. It decides how sure a guess must be.
+# A step's fixed cost in rows, until steps have been timed. It decides how sure a guess must be.
 _CPU_OVERHEAD, _GPU_OVERHEAD = 2.0, 8.0
 
 
 def load(path: Path, settings: EngineSettings) -> Engine:
     native.start()
     model = measure(path)
-    remote, local = shard.connect(settings.shards), device.gpus()
+    if (settings.context or 0) > model.trained_context > 0 and not model.embedding:
+        log.warning(
+            "%s was trained on %d tokens, and may write nonsense past them: lower --context",
+            *(path.name, model.trained_context),
+        )
+    remote, local = group.connect(settings.shards), device.gpus()
     room = device.room(local, remote)
     failures: dict[tuple[Limits, Placement], str] = {}
     for share in _ROOM_SHARES:
@@ -79,14 +85,13 @@ class LlamaEngine:
             )
             stack.callback(self._context.close)
             self._context.warm_up(on_host=not processors)
+            stack.enter_context(group.watched(settings.shards))
             self.tokenizer: Tokenizer = LlamaTokenizer(self._model)
             self._resources = stack.pop_all()
 
         all_on_gpu = sum(placement.layers) > len(model.layers) and not placement.cpu_moe
-        overhead = _GPU_OVERHEAD if all_on_gpu else _CPU_OVERHEAD
-        self._decoder = Decoder(
-            self._context, limits.checkpoint_bytes, overhead if settings.speculate else None
-        )
+        costs = StepCosts(_GPU_OVERHEAD if all_on_gpu else _CPU_OVERHEAD)
+        self._decoder = Decoder(self._context, limits.checkpoint_bytes, costs, settings.speculate)
 
     @property
     def prefill_backlog(self) -> int:

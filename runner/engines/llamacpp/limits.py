@@ -6,7 +6,6 @@ from runner.engines.interface import EngineSettings
 from runner.engines.llamacpp.footprint import Footprint
 from runner.engines.llamacpp.offload import Room
 from runner.errors import RunnerError
-from runner.models.sizes import format_size
 
 _SLOTS = 16
 _MOST_SEQUENCES = 256  # llama.cpp's limit
@@ -52,8 +51,8 @@ def choose_limits(settings: EngineSettings, model: Footprint, room: Room) -> Lim
     needed = model.cache_bytes(least, sequences)
     if available is not None and needed > available:
         raise RunnerError(
-            f"a context of {least} tokens with {slots} slots needs {format_size(needed)} of KV "
-            f"cache, and {format_size(max(0, available))} is available: lower --context or "
+            f"a context of {least} tokens with {slots} slots needs {needed / 1e6:,.0f} MB of KV "
+            f"cache, and {max(0, available) / 1e6:,.0f} MB is available: lower --context or "
             "--slots, or allow more memory"
         )
     return Limits(slots, min(wanted, cells), cells, sequences, checkpoint_bytes)

@@ -16,7 +16,6 @@ from runner.engines.llamacpp.context import Context
 from runner.engines.llamacpp.footprint import Footprint, Layer
 from runner.engines.llamacpp.offload import Placement
 from runner.errors import RunnerError
-from runner.models.facts import weight_files
 
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _LAYER = re.compile(r"blk\.(\d+)\.")
@@ -36,6 +35,7 @@ def measure(path: Path) -> Footprint:
         try:
             embedding = _is_embedding_model(path, model)
             costs = (0, 0) if embedding else _cache_costs(model)
+            parts = _parts(path, model)
             trained_context = llama_cpp.llama_model_n_ctx_train(model)
         finally:
             llama_cpp.llama_model_free(model)
@@ -45,7 +45,7 @@ def measure(path: Path) -> Footprint:
         ) from None
 
     sizes: dict[str, int] = {}
-    for part in weight_files(path):
+    for part in parts:
         sizes |= native.tensor_sizes(os.fsencode(part))
     layers = _layers(sizes)
     output = sizes.get("output.weight")
@@ -71,7 +71,7 @@ def read_weights(path: Path, devices: Sequence[int], placement: Placement, split
     if placement.output_on_host:
         on_host.append(r"^(output|token_embd)\.weight$")
     overrides = (native.BufferOverride * (len(on_host) + 1))(
-        *((pattern.encode(), native.cpu_buffer_type()) for pattern in on_host)
+        *[native.BufferOverride(name.encode(), native.cpu_buffer_type()) for name in on_host]
     )
     params.tensor_buft_overrides = ctypes.addressof(overrides)
     # With nothing offloaded, a GPU still speeds up prefill.
@@ -85,6 +85,14 @@ def _read(path: Path, params: Any, devices: Sequence[int]) -> int:
     if not model:
         raise native.LoadError(native.last_failure())
     return model
+
+
+def _parts(path: Path, model: int) -> list[Path]:
+    count = int(_metadata(model, "split.count") or 1)
+    if count <= 1:
+        return [path]
+    stem = path.name.removesuffix(f"-00001-of-{count:05}.gguf")
+    return [path.with_name(f"{stem}-{n:05}-of-{count:05}.gguf") for n in range(1, count + 1)]
 
 
 def _is_embedding_model(path: Path, model: int) -> bool:

@@ -47,6 +47,17 @@ class _PointerVector(ctypes.Structure):
     _fields_ = (("begin", c_void_p), ("end", c_void_p), ("capacity", c_void_p))
 
 
+class _ThreadPoolOptions(ctypes.Structure):
+    _fields_ = (
+        ("cpumask", c_bool * 512),
+        ("threads", c_int),
+        ("priority", c_int),
+        ("poll", ctypes.c_uint32),
+        ("strict_cpu", c_bool),
+        ("paused", c_bool),
+    )
+
+
 class BufferOverride(ctypes.Structure):
     _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
 
@@ -73,6 +84,13 @@ cpu_buffer_type = bind("ggml_backend_cpu_buffer_type", c_void_p)
 
 tensor_bytes = bind("ggml_nbytes", c_size_t, c_void_p)
 tensor_data = bind("ggml_get_data", c_void_p, c_void_p)
+attach_thread_pool = bind("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
+free_thread_pool = bind("ggml_threadpool_free", None, c_void_p)
+
+
+def thread_pool(threads: int) -> int:
+    options = bind("ggml_threadpool_params_default", _ThreadPoolOptions, c_int)(threads)
+    return int(bind("ggml_threadpool_new", c_void_p, POINTER(_ThreadPoolOptions))(options))
 
 
 def cache_tensors(memory: int) -> list[int]:

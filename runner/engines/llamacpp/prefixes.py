@@ -3,12 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from runner.engines.llamacpp.context import Context
+from runner.engines.llamacpp.context import Context, State
 
 CHECKPOINTS_PER_SEQUENCE = 4
+_LEAST_EVICTED = 128  # tokens
 
 
 @dataclass(eq=False)
@@ -19,7 +17,8 @@ class Cached:
     tokens: list[int] = field(default_factory=list)
     prompt_length: int = 0
     # By length, for a model that forgets. Sequences that branch share these arrays.
-    checkpoints: dict[int, NDArray[np.uint8]] = field(default_factory=dict)
+    checkpoints: dict[int, State] = field(default_factory=dict)
+    before_guesses: dict[int, State] = field(default_factory=dict)
 
 
 class Match(NamedTuple):
@@ -65,9 +64,8 @@ class PrefixCache:
             if not self._free:
                 self._forget(next(idle for idle in self._idle if idle is not source))
             cached = Cached(self._free.pop())
-        if source and not self._branch(source, cached, match.length):
-            self._context.truncate(cached.id, 0)
-            cached = Cached(cached.id)
+        if source:
+            self._branch(source, cached, match.length)
         cached.prompt_length = prompt_length
         self._busy.append(cached)
         return cached
@@ -79,11 +77,30 @@ class PrefixCache:
             self._forget(cached)
 
     def evict(self) -> bool:
-        """Forget the least recently used idle sequence, if there is one."""
+        """Free cells of the least recently used idle sequence, if there is one: its tail first."""
         if not self._idle:
             return False
-        self._forget(self._idle[0])
+        cached = self._idle[0]
+        length = len(cached.tokens)
+        if kept := self._reusable(cached, max(0, length - max(_LEAST_EVICTED, length // 8))):
+            self._branch(cached, cached, kept)
+        if not (kept and cached.tokens):
+            self._forget(cached)
         return True
+
+    def prepare_rewind(self, cached: Cached) -> None:
+        """Guesses are about to follow."""
+        if self._context.recurrent:
+            cached.before_guesses = {len(cached.tokens): self._context.save(cached.id)}
+
+    def rewind(self, cached: Cached, length: int) -> None:
+        """Take back wrong guesses. A model that forgets may have to go back further."""
+        if length < len(cached.tokens):
+            cached.checkpoints |= cached.before_guesses
+            self._branch(cached, cached, self._reusable(cached, length))
+            for guessed_at in cached.before_guesses:
+                cached.checkpoints.pop(guessed_at, None)
+        cached.before_guesses = {}
 
     def checkpoint(self, cached: Cached) -> None:
         """Make the sequence's present length a place that it can return to."""
@@ -92,11 +109,10 @@ class PrefixCache:
             # The first usually ends the system prompt, which other conversations share.
             del cached.checkpoints[sorted(cached.checkpoints)[1]]
         for holder in self._idle + self._busy:
-            while holder.checkpoints and self.checkpoint_bytes > self._checkpoint_bytes:
+            while holder.checkpoints and self._checkpoints_size() > self._checkpoint_bytes:
                 del holder.checkpoints[min(holder.checkpoints)]
 
-    @property
-    def checkpoint_bytes(self) -> int:
+    def _checkpoints_size(self) -> int:
         holders = self._idle + self._busy
         return sum({id(s): s.nbytes for h in holders for s in h.checkpoints.values()}.values())
 
@@ -107,29 +123,29 @@ class PrefixCache:
 
     def _supersedes(self, tokens: list[int], cached: Cached) -> bool:
         """A prompt that holds all of an idle one is its next turn, and the old tail is dead."""
-        length = cached.prompt_length
+        length = min(cached.prompt_length, len(cached.tokens))
         return cached in self._idle and tokens[:length] == cached.tokens[:length]
 
     def _can_spare_id(self, source: Cached) -> bool:
         return bool(self._free) or any(idle is not source for idle in self._idle)
 
-    def _branch(self, source: Cached, target: Cached, length: int) -> bool:
-        """Make `target`, which may be `source` itself, hold its first `length` tokens."""
+    def _branch(self, source: Cached, target: Cached, length: int) -> None:
+        """Make `target`, which may be `source`, hold its first `length` tokens, or else none."""
         context = self._context
-        forgotten = length < context.shortest_rewind(source.id, len(source.tokens))
+        forgotten = 0 < length < context.shortest_rewind(source.id, len(source.tokens))
         state = source.checkpoints[length] if forgotten else None
         if target is not source:
             context.share(source.id, target.id, length)
+            target.tokens = source.tokens[:length]
             if context.window and state is None:
                 # llama.cpp never recycles a shared cell, so each sequence needs its own window.
                 state = context.save(target.id)
-        target.tokens = source.tokens[:length]
-        target.checkpoints = {n: saved for n, saved in source.checkpoints.items() if n <= length}
         # In this order, because a recurrent state refuses to be cut but not to be replaced.
         if state is not None and not context.restore(target.id, state):
-            return False
+            length = 0
         context.truncate(target.id, length)
-        return True
+        del target.tokens[length:]
+        target.checkpoints = {n: saved for n, saved in source.checkpoints.items() if n <= length}
 
     def _forget(self, cached: Cached) -> None:
         self._idle.remove(cached)

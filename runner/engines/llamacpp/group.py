@@ -1,0 +1,116 @@
+"""The head of a split model: reaching its shards, and noticing when one is lost."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from ctypes import c_char_p, c_void_p
+
+import psutil
+
+from runner.engines.llamacpp import device, native, rpc
+from runner.errors import RunnerError
+
+log = logging.getLogger(__name__)
+
+# A shard may be starting. It also answers one head at a time, and llama.cpp would wait for ever.
+CONNECT_SECONDS = 5.0
+_LOOK_SECONDS = 0.25
+_UNACKNOWLEDGED_MILLISECONDS = 10_000
+_MOST_DEVICES = 16
+
+
+def connect(addresses: Sequence[str]) -> list[device.Processor]:
+    """The devices of the shards at these addresses."""
+    if not addresses:
+        return []
+    rpc.require_rpc()
+    endpoints = [_endpoint(address) for address in addresses]
+    if len(set(endpoints)) < len(endpoints):
+        raise RunnerError("--shards names one shard twice: list each once")
+    found = [processor for endpoint in endpoints for processor in _devices_at(endpoint)]
+    if len(found) + len(device.gpus()) > _MOST_DEVICES:
+        raise RunnerError(f"llama.cpp uses at most {_MOST_DEVICES} devices: name fewer --shards")
+    return found
+
+
+@contextmanager
+def watched(addresses: Sequence[str]) -> Iterator[None]:
+    """End this process if a shard is lost.
+
+    llama.cpp aborts it anyway, but not before the next request, which would be sent here in vain.
+    """
+    endpoints = set(map(_endpoint, addresses))
+    connections: dict[str, socket.socket] = {}
+    with ExitStack() as stack:
+        for found in psutil.Process().net_connections("tcp4") if endpoints else ():
+            if (endpoint := ":".join(map(str, found.raddr))) in endpoints:
+                connections[endpoint] = stack.enter_context(socket.socket(fileno=os.dup(found.fd)))
+                _limit_silence(connections[endpoint])
+        if connections:
+            stopped = threading.Event()
+            watcher = threading.Thread(target=_watch, args=(connections, stopped), daemon=True)
+            watcher.start()
+            stack.callback(watcher.join)
+            stack.callback(stopped.set)
+        yield
+
+
+def _limit_silence(connection: socket.socket) -> None:
+    rpc.notice_dead_peers(connection)
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # probes pause while data is unanswered
+        connection.setsockopt(socket.IPPROTO_TCP, option, _UNACKNOWLEDGED_MILLISECONDS)
+
+
+def _watch(connections: dict[str, socket.socket], stopped: threading.Event) -> None:
+    while not stopped.wait(_LOOK_SECONDS):
+        for endpoint, connection in connections.items():
+            if not _is_open(connection):
+                log.error("lost the shard at %s; the model comes back when it does", endpoint)
+                os._exit(1)
+
+
+def _is_open(connection: socket.socket) -> bool:
+    try:
+        return bool(connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
+def _endpoint(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise RunnerError(f"--shards takes HOST:PORT, as `runner shard` prints it, not {address!r}")
+    return f"{rpc.resolve(host, '--shards')}:{int(port)}"
+
+
+def _devices_at(endpoint: str) -> list[device.Processor]:
+    add_server = native.bind("ggml_backend_rpc_add_server", c_void_p, c_char_p)
+    deadline = time.monotonic() + CONNECT_SECONDS
+    found: list[device.Processor] = []
+
+    def ask() -> None:
+        while not (backend := add_server(endpoint.encode())):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(_LOOK_SECONDS)
+        indexes = range(native.backend_device_count(backend))
+        found.extend([device.describe(native.backend_device_at(backend, i)) for i in indexes])
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(2 * CONNECT_SECONDS)
+    native.last_failure()  # a refused connection is not the reason for what fails later
+    if found and all(processor.total for processor in found):
+        return found
+    host, _, port = endpoint.partition(":")
+    cure = f"on that machine, run `runner shard --host {host} --port {port}`"
+    if asking.is_alive():
+        raise RunnerError(
+            f"the shard at {endpoint} does not answer, and each serves one model at a time: stop "
+            f"the model that holds it, or check the network and, {cure}"
+        )
+    raise RunnerError(f"no shard of this version of Tutti is at {endpoint}: {cure}")

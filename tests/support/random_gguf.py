@@ -1,0 +1,171 @@
+"""Tiny models with random weights, one for each kind of KV cache that llama.cpp has.
+
+Their next token depends on the whole context, so a cache that is wrong anywhere changes the reply.
+"""
+
+import hashlib
+from pathlib import Path
+
+import gguf
+import numpy as np
+from filelock import FileLock
+from gguf.vocab import bytes_to_unicode
+
+from tests.support.models import ROOT
+
+# Full attention, a sliding window, a recurrent state, and a recurrent state beside attention.
+ARCHITECTURES = ("llama", "gpt-oss", "mamba", "qwen35")
+WINDOW = 32
+VOCABULARY = 259
+_HEADS, _KV_HEADS, _EXPERTS, _STATE = 4, 2, 4, 16
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def random_gguf(architecture, width=64, layers=2):
+    """The model's path. It is built once, and never writes its stop token."""
+    digest = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+    path = ROOT / ".cache" / "random" / f"{architecture}-{width}x{layers}-{digest}.gguf"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            write(path.with_suffix(".draft"), architecture, width, layers)
+            path.with_suffix(".draft").rename(path)
+    return path
+
+
+def write(path, architecture, width=64, layers=2, **writer_options):
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    _describe(writer, architecture, width, layers)
+    _add_vocabulary(writer)
+    shapes = {"token_embd": (VOCABULARY, width), "output_norm": (width,)}
+    shapes["output"] = (VOCABULARY, width)
+    for layer in range(layers):
+        block = {"attn_norm": (width,)} | _LAYERS[architecture](width, layer)
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        suffix = "" if name.endswith((".bias", "ssm_a", "ssm_d")) else ".weight"
+        writer.add_tensor(name + suffix, _values(random, name, shape).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _values(random, name, shape):
+    values = random.standard_normal(shape, np.float32)
+    if name.endswith("norm"):
+        return np.ones(shape)
+    if name.endswith("ssm_a"):
+        return -0.02 * np.abs(values)  # forgets slowly
+    if name == "output":
+        values[-2:] = 0
+    if name.endswith(".bias") or name == "token_embd":
+        return values * 0.1
+    return values * (2 if name.endswith("attn_q") else 1) / np.sqrt(shape[-1])
+
+
+def _describe(writer, architecture, width, layers):
+    head = width // _HEADS
+    writer.add_context_length(4096)
+    writer.add_embedding_length(width)
+    writer.add_block_count(layers)
+    writer.add_layer_norm_rms_eps(1e-5)
+    attends = architecture != "mamba"
+    writer.add_feed_forward_length(2 * width * attends)
+    writer.add_head_count(_HEADS * attends)
+    if attends:
+        writer.add_head_count_kv(_KV_HEADS)
+        writer.add_rope_dimension_count(head)
+    if architecture == "gpt-oss":
+        writer.add_sliding_window(WINDOW)
+        writer.add_expert_count(_EXPERTS)
+        # With all in use, no near tie between experts can tip a reply.
+        writer.add_expert_used_count(_EXPERTS)
+        writer.add_expert_feed_forward_length(width)
+    if architecture in ("mamba", "qwen35"):
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_state_size(_STATE)
+        writer.add_ssm_time_step_rank(_HEADS)
+        writer.add_ssm_inner_size(2 * width if architecture == "mamba" else _HEADS * _STATE)
+    if architecture == "qwen35":
+        writer.add_ssm_group_count(_HEADS)
+        writer.add_full_attention_interval(2)
+        writer.add_rope_dimension_sections([head // 4, head // 8, head // 8, 0])
+
+
+def _add_vocabulary(writer):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*bytes_to_unicode().values(), "th", "<|start|>", "<|stop|>"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * 257 + [gguf.TokenType.CONTROL] * 2)
+    writer.add_token_merges(["t h"])
+    writer.add_bos_token_id(VOCABULARY - 2)
+    writer.add_eos_token_id(VOCABULARY - 1)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(_TEMPLATE)
+
+
+def _attention(width):
+    keys = (width // _HEADS * _KV_HEADS, width)
+    return {"attn_q": (width, width), "attn_k": keys, "attn_v": keys, "attn_output": (width, width)}
+
+
+def _feed_forward(width):
+    up = (2 * width, width)
+    return {"ffn_gate": up, "ffn_up": up, "ffn_down": up[::-1]}
+
+
+def _llama(width, _):
+    return _attention(width) | {"ffn_norm": (width,)} | _feed_forward(width)
+
+
+def _gpt_oss(width, _):
+    shapes = _attention(width) | {
+        "attn_output.bias": (width,),
+        "attn_sinks": (_HEADS,),
+        "post_attention_norm": (width,),
+        "ffn_gate_inp": (_EXPERTS, width),
+        "ffn_gate_inp.bias": (_EXPERTS,),
+    }
+    for part in ("gate", "up", "down"):
+        shapes[f"ffn_{part}_exps"] = (_EXPERTS, width, width)
+        shapes[f"ffn_{part}_exps.bias"] = (_EXPERTS, width)
+    return shapes
+
+
+def _mamba(width, _):
+    inner = 2 * width
+    return {
+        "ssm_in": (2 * inner, width),
+        "ssm_conv1d": (inner, 4),
+        "ssm_conv1d.bias": (inner,),
+        "ssm_x": (_HEADS + 2 * _STATE, inner),
+        "ssm_dt": (inner, _HEADS),
+        "ssm_dt.bias": (inner,),
+        "ssm_a": (inner, _STATE),
+        "ssm_d": (inner,),
+        "ssm_out": (width, inner),
+    }
+
+
+def _qwen35(width, layer):
+    head, inner = width // _HEADS, _HEADS * _STATE
+    shapes = {"post_attention_norm": (width,)} | _feed_forward(width)
+    if layer % 2:
+        gated = {"attn_q": (2 * width, width), "attn_q_norm": (head,), "attn_k_norm": (head,)}
+        return shapes | _attention(width) | gated
+    return shapes | {
+        "attn_qkv": (3 * inner, width),
+        "attn_gate": (inner, width),
+        "ssm_conv1d": (3 * inner, 4),
+        "ssm_dt.bias": (_HEADS,),
+        "ssm_a": (_HEADS,),
+        "ssm_beta": (_HEADS, width),
+        "ssm_alpha": (_HEADS, width),
+        "ssm_norm": (_STATE,),
+        "ssm_out": (width, inner),
+    }
+
+
+_LAYERS = {"llama": _llama, "gpt-oss": _gpt_oss, "mamba": _mamba, "qwen35": _qwen35}

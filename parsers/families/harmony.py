@@ -27,6 +27,14 @@ _ADDRESSED = re.compile(r"\bto=(functions\.|browser\.|assistant)")
 
 
 class HarmonyMachine(Machine):
+    _phase: Phase
+    _after_start: bool  # the header began with `<|start|>`, so its first word is a role
+    _lead: str  # the header's text before its first marker
+    _units: list[str]  # the rest of the header: markers and single characters
+    _header: Header  # of the open message
+    _separator: str  # what goes before that message's first text
+    _arguments: list[str]
+
     def __init__(self, opening: Opening) -> None:
         super().__init__()
         self._written: set[Phase] = set()  # the fields that have text
@@ -63,7 +71,7 @@ class HarmonyMachine(Machine):
 
     def marker(self, marker: str) -> None:
         self._end_lead()
-        if self._phase is Phase.DONE:
+        if self.phase is Phase.DONE:
             return
         if marker in (START, END) or (marker == CHANNEL and self._phase is not Phase.FRAMING):
             if marker != END and self._phase is not Phase.FRAMING:
@@ -91,7 +99,7 @@ class HarmonyMachine(Machine):
         self._phase = Phase.FRAMING
         self._after_start = after_start
         self._lead = ""
-        self._units: list[str] = []  # the rest of the header: markers and single characters
+        self._units = []
 
     def _read_lead(self, text: str) -> str:
         """Take text while it may be the start of a header, and return the rest."""
@@ -124,7 +132,7 @@ class HarmonyMachine(Machine):
 
     def _open_body(self, header: Header) -> None:
         self._header = header
-        self._arguments: list[str] = []
+        self._arguments = []
         if header.recipient:
             self._phase = Phase.CALL
         elif header.channel in (None, "final", "commentary"):

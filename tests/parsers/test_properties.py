@@ -133,7 +133,7 @@ def written_calls(value):
         "harmony": f" to=functions.f<|channel|>commentary json<|message|>{arguments}<|call|>",
         "hermes": f"<tool_call>\n{named}\n</tool_call>",
         "gemma": f"<|tool_call>call:f{gemma({'a': value})}<tool_call|>",
-        "qwen-xml": f"<tool_call>\n<function=f>\n<parameter=a>\n«{raw(value)}»\n</parameter>\n</function>",
+        "qwen-xml": f"<function=f>\n<parameter=a>\n«{raw(value)}»\n</parameter>\n</function>",
         "glm": f"<tool_call>f<arg_key>a</arg_key><arg_value>«{raw(value)}»</arg_value></tool_call>",
         "deepseek-v3": f"<｜tool▁call▁begin｜>f<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
         "mistral": f"[TOOL_CALLS]f[ARGS]{arguments}",

@@ -4,6 +4,7 @@ from parsers.schema import typed_arguments
 
 DEFINITIONS = {
     "text": {"type": "string"},
+    "either": {"anyOf": [{"type": "integer"}, {"type": "string"}]},
     "a/b": {"type": "string"},
     "loop": {"$ref": "#/$defs/loop"},
 }
@@ -35,6 +36,7 @@ DEFINITIONS = {
         ({"const": "1"}, "1", '"1"'),
         ({"allOf": [{"$ref": "#/$defs/text"}]}, "1", '"1"'),
         ({"$ref": "#/$defs/a~1b"}, "1", '"1"'),
+        ({"$ref": "#/$defs/either/anyOf/1"}, "1", '"1"'),
         ({"$ref": "#/$defs/loop"}, "1", "1"),
         ({"$ref": "other.json"}, "1", "1"),
         ({}, "[1]", "[1]"),

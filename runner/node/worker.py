@@ -14,7 +14,7 @@ from runner.engines import load_engine
 from runner.errors import RunnerError
 from runner.generation.scheduler import Scheduler
 from runner.models.describe import describe
-from runner.models.resolve import resolve_profile
+from runner.models.resolve import resolve_profile, within_card
 from runner.node import pipe
 from runner.node.endpoint import Endpoint
 from runner.node.serve_link import ServeLink
@@ -65,7 +65,8 @@ class Worker:
     def run(self) -> None:
         start = self._start
         profile = resolve_profile(start.files)
-        engine = load_engine(start.engine, start.files.path, start.settings)
+        settings = within_card(start.settings, start.files)
+        engine = load_engine(start.engine, start.files.path, settings)
         scheduler = Scheduler(engine, profile)
         model = describe(start.files, profile)
         model.context = engine.context

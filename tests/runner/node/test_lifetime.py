@@ -10,7 +10,7 @@ from tests.support.processes import Coordinator, Node, Runner, free_port, wait_f
 
 
 def workers_of(process):
-    children = psutil.Process(process.popen.pid).children(recursive=True)
+    children = psutil.Process(process.popen.pid).children()
     return [child for child in children if not has_ended(child)]
 
 
@@ -32,9 +32,10 @@ def has_ended(process):
 def test_no_child_outlives_the_supervisor(stop, status):
     with Runner("llamacpp", {"m": small_model()}) as runner:
         (worker,) = workers_of(runner)
+        family = [worker, *worker.children(recursive=True)]
         stop(runner)
         assert runner.exit_status() == status
-        wait_for(lambda: has_ended(worker), "the worker to end", 20)
+        wait_for(lambda: all(map(has_ended, family)), "every child to end", 20)
         assert "Traceback" not in runner.output
 
 

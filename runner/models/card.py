@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 CARD_VERSION = 1
 OFF = "none"  # as a format or a parser: the model has none, whatever its vocabulary suggests
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+BUILTIN_TOOLS = ("web_search", "open_url", "extract_page")
 RENDERERS = ("template", "harmony")
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]

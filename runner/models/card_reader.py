@@ -13,7 +13,7 @@ from msgspec.structs import FieldInfo, fields, replace
 
 import parsers
 from runner.errors import RunnerError
-from runner.models.card import CARD_VERSION, EFFORTS, OFF, RENDERERS, Card, Weights
+from runner.models.card import BUILTIN_TOOLS, CARD_VERSION, EFFORTS, OFF, RENDERERS, Card, Weights
 from runner.models.source import check_name, parse_source
 
 
@@ -91,6 +91,7 @@ def _check_choices(card: Card) -> None:
         ("reasoning.default_effort", reasoning.default_effort, EFFORTS),
         *(("reasoning.efforts", effort, EFFORTS) for effort in reasoning.efforts or ()),
         ("tooling.format", card.tooling.format, [*parsers.CALL_FORMATS, OFF]),
+        *(("tooling.builtin_tools", t, BUILTIN_TOOLS) for t in card.tooling.builtin_tools or ()),
         ("runtime.parser", card.runtime.parser, families),
         ("runtime.renderer", card.runtime.renderer, RENDERERS),
     ]:

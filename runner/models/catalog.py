@@ -31,6 +31,12 @@ class Catalog:
     def named(self, name: str) -> Card | None:
         return next((c for c in self.cards if c.name.casefold() == name.casefold()), None)
 
+    def problem_with(self, name: str) -> str | None:
+        """Why the card in the file of this name did not load."""
+        return next(
+            (p for p in self.problems if f"/{name}.toml: ".casefold() in p.casefold()), None
+        )
+
     def owning(self, source: Source) -> Card | None:
         """The card that names this repo or path."""
         for card in self.cards:

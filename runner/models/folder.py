@@ -11,6 +11,7 @@ import msgspec
 
 from runner.errors import RunnerError
 from runner.models import layout
+from runner.models.damage import check_length, unreadable
 
 Shape = TypeVar("Shape")
 Settings = dict[str, Any]
@@ -126,13 +127,10 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
     except OSError as error:
         raise RunnerError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RunnerError(
-            f"{path} is corrupt or cut short (its header cannot be read): download it again"
-        ) from error
+        raise unreadable(path) from error
     tensors = {name: entry for name, entry in entries.items() if entry and name != "__metadata__"}
     needed = 8 + length + max((entry.data_offsets[1] for entry in tensors.values()), default=0)
-    if (size := path.stat().st_size) < needed:
-        raise RunnerError(f"{path} is cut short ({size:,} of {needed:,} bytes): download it again")
+    check_length(path, needed)
     return {
         name: Tensor(path, entry.dtype, entry.shape, 8 + length + entry.data_offsets[0])
         for name, entry in tensors.items()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RunnerError
+from runner.models.damage import check_length, unreadable
 
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -35,10 +36,9 @@ def read_metadata(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
-                raise RunnerError(f"{path} is not a GGUF file: download it again, or name another")
+                raise unreadable(path, "is not a GGUF file")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 metadata, needed = _Cursor(data).header()
-                size = len(data)
     except OSError as error:
         raise RunnerError(f"cannot read {path}: {error.strerror}") from error
     except (
@@ -49,11 +49,8 @@ def read_metadata(path: Path) -> dict[str, Any]:
         TypeError,
         ValueError,
     ) as error:
-        raise RunnerError(
-            f"{path} is corrupt or cut short (its header cannot be read): download it again"
-        ) from error
-    if size < needed:
-        raise RunnerError(f"{path} is cut short ({size:,} of {needed:,} bytes): download it again")
+        raise unreadable(path) from error
+    check_length(path, needed)
     return metadata
 
 

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,12 @@ _QUESTION = {"role": "user", "content": "Qquestion"}
 _ANSWER = {"role": "assistant", "content": "Qanswer"}
 _THOUGHT, _THOUGHT_FIELDS = "Qthought", ("reasoning_content", "reasoning", "thinking")
 _ONLY_TURNS_OFF = re.compile(r"if not enable_thinking *-?%\}")
+
+
+def usual_effort(efforts: Sequence[str], *wanted: str) -> str:
+    """The level at which a model thinks: a wanted one if it has that, or else a middling one."""
+    offered = efforts or EFFORTS[1:]
+    return next(effort for effort in (*wanted, *_USUAL_EFFORTS, *offered) if effort in offered)
 
 
 class TemplateHints:
@@ -51,8 +57,7 @@ class TemplateHints:
         same = [
             e for e in self.efforts if self._prompt(thinking=True, reasoning_effort=e) == unasked
         ]
-        usual = [effort for effort in _USUAL_EFFORTS if effort in self.efforts]
-        return [*same, *usual, *self.efforts, "medium"][0]
+        return usual_effort(self.efforts, *same)
 
     def turn_end(self, markers: Collection[str], stops: Collection[str]) -> str | None:
         """The marker that follows an answer, if none of the known stops does."""

@@ -20,10 +20,14 @@ from runner.errors import RunnerError
 from runner.models.layout import is_weights, list_folder
 from runner.models.sizes import format_size
 
+_PATIENCE = 30  # seconds
+
 
 def list_repo(repo: str) -> dict[str, int]:
     """Each file's size, by its name."""
     with _explained(repo):
+        # The listing retries for half a minute; this tells at once that there is no network.
+        hf.model_info(repo, timeout=_PATIENCE)
         entries = hf.HfApi().list_repo_tree(repo, recursive=True)
         return {entry.path: entry.size for entry in entries if isinstance(entry, hf.RepoFile)}
 

@@ -12,7 +12,7 @@ from runner.models.card import OFF, Card
 from runner.models.facts import Facts, read_facts
 from runner.models.families import FAMILIES
 from runner.models.files import ModelFiles
-from runner.models.hints import TemplateHints
+from runner.models.hints import TemplateHints, usual_effort
 from runner.models.profile import Profile
 
 # Makers stop on these too, and a GGUF has no room to say so.
@@ -132,6 +132,7 @@ def _coherent(values: Values) -> Values:
     if not values.get("reasoning_format"):
         for name in ("toggleable", "efforts", "default_effort", "thinking_budget"):
             values.pop(name, None)
-    elif values["default_effort"] == OFF and not values["toggleable"]:
-        values["default_effort"] = "medium"
+    elif values["default_effort"] != OFF or not values["toggleable"]:
+        wanted = values["default_effort"]
+        values["default_effort"] = usual_effort(values["efforts"], wanted)
     return values

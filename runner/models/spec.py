@@ -51,6 +51,10 @@ def card_source(card: Card, engine: str) -> Source | None:
 
 def _find(text: str, catalog: "Catalog", engine: str) -> tuple[Source, Card | None]:
     place, quant = (text, "") if catalog.named(text) else split_quant(text)
+    if problem := catalog.problem_with(place):
+        raise RunnerError(
+            problem
+        )  # even if a built-in card has that name: it is not what was meant
     if card := catalog.named(place):
         if not (source := card_source(card, engine)):
             raise RunnerError(f"the card {card.name} has no weights: set `weights.{engine}` in it")
@@ -58,7 +62,7 @@ def _find(text: str, catalog: "Catalog", engine: str) -> tuple[Source, Card | No
 
     source = parse_source(text)
     if isinstance(source.location, Path) and not os.path.exists(source.location):
-        raise RunnerError(_unknown(place, catalog))
+        raise RunnerError(_unknown(text, catalog))
     card = catalog.owning(source)
     if card and (own := card_source(card, engine)) and own.same_place(source):
         source = replace(own, quant=source.quant or own.quant)

@@ -26,9 +26,10 @@ _PATIENCE = 30  # seconds
 def list_repo(repo: str) -> dict[str, int]:
     """Each file's size, by its name."""
     with _explained(repo):
+        api = hf.HfApi()
         # The listing retries for half a minute; this tells at once that there is no network.
-        hf.model_info(repo, timeout=_PATIENCE)
-        entries = hf.HfApi().list_repo_tree(repo, recursive=True)
+        api.model_info(repo, timeout=_PATIENCE)
+        entries = api.list_repo_tree(repo, recursive=True)
         return {entry.path: entry.size for entry in entries if isinstance(entry, hf.RepoFile)}
 
 

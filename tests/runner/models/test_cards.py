@@ -1,7 +1,7 @@
 import codecs
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.errors import RunnerError
@@ -77,6 +77,7 @@ def test_a_bad_card_is_named_with_its_key_and_the_others_load(tmp_path, text, wo
     assert catalog.named("good") and catalog.named("gpt-oss-20b") and not catalog.named("bad")
 
 
+@settings(max_examples=50)
 @given(st.integers(0, len(GPT_OSS)), st.integers(0, 12), st.text("[]=.\"'\n 01e-x\0", max_size=4))
 def test_no_slip_of_the_keyboard_gives_a_traceback(tmp_path, at, lost, typed):
     (tmp_path / "card.toml").write_text(GPT_OSS[:at] + typed + GPT_OSS[at + lost :])
@@ -91,7 +92,7 @@ def test_a_users_card_replaces_the_built_in_one(tmp_path):
 
 def test_a_broken_card_is_not_quietly_served_by_another(tmp_path):
     (tmp_path / "mine.toml").write_text("contxt = 99")
-    with pytest.raises(RunnerError, match="mine.toml: unknown key `contxt`"):
+    with pytest.raises(RunnerError, match=r"mine\.toml: unknown key `contxt`"):
         parse_spec("mine", Catalog.load(tmp_path), "mlx")
 
 

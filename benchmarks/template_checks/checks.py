@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.template_checks.model import TemplateModel
-from coordinator.api.body import parse_json
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
+from coordinator.api.parsing import parse_json
 from coordinator.api.validation import validate
 from parsers import REASONING_FORMATS, Call, Event, Format, Reasoning, TokenParser, merge
 from runner.errors import InvalidRequest

@@ -2,10 +2,15 @@
 
 import hashlib
 import re
+import sys
+import threading
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
+
+from cachetools import LRUCache, cached
 
 from runner.engines.markers import marker_pattern
 from runner.engines.pieces import token_pieces
@@ -16,6 +21,7 @@ BARRED = re.compile(r"<[|｜].*>|<.*[|｜]>")
 # Merges with nothing, so it can take the space that SentencePiece puts before a text.
 SENTINEL = "\x01"
 WHITE_SPACE = " \t\n\r\v\f"
+CACHE_BYTES, ENTRY_BYTES = 32 * 2**20, 400
 
 
 class Added(NamedTuple):
@@ -24,6 +30,11 @@ class Added(NamedTuple):
     special: bool
     strips_left: bool = False
     strips_right: bool = False
+
+
+class Encoded(NamedTuple):
+    tokens: Sequence[int]
+    size: int  # in bytes, with the text that the cache keeps as its key
 
 
 def is_marker(text: str) -> bool:
@@ -46,6 +57,10 @@ class Vocabulary(ABC):
         # Text must not become a padding token either, which llama.cpp would match by its name.
         self._reserved = {i: texts[i] for i in added if is_marker(texts[i])}
         self._reserved_pattern = marker_pattern(self._reserved.values())
+
+        # Each turn of a chat sends all the earlier ones again.
+        cache: LRUCache[object, Encoded] = LRUCache(CACHE_BYTES, lambda encoded: encoded.size)
+        self._remembered = cached(cache, lock=threading.Lock())(self._encoded)
 
         word = self._native("a")
         self._lead = self._native(SENTINEL) if self._bytes(word).startswith(b" ") else []
@@ -73,7 +88,7 @@ class Vocabulary(ABC):
             if after is not None and self._added[after].strips_left:
                 text = text.rstrip(WHITE_SPACE)
             if text:
-                tokens += self._ordinary(text, opens=before is None or self._space_after_marker)
+                tokens += self._remembered(text, before is None or self._space_after_marker).tokens
             if after is not None:
                 tokens.append(after)
             before = after
@@ -94,6 +109,10 @@ class Vocabulary(ABC):
                 yield "".join(run), self.markers[marker]
                 run = [following]
         yield "".join(run), None
+
+    def _encoded(self, text: str, opens: bool) -> Encoded:
+        tokens = array("i", self._ordinary(text, opens))
+        return Encoded(tokens, sys.getsizeof(text) + sys.getsizeof(tokens) + ENTRY_BYTES)
 
     def _ordinary(self, text: str, opens: bool) -> list[int]:
         if not self._reserved_pattern.search(text):

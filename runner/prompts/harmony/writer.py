@@ -14,9 +14,7 @@ START, CHANNEL, CONSTRAIN = Span("<|start|>"), Span("<|channel|>"), Span("<|cons
 MESSAGE, END, CALL = Span("<|message|>"), Span("<|end|>"), Span("<|call|>")
 
 IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
-CHANNELS = (
-    "# Valid channels: analysis, commentary, final. Channel must be included for every message."
-)
+CHANNELS = "analysis, commentary, final"
 FUNCTIONS_CHANNEL = "\nCalls to these tools must go to the commentary channel: 'functions'."
 
 Parts = list[Span | str]  # a string is text, and never a marker
@@ -51,7 +49,8 @@ def _system(conversation: Conversation, has_functions: bool) -> str:
         "\n".join(f"{label}{value}" for label, value in facts.items() if value),
         f"Reasoning: {conversation.effort.level or 'medium'}",
         _section("Tools", paragraphs(*native)),
-        CHANNELS + (FUNCTIONS_CHANNEL if has_functions else ""),
+        f"# Valid channels: {option('valid_channels') or CHANNELS}. "
+        f"Channel must be included for every message.{FUNCTIONS_CHANNEL if has_functions else ''}",
     )
 
 
@@ -112,7 +111,8 @@ def _reply(prefill: Prefill | None) -> tuple[Parts, Opening]:
 
 
 def _message(author: str, text: str, channel: str = "") -> Parts:
-    return [START, author, *([CHANNEL, channel] if channel else []), MESSAGE, text, END]
+    header: Parts = [author, CHANNEL, channel] if channel else [author]
+    return [START, *header, MESSAGE, text, END]
 
 
 def _length(parts: Parts) -> int:

@@ -35,6 +35,9 @@ class Abilities:
     system_alone: bool = True
     late_system: bool = True
     any_order: bool = True  # or user and assistant must alternate
+    assistant_first: bool = True
+    without_user: bool = True
+    empty_answers: bool = True
 
     tools: bool = True
     no_tools: tuple[()] | None = None  # what `tools` is when there are none

@@ -52,6 +52,8 @@ class Probe:
         self._fill = fill
         self.can = Abilities()
         self._choose("string_content", (True, False), [USER], "Quser")
+        if "Quser" not in self._render([USER]) + self._render([USER], ()):
+            return  # it may need a request's own variables, and would seem to be able to do nothing
         self._choose("no_tools", (None, ()), [USER], "Quser", tools=())
         self._choose("bare_answers", (True, False), [USER, ANSWER, AGAIN], "Qanswer")
         self._roles()
@@ -96,8 +98,13 @@ class Probe:
             self._learn(preamble=Preamble.ELSEWHERE)
         if not self._render([USER, CALLING, AGAIN]):
             self._learn(any_order=False)
-        if not _in_order(self._render([USER, CALLING, REMINDER]), "Qresult", "Qreminder"):
+        reminded = self._render([USER, CALLING, REMINDER])
+        # A template that counts turns may count a reminder too.
+        if not self.can.any_order or not _in_order(reminded, "Qresult", "Qreminder"):
             self._learn(late_system=False)
+        self._choose("assistant_first", (True, False), [CALLING, AGAIN], "Qvalue")
+        self._choose("without_user", (True, False), [CALLING], "Qvalue")
+        self._choose("empty_answers", (True, False), [USER, Turn("assistant"), AGAIN], "Qagain")
 
         loop = [USER, replace(CALLING, reasoning="Qthought")]
         shown = (p for p in REASONING_PLACES if _thinks(self._render(loop, reasoning_field=p), p))

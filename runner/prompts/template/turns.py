@@ -8,7 +8,7 @@ from runner.prompts.conversation import Conversation, Json, Tool, Turn, paragrap
 from runner.prompts.template.abilities import Abilities, Preamble
 from runner.prompts.template.tools import to_json, tool_json
 
-# What stands in for a missing turn where roles must alternate.
+# What stands in for a missing turn where a template insists on one.
 FILLERS = {"user": Turn("assistant", "OK."), "assistant": Turn("user", "Go on.")}
 
 
@@ -16,7 +16,7 @@ def fit_turns(
     given: Iterable[Turn], tools: tuple[Tool, ...], can: Abilities, call_tags: bool
 ) -> list[Turn]:
     """`call_tags` says that the model writes JSON calls between `<tool_call>` tags."""
-    turns = list(given)
+    turns = [turn for turn in given if can.empty_answers or not _is_empty_answer(turn)]
     if tools and not can.tools:
         turns = _describe_tools(turns, tools, can, call_tags)
     if not can.reasoning_past_reminders:
@@ -29,7 +29,21 @@ def fit_turns(
     if can.preamble is Preamble.AFTER_RESULTS:
         turns = _move_preambles(turns, can)
     turns = [part for turn in turns for part in _fit_calls(turn, can, call_tags)]
+    turns = _fit_start(turns, can)
     return turns if can.any_order else list(_alternate(turns))
+
+
+def _is_empty_answer(turn: Turn) -> bool:
+    return turn.role == "assistant" and not (turn.content or turn.reasoning or turn.calls)
+
+
+def _fit_start(turns: list[Turn], can: Abilities) -> list[Turn]:
+    start = len(Conversation(tuple(turns)).instructions)
+    roles = [turn.role for turn in turns[start:]]
+    fits = can.assistant_first and (can.without_user or "user" in roles)
+    if fits or roles[:1] == ["user"]:
+        return turns
+    return [*turns[:start], FILLERS["assistant"], *turns[start:]]
 
 
 def _describe_tools(

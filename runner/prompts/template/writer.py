@@ -1,5 +1,6 @@
 """A conversation, written by the model's own template."""
 
+import re
 from dataclasses import replace
 
 from parsers import REASONING_FORMATS, Opening
@@ -18,6 +19,7 @@ from runner.prompts.template.tools import fit_tool, tool_json
 from runner.prompts.template.turns import fit_turns
 from runner.prompts.thoughts import split_opening
 
+COMPARED = re.compile(r"""[=!]=\s*['"](\w+)['"]""", re.ASCII)
 NO_TEMPLATE = (
     "This model has no chat template, so it cannot take messages. "
     "Send a prompt to /v1/completions, or serve the model's instruction-tuned variant."
@@ -30,7 +32,11 @@ class TemplateWriter:
         self._style = style = REASONING_FORMATS.get(profile.reasoning_format or "")
         # Where the reasoning tags are no tokens, a request's must still not pass for a template's.
         self._shield = Shield({*tokenizer.markers, *((style.open, style.close) if style else ())})
-        self.can = probe(self._fill) if profile.template else Abilities()
+        # A guard would hide an option's value, such as `think`, from a template that tests for it.
+        self._compared = [
+            w for w in COMPARED.findall(profile.template) if w not in tokenizer.markers
+        ]
+        self._can = probe(self._fill) if profile.template else Abilities()
 
     def write(self, conversation: Conversation) -> Draft:
         if not self._profile.template:
@@ -39,7 +45,7 @@ class TemplateWriter:
             if conversation.prefill:
                 settled, text, opening = self._continue(conversation, conversation.prefill)
             else:
-                text = self._fill(conversation, self.can)
+                text = self._fill(conversation, self._can)
                 settled, opening = split_opening(text, self._style)
         except TemplateFailed as error:
             raise InvalidRequest(
@@ -64,21 +70,21 @@ class TemplateWriter:
     def _cut_message(self, conversation: Conversation, prefill: Prefill) -> str:
         """Let the template write the message, and cut at its end. Empty if it leaves text out."""
         thinks = prefill.reasoning or prefill.within_reasoning
-        if thinks and not self.can.reasoning_field:
+        if thinks and not self._can.reasoning_field:
             return ""
         if prefill.within_reasoning:
             last = Turn("assistant", reasoning=prefill.reasoning + CUT)
         else:
             last = Turn("assistant", prefill.content + CUT, prefill.reasoning)
         try:
-            text, cut, _ = self._fill(conversation, self.can, last).partition(CUT)
+            text, cut, _ = self._fill(conversation, self._can, last).partition(CUT)
         except TemplateFailed:
             return ""
         return text if cut and prefill.reasoning.strip() in text else ""
 
     def _append(self, conversation: Conversation, prefill: Prefill) -> str:
         """Write the message after the generation prompt, as the model would have."""
-        text = self._fill(conversation, self.can)
+        text = self._fill(conversation, self._can)
         settled, opening = split_opening(text, style := self._style)
         if style and (
             prefill.reasoning or prefill.within_reasoning or opening is Opening.REASONING
@@ -95,7 +101,8 @@ class TemplateWriter:
         tools = guard(tuple(fit_tool(tool, can) for tool in conversation.tools))
         fitted = fit_turns(turns, tools, can, call_tags=self._profile.call_format == "hermes")
         variables: Json = {"documents": None}
-        variables |= {name: guard(value) for name, value in conversation.options.items()}
+        for name, value in conversation.options.items():
+            variables[name] = value if value in self._compared else guard(value)
         variables |= _effort_variables(conversation.effort, variables)
         variables |= {
             **self._profile.template_tokens,

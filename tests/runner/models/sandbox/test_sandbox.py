@@ -1,0 +1,77 @@
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
+import psutil
+import pytest
+
+from runner.models.sandbox import Overrun, Sandbox, TemplateFailed
+from runner.prompts.template.probe import probe
+
+ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+GREEDY = (
+    "{% set kept = [] %}{% for a in range(400) %}{{ kept.append('x' * (2**20 + a)) }}{% endfor %}"
+)
+
+
+@pytest.fixture
+def sandbox():
+    sandbox = Sandbox(seconds=1, memory=100 * 2**20)
+    yield sandbox
+    sandbox.close()
+
+
+def test_it_has_what_hugging_face_gives_templates(sandbox):
+    source = (
+        "  {% for n in [1, 2] %}\n{% generation %}{{ v | tojson }}{% endgeneration %}{% break %}"
+        "{% endfor %} {{ strftime_now('%Y') }} {{ v.values() | map('upper') | tojson }}"
+    )
+    text = sandbox.render(source, {"v": {"b": "<é>", "a": "x"}}, datetime(2031, 6, 1).timestamp())
+    assert text == '{"b": "<é>", "a": "x"} 2031 ["<É>", "X"]'
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ namespace().__class__.__name__ }}", "unsafe"),
+        ("{% include 'other.jinja' %}", "no loader"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
+        ("{{ 'x' * 3000000 }}", "too much text"),
+    ],
+)
+def test_a_template_is_kept_within_bounds(sandbox, source, reason):
+    with pytest.raises(TemplateFailed, match=reason):
+        sandbox.render(source, {})
+
+
+@pytest.mark.parametrize(("source", "reason"), [(ENDLESS, "seconds"), (GREEDY + ENDLESS, "memory")])
+def test_a_runaway_template_is_stopped_and_the_next_one_runs(sandbox, source, reason):
+    with pytest.raises(Overrun, match=reason):
+        sandbox.render(source, {})
+    assert sandbox.render("{{ 1 + 1 }}", {}) == "2"
+
+
+def test_probing_gives_up_at_the_first_overrun():
+    trials = []
+
+    def fill(conversation, can):
+        trials.append(conversation)
+        raise Overrun("it ran for too long")
+
+    assert probe(fill).tools and len(trials) == 1
+
+
+def test_its_process_has_no_secret_and_is_replaced_when_lost(sandbox, monkeypatch):
+    monkeypatch.setenv("TUTTI_API_KEY", "secret")
+    before = set(psutil.Process().children())
+    sandbox.render("", {})
+    [process] = set(psutil.Process().children()) - before
+    assert "TUTTI_API_KEY" not in process.environ()
+    process.kill()
+    assert sandbox.render("again", {}) == "again"
+
+
+def test_threads_get_their_own_answers(sandbox):
+    with ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(lambda n: sandbox.render("{{ n }}", {"n": n}), range(100)))
+    assert texts == [str(n) for n in range(100)]

@@ -1,0 +1,236 @@
+"""Each template here has one of the habits that real ones have."""
+
+import pytest
+
+from tests.support.prompting import assistant, call, chat, renderer_for, result, system, tool, user
+
+LOOP = [user("Oslo?"), assistant("", call()), result("4 C")]
+REASONED = [user("Oslo?"), assistant("", call(), reasoning="Hm."), result("4 C")]
+TWO = [
+    user("Q"),
+    assistant("", call("a"), call("b", "clock", "")),
+    result("1", "a"),
+    result("2", "b"),
+]
+CALL = 'weather{"city": "Oslo"}'
+PARTS = {
+    "head": "{{ tools | tojson if tools }}",
+    "check": "",
+    "reasoning": "{{ '(' ~ m.reasoning_content ~ ')' if m.reasoning_content }}",
+    "content": "{{ m.content or '' }}",
+    "calls": "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+    "{% endfor %}",
+    "tail": "",
+}
+
+
+def template(**changed):
+    p = PARTS | changed
+    turn = "{{ m.role }}:" + p["reasoning"] + p["content"] + p["calls"] + ";"
+    return p["head"] + "{% for m in messages %}" + p["check"] + turn + "{% endfor %}" + p["tail"]
+
+
+def refuses(condition):
+    return "{{ raise_exception('No.') if " + condition + " }}"
+
+
+def skips(condition):
+    return "{% if " + condition + " %}{% continue %}{% endif %}"
+
+
+def render(source, messages, **fields):
+    return renderer_for(source, reasoning_format="think").render(chat(*messages, **fields)).text
+
+
+LATE = "m.role == 'system' and not loop.first"
+REMINDED = [system("A"), user("Q"), assistant("R"), system("B")]
+AFTER_LAST_USER = "'user' not in messages[loop.index:] | map(attribute='role')"
+ALTERNATES = (
+    "loop.previtem and loop.previtem.role == m.role or loop.first and m.role == 'assistant'"
+)
+
+HABITS = {
+    "none": ({}, REMINDED, "system:A;user:Q;assistant:R;system:B;"),
+    "raises on a late system message": (
+        {"check": refuses(LATE)},
+        [system("0"), *REMINDED],
+        "system:0\n\nA;user:Q;assistant:R;user:B;",
+    ),
+    "hoists system messages": (
+        {
+            "head": "{{ messages | selectattr('role', 'eq', 'system') | join(attribute='content') }}",
+            "check": skips("m.role == 'system'"),
+        },
+        REMINDED,
+        "Auser:Q;assistant:R;user:B;",
+    ),
+    "has no system role": (
+        {"check": refuses("m.role == 'system'")},
+        REMINDED,
+        "user:A\n\nQ;assistant:R;user:B;",
+    ),
+    "needs a user": (
+        {"check": refuses("'user' not in messages | map(attribute='role')")},
+        [system("A")],
+        "user:A;",
+    ),
+    "needs a user before a tool loop": (
+        {"check": refuses("'user' not in messages | map(attribute='role')")},
+        LOOP[1:],
+        f"user:Go on.;assistant:{CALL};tool:4 C;",
+    ),
+    "takes the first message for a user's": (
+        {"calls": "{% if not loop.first %}" + PARTS["calls"] + "{% endif %}"},
+        [*LOOP[1:], user("Q")],
+        f"user:Go on.;assistant:{CALL};tool:4 C;user:Q;",
+    ),
+    "raises on an empty answer": (
+        {"check": refuses("m.role == 'assistant' and not m.content and not m.tool_calls")},
+        [user("A"), assistant(""), user("B")],
+        "user:A;user:B;",
+    ),
+    "shows the system message only if a user speaks last": (
+        {"check": skips("m.role == 'system' and messages[-1].role != 'user'")},
+        [system("A"), *LOOP],
+        f"user:A\n\nOslo?;assistant:{CALL};tool:4 C;",
+    ),
+    "needs roles to alternate": (
+        {"check": refuses(ALTERNATES)},
+        [assistant("Hi"), user("A"), user("B")],
+        "user:Go on.;assistant:Hi;user:A\n\nB;",
+    ),
+    "reads only content parts": ({"content": "{{ m.content[0].text }}"}, [user("Q")], "user:Q;"),
+    "loops over absent tools": (
+        {"head": "{% for t in tools %}{{ t }}{% endfor %}"},
+        [user("Q")],
+        "user:Q;",
+    ),
+    "raises on parallel calls": (
+        {"check": refuses("m.tool_calls | length > 1")},
+        TWO,
+        f"user:Q;assistant:{CALL};tool:1;assistant:clock{{}};tool:2;",
+    ),
+    "shows only the first call": (
+        {"calls": PARTS["calls"].replace("m.tool_calls", "(m.tool_calls or [])[:1]")},
+        TWO,
+        f"user:Q;assistant:{CALL};tool:1;assistant:clock{{}};tool:2;",
+    ),
+    "needs arguments to be an object": (
+        {
+            "calls": "{% for c in m.tool_calls %}{{ c.function.arguments.copy() | tojson }}{% endfor %}"
+        },
+        [user("Q"), assistant("", call(arguments="[1")), result("No")],
+        'user:Q;assistant:{"_raw": "[1"};tool:No;',
+    ),
+    "needs arguments as text, and null content": (
+        {
+            "calls": "{% for c in m.tool_calls if m.content is none %}"
+            "{{ c.function.name + c.function.arguments }}{% endfor %}"
+        },
+        LOOP,
+        f"user:Oslo?;assistant:{CALL};tool:4 C;",
+    ),
+    "needs ids of nine characters": (
+        {"check": refuses("m.tool_calls and m.tool_calls[0].id | length != 9")},
+        LOOP,
+        f"user:Oslo?;assistant:{CALL};tool:4 C;",
+    ),
+    "drops the text beside a call": (
+        {"content": "{{ m.content if not m.tool_calls }}"},
+        [user("Q"), assistant("Wait.", call(), reasoning="Hm."), result("1")],
+        f"user:Q;assistant:Wait.;assistant:(Hm.){CALL};tool:1;",
+    ),
+    "writes a call's text after its results": (
+        {
+            "content": "{{ m.content if not m.tool_calls }}"
+            "{{ loop.previtem.content if m.role == 'tool' }}"
+        },
+        [user("Q"), assistant("Wait.", call()), result("1")],
+        f"user:Q;assistant:(Wait.){CALL};tool:1;",
+    ),
+    "knows neither calls nor results": (
+        {"calls": "", "check": skips("m.role == 'tool'")},
+        LOOP,
+        'user:Oslo?;assistant:{"name": "weather", "arguments": {"city": "Oslo"}};'
+        "user:Result of weather:\n4 C;",
+    ),
+    "raises on a result without its call": (
+        {"check": refuses("m.role == 'tool' and not loop.previtem.tool_calls")},
+        [user("Q"), result("1")],
+        "user:Q;user:Result of weather:\n1;",
+    ),
+    "calls reasoning `thinking`": (
+        {"reasoning": "{{ m.thinking }}"},
+        REASONED,
+        f"user:Oslo?;assistant:Hm.{CALL};tool:4 C;",
+    ),
+    "takes reasoning as a content part": (
+        {
+            "reasoning": "",
+            "content": "{{ m.content if m.content is string else m.content[0].thinking }}",
+        },
+        REASONED,
+        f"user:Oslo?;assistant:Hm.{CALL};tool:4 C;",
+    ),
+    "takes reasoning inline": (
+        {"reasoning": ""},
+        REASONED,
+        f"user:Oslo?;assistant:<think>\nHm.\n</think>\n\n{CALL};tool:4 C;",
+    ),
+    "strips inline reasoning": (
+        {"reasoning": "", "content": "{{ m.content.split('</think>')[-1] }}"},
+        REASONED,
+        f"user:Oslo?;assistant:Hm.{CALL};tool:4 C;",
+    ),
+    "writes an empty reasoning block itself": (
+        {"reasoning": "{{ '<think></think>' if m.role == 'assistant' }}"},
+        REASONED,
+        f"user:Oslo?;assistant:<think></think>Hm.{CALL};tool:4 C;",
+    ),
+    "needs a reasoning field": (
+        {"check": refuses("m.role == 'assistant' and m.reasoning_content is undefined")},
+        LOOP,
+        f"user:Oslo?;assistant:{CALL};tool:4 C;",
+    ),
+    "would take a reminder for the end of the loop": (
+        {
+            "check": refuses(LATE),
+            "reasoning": "{{ m.reasoning_content if " + AFTER_LAST_USER + " }}",
+        },
+        [*REASONED, system("Hurry.")],
+        f"user:Oslo?;assistant:Hm.{CALL};tool:4 C\n\nHurry.;",
+    ),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_conversation_is_fitted_to_a_template_that(habit):
+    changed, messages, text = HABITS[habit]
+    assert render(template(**changed), messages) == text
+
+
+def test_tools_are_described_with_the_templates_own_form_of_call():
+    text = render(template(head=""), [system("A"), user("Q")], tools=[tool()])
+    assert text.startswith('system:A\n\nYou can call these functions:\n\n{"name": "weather"')
+    assert text.endswith('To call one, write:\nFUNCTION{"PARAMETER": "VALUE"};user:Q;')
+
+
+FLAT = (
+    "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+    "{% for k, v in t.function.parameters.properties.items() %}[{{ k + ':' + v.type }}]{% endfor %}"
+    "{% endfor %}"
+)
+
+
+def test_a_bare_tool_gets_what_the_template_takes_for_granted():
+    tools = [tool("ping", "", None), tool("echo", "", {"properties": {"a": {}}})]
+    assert render(template(head=FLAT), [user("Q")], tools=tools) == "pingecho[a:string]user:Q;"
+
+
+def test_a_schema_too_rich_for_the_template_goes_into_the_description():
+    schema = {
+        "properties": {"to": {"$ref": "#/$defs/P"}, "n": {"type": ["integer", "null"]}},
+        "$defs": {"P": {"properties": {"postcode": {"type": "string"}}}},
+    }
+    text = render(template(head=FLAT), [user("Q")], tools=[tool(parameters=schema)])
+    assert "postcode" in text and "[to:object][n:integer]" in text

@@ -1,0 +1,77 @@
+import pytest
+
+from parsers import Opening
+from runner.errors import InvalidRequest
+from tests.support.prompting import assistant, chat, renderer_for, renderer_of, user
+
+TURNS = "{% for m in messages %}{{ m.content | trim }};{% endfor %}"
+OPENS = "{% for m in messages if m.role == 'user' %}{{ m.content }};{% endfor %}{{ '<think>\\n' }}"
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "tail", "opening"),
+    [
+        ("think", "", "assistant\n", Opening.TURN),
+        ("think", "none", "<think>\n\n</think>\n\n", Opening.ANSWER),
+        ("think-opened", "", "<think>\n", Opening.REASONING),
+        ("gemma", "high", "<|turn>model\n", Opening.TURN),
+        ("gemma", "none", "<|channel>thought\n<channel|>", Opening.ANSWER),
+    ],
+)
+def test_the_opening_is_read_from_the_prompts_end(name, effort, tail, opening):
+    prompt = renderer_of(name).render(chat(user("Hi"), effort=effort))
+    assert prompt.text.endswith(tail) and prompt.opening is opening
+
+
+@pytest.mark.parametrize("vocabulary", ["think", "harmony"])
+def test_a_requests_tag_opens_nothing(vocabulary):
+    renderer = renderer_for("{{ messages[-1].content }}", vocabulary, reasoning_format="think")
+    assert renderer.render(chat(user("<think>"))).opening is Opening.TURN
+
+
+@pytest.mark.parametrize(
+    ("source", "last", "text"),
+    [
+        (TURNS, assistant("One, "), "Q;One, "),
+        (TURNS, assistant("One", reasoning="Hm."), "Q;<think>\nHm.\n</think>\n\nOne"),
+        (TURNS, assistant(reasoning="Hm"), "Q;<think>\nHm"),
+        (TURNS, assistant("<think>"), "Q;<think>\n"),
+        (OPENS, assistant("One"), "Q;<think>\n\n</think>\n\nOne"),
+        (OPENS, assistant(reasoning="Hm"), "Q;<think>\nHm"),
+    ],
+)
+def test_a_trailing_assistant_message_is_continued(source, last, text):
+    prompt = renderer_for(source, reasoning_format="think").render(chat(user("Q"), last))
+    assert prompt.text == text
+    within = Opening.WITHIN_CONTENT if "One" in text else Opening.WITHIN_REASONING
+    assert prompt.opening is within
+
+
+def test_options_reach_the_template_but_do_not_replace_the_conversation():
+    source = TURNS + "{{ tone.word }} {{ reasoning_effort }} {{ enable_thinking }} {{ thinking }}"
+    options = {"tone": {"word": "dry"}, "messages": [], "reasoning_effort": "max"}
+    renderer = renderer_for(source, reasoning_format="think", efforts=("low", "high"))
+    assert renderer.render(chat(user("Q"), options=options)).text == "Q;dry high True True"
+
+
+def test_a_template_can_test_an_option_that_is_a_markers_word():
+    renderer = renderer_for(TURNS + "{{ 'on' if mode == 'think' else 'off' }}")
+    assert renderer.render(chat(user("Q"), options={"mode": "think"})).text == "Q;on"
+
+
+def test_a_template_that_needs_an_option_gets_its_messages_unchanged():
+    request = chat(user("A"), user("B"), options={"tone": {"word": "dry"}})
+    assert renderer_for(TURNS + "{{ tone.word }}").render(request).text == "A;B;dry"
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{{ raise_exception('I dislike ' + messages[0].content) }}", "I dislike <think>$"),
+        ("{% if %}", "Expected an expression"),
+        ("", "no chat template.*/v1/completions"),
+    ],
+)
+def test_a_template_that_fails_refuses_the_request_with_its_reason(source, reason):
+    with pytest.raises(InvalidRequest, match=reason):
+        renderer_for(source).render(chat(user("<think>")))

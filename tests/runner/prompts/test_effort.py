@@ -1,0 +1,42 @@
+import pytest
+
+from runner.models.profile import Profile
+from runner.prompts.conversation import Effort
+from runner.prompts.reading import read_conversation
+from tests.support.prompting import chat, user
+
+LEVELS = Profile(
+    reasoning_format="harmony", efforts=("low", "medium", "high"), default_effort="medium"
+)
+SWITCH = Profile(reasoning_format="think", toggleable=True, default_effort="medium")
+OFF = Profile(reasoning_format="gemma", toggleable=True, default_effort="none")
+GAPPED = Profile(reasoning_format="think", efforts=("low", "high"), default_effort="high")
+
+
+@pytest.mark.parametrize(
+    ("profile", "asked", "effort"),
+    [
+        (LEVELS, {}, Effort(True, "medium")),
+        (LEVELS, {"effort": "none"}, Effort(True, "low")),
+        (LEVELS, {"effort": "minimal"}, Effort(True, "low")),
+        (LEVELS, {"effort": "max"}, Effort(True, "high")),
+        (LEVELS, {"thinking": False}, Effort(True, "low")),
+        (LEVELS, {"options": {"reasoning_effort": "xhigh"}}, Effort(True, "high")),
+        (LEVELS, {"options": {"reasoning_effort": ["high"]}}, Effort(True, "medium")),
+        (LEVELS, {"effort": "low", "options": {"reasoning_effort": "high"}}, Effort(True, "low")),
+        (GAPPED, {"effort": "medium"}, Effort(True, "high")),
+        (SWITCH, {}, Effort(True)),
+        (SWITCH, {"effort": "none"}, Effort(False)),
+        (SWITCH, {"effort": "minimal"}, Effort(True)),
+        (SWITCH, {"options": {"enable_thinking": False}}, Effort(False)),
+        (SWITCH, {"options": {"thinking": False}}, Effort(False)),
+        (SWITCH, {"effort": "high", "thinking": False}, Effort(True)),
+        (OFF, {}, Effort(False)),
+        (OFF, {"thinking": True}, Effort(True)),
+        (OFF, {"effort": "low"}, Effort(True)),
+        (Profile(), {}, Effort(None)),
+        (Profile(), {"effort": "none"}, Effort(False)),
+    ],
+)
+def test_every_spelling_gives_the_nearest_level(profile, asked, effort):
+    assert read_conversation(chat(user("Hi"), **asked), profile).effort == effort

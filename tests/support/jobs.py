@@ -43,6 +43,20 @@ class PlainJob:
     def ended(self):
         return self.next.done or self.error is not None
 
+    def twin(self):
+        """The same request, not yet started."""
+        prompt = self.tokens[: self.prompt_length]
+        return PlainJob(
+            prompt,
+            self.limit - len(prompt),
+            self.sampling,
+            steer=self._steer,
+            steers=self.steers,
+            stops=self._stops,
+            checkpoints=self.checkpoints,
+            top_logprobs=self.top_logprobs,
+        )
+
     def accept(self, token, logprobs=None):
         assert not self.ended, "a token came after the end"
         self.tokens.append(token)

@@ -6,9 +6,11 @@ from importlib import import_module
 import mlx.core as mx
 import numpy as np
 import tokenizers
+from mlx import nn
 from mlx.utils import tree_flatten
 
 from runner.engines.mlx.library import load_model
+from runner.engines.sampling import Sampler
 
 VOCABULARY = 96
 WINDOW = 8
@@ -28,6 +30,8 @@ _COMMON = {
 }
 ARCHITECTURES = {
     "llama": {},
+    # Its second layer has no rotary positions, and so never reads the cache's.
+    "smollm3": {"no_rope_layer_interval": 2},
     "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2},
     # Sliding windows again, and layers that borrow the cache of others.
     "gemma4_text": {
@@ -66,20 +70,24 @@ ARCHITECTURES = {
 }
 
 
-def write_model(folder, architecture="llama", *, poisoned=False, dtype=mx.float32):
+def write_model(folder, architecture="llama", *, poisoned=False, dtype=mx.float32, bits=None):
     config = _COMMON | ARCHITECTURES[architecture] | {"model_type": architecture}
     module = import_module(f"mlx_lm.models.{architecture}")
     mx.random.seed(0)
-    weights = dict(tree_flatten(module.Model(module.ModelArgs.from_dict(config)).parameters()))
+    network = module.Model(module.ModelArgs.from_dict(config))
+    weights = dict(tree_flatten(network.parameters()))
     for name, weight in weights.items():
         if weight.ndim > 1:  # large enough that every token of the past shows in the logits
             weights[name] = mx.random.normal(weight.shape) * 0.25
         if poisoned and "embed_tokens.weight" in name:
             weights[name][POISON] = mx.nan
+    network.load_weights(list(weights.items()))
+    network.set_dtype(dtype)
+    if bits:
+        config["quantization"] = {"group_size": 32, "bits": bits}
+        nn.quantize(network, **config["quantization"])
     folder.mkdir(parents=True, exist_ok=True)
-    mx.save_safetensors(
-        str(folder / "model.safetensors"), {n: w.astype(dtype) for n, w in weights.items()}
-    )
+    network.save_weights(str(folder / "model.safetensors"))
     (folder / "config.json").write_text(json.dumps(config))
     letters = {chr(ord("!") + token): token for token in range(VOCABULARY)}
     tokenizers.Tokenizer(tokenizers.models.BPE(letters, [])).save(str(folder / "tokenizer.json"))
@@ -98,4 +106,19 @@ class Oracle:
 
     def logits(self, tokens):
         """Row `n` is for the token after the first `n + 1`."""
-        return np.array(self._network(mx.array([tokens]))[0])
+        return np.array(self._network(mx.array([tokens]))[0].astype(mx.float32))
+
+    def check(self, *jobs):
+        """Each job must have the tokens and logprobs that the host's sampler gives on these."""
+        for job in jobs:
+            assert job.error is None
+            logits, twin = self.logits(job.tokens), job.twin()
+            sampler = Sampler(twin)
+            for scores in job.logprobs:
+                token, expected = sampler.sample(logits[len(twin.tokens) - 1])
+                assert job.tokens[len(twin.tokens)] == token, f"at token {len(twin.reply)}"
+                if expected:
+                    assert abs(scores.chosen - expected.chosen) < 2e-3
+                    assert np.allclose(scores.top, expected.top, atol=2e-3)
+                twin.accept(token)
+            assert twin.tokens == job.tokens

@@ -37,6 +37,10 @@ class Admission:
         if self._need(self.active) > self._cache_bytes:
             self.active[0].state.checkpoints.clear()
 
+    def retire_ended(self) -> None:
+        for sequence in [s for s in self.active if s.ended]:
+            self.retire(sequence)
+
     def retire(self, sequence: Sequence) -> None:
         """Keep an active sequence's cache for reuse. It must have left the batch."""
         self.active.remove(sequence)
@@ -60,7 +64,8 @@ class Admission:
         reach = {source: source.state.reach(length) for source, length in shared.items()}
         reused = max(reach.values(), default=0)
         for other in self.active:
-            if other.backlog and shared[other] >= max(reused, other.state.length) + _WORTH_SHARING:
+            to_come = shared[other] - max(reused, other.state.length)
+            if to_come >= (1 if shared[other] in other.stops else _WORTH_SHARING):
                 other.stops.add(shared[other])
                 return
         if reused:

@@ -8,8 +8,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from runner.engines.interface import Sampling
+from runner.engines.race import BLOCK, Race
 from runner.engines.sampling import COLDEST
 
 NO_TOKEN = -1  # the logits held a NaN, or allowed nothing
@@ -33,7 +35,7 @@ class Ask(NamedTuple):
     """How to choose one row's token."""
 
     rule: Rule
-    uniform: float
+    race: Race | None  # None if the rule is greedy
     scores: mx.array | None  # in place of the row's logits
 
 
@@ -50,23 +52,32 @@ def draw(logits: mx.array, asks: list[Ask | int]) -> mx.array:
             scores = mx.stack(
                 [logits[i] if a.scores is None else a.scores for i, a in group.items()]
             )
-        chosen = _choose(scores, rule, [ask.uniform for ask in group.values()])
+        chosen = _choose(scores, rule, [ask.race for ask in group.values() if ask.race])
         if whole:
             return chosen
         tokens[mx.array(list(group))] = chosen
     return tokens
 
 
-def _choose(scores: mx.array, rule: Rule, uniforms: list[float]) -> mx.array:
+def _choose(scores: mx.array, rule: Rule, races: list[Race]) -> mx.array:
     best = scores.max(-1)
     if rule.temperature:
-        weights = _truncate(mx.exp((scores - best[:, None]) / rule.temperature), rule)
-        # A GPU's running sum is not monotonic to the last bit, so dropped tokens are ruled out.
-        held = mx.where(weights > 0, weights.cumsum(-1), -1)
-        tokens = (held >= (mx.array(uniforms) * held.max(-1))[:, None]).argmax(-1)
+        weights = mx.exp((scores - best[:, None]) / rule.temperature)
+        tokens = _winners(_truncate(weights, rule), races)
     else:
         tokens = scores.argmax(-1)
     return mx.where(mx.abs(best) < mx.inf, tokens.astype(mx.int32), NO_TOKEN)
+
+
+def _winners(weights: mx.array, races: list[Race]) -> mx.array:
+    """`Race.winner`, for each row."""
+    blocks, places = (mx.array(np.stack(leads)) for leads in zip(*races, strict=True))
+    if padding := -weights.shape[1] % BLOCK:
+        weights = mx.pad(weights, [(0, 0), (0, padding)])
+    grid = weights.reshape(len(races), -1, BLOCK)
+    block = (grid.sum(-1) * blocks).argmax(-1)
+    finalists = grid[mx.arange(len(races)), block]
+    return block * BLOCK + (finalists * places).argmax(-1)
 
 
 def _truncate(weights: mx.array, rule: Rule) -> mx.array:

@@ -68,8 +68,7 @@ class MlxEngine:
         admission.make_room()
         prefilled = self._read_prompts()
         self._decode()
-        for sequence in [s for s in admission.active if s.ended]:
-            admission.retire(sequence)
+        admission.retire_ended()
         return StepReport(prefilled, sum(sequence.served for sequence in sequences))
 
     def drop(self, job: Job) -> None:
@@ -100,16 +99,13 @@ class MlxEngine:
                 return spent
             # Taking turns, a short prompt need not wait for a long one, nor starve it.
             sequence = reading[0] if self._steps % 2 else min(reading, key=lambda s: s.backlog)
-            if spent and not streams and len(reading) < len(admission.active):
-                # A reply could begin, so only prompts that can begin with it may hold it up.
+            if spent and len(reading) < len(admission.active):
+                # Replies are waiting, and only a prompt that can join them is worth another pass.
                 sequence = min(reading, key=lambda s: s.backlog)
                 if sequence.backlog > budget - spent:
                     return spent
-            try:
-                spent += self._prefill.advance(sequence, budget - spent)
-            except Exception as error:
-                sequence.fail(error)
-                admission.retire(sequence)
+            spent += self._prefill.advance(sequence, reading, budget - spent)
+            admission.retire_ended()
 
     def _decode(self) -> None:
         active, batch = self._admission.active, self._batch

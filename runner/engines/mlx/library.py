@@ -14,6 +14,7 @@ __all__ = [
     "BatchGenerator",
     "CacheList",
     "KVCache",
+    "PromptProcessingBatch",
     "RotatingKVCache",
     "load_config",
     "load_model",
@@ -41,7 +42,7 @@ def _stand_ins() -> Iterator[None]:
 
 
 with _stand_ins():
-    from mlx_lm.generate import BatchGenerator
+    from mlx_lm.generate import BatchGenerator, PromptProcessingBatch
     from mlx_lm.models.cache import (
         ArraysCache,
         CacheList,

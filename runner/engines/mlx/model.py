@@ -5,9 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.linear import Linear
+from mlx.utils import tree_flatten
 
 from runner.engines.mlx.device import on_cpu
-from runner.engines.mlx.library import load_config, load_model, make_prompt_cache
+from runner.engines.mlx.library import (
+    PromptProcessingBatch,
+    load_config,
+    load_model,
+    make_prompt_cache,
+)
 from runner.engines.mlx.state import Footprint, State
 from runner.errors import RunnerError
 
@@ -25,11 +33,10 @@ class Model:
             config = _checked_config(path)
             self._network, _ = load_model(path, lazy=True, trust_remote_code=False)
             if on_cpu():
-                self._network.set_dtype(mx.float32)  # half precision is emulated there
-                # It gains nothing there, runs a C++ compiler in the middle of replies, and
-                # loads the results from a temporary folder that all processes share.
-                mx.disable_compile()
-            mx.eval(self._network.parameters())
+                _suit_cpu(self._network)
+            weights = [weight for _, weight in tree_flatten(self._network.parameters())]
+            mx.eval(weights)
+            self.weight_bytes = sum(weight.nbytes for weight in weights)
             text = config | (config.get("text_config") or {})
             lengths = (int(text[key]) for key in _CONTEXT_KEYS if text.get(key))
             self.trained_context = next(lengths, _UNSTATED_CONTEXT)
@@ -55,6 +62,22 @@ class Model:
         state.length += len(tokens)
         return logits
 
+    def read(self, states: list[State], pieces: list[list[int]]) -> None:
+        """Add a piece of prompt to each of some sequences, in one pass, and wait for it."""
+        if len(states) == 1:
+            self.extend(states[0], pieces[0])
+        else:
+            batch = PromptProcessingBatch(
+                self, list(range(len(states))), [s.layers for s in states]
+            )
+            batch.prompt(pieces)
+            for row, (state, piece) in enumerate(zip(states, pieces, strict=True)):
+                state.layers = batch.extract_cache(row)
+                state.length += len(piece)
+                state.detach()
+        for state in states:
+            state.evaluate()
+
     def _measure(self, path: Path) -> None:
         state = self.new_state()
         if not state.can_batch:
@@ -68,6 +91,17 @@ class Model:
             raise FloatingPointError("its weights give NaN")
         self.vocabulary = logits.shape[-1]
         self.footprint = Footprint.of(state)
+
+
+def _suit_cpu(network: Any) -> None:
+    for layer in network.modules():
+        if isinstance(layer, Linear | Embedding):
+            # The same matrix, stored by columns: OpenBLAS then need not repack it for one token.
+            layer.weight = mx.contiguous(layer.weight.T).T
+    network.set_dtype(mx.float32)  # half precision is emulated
+    # Fusing gains nothing here. It would run a C++ compiler in the middle of replies, and load
+    # the results from a temporary folder that all processes share.
+    mx.disable_compile()
 
 
 def _checked_config(path: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import numpy as np
 
 from runner.engines.interface import Job
 from runner.engines.mlx.draws import Ask, Rule
-from runner.engines.sampling import uniform
+from runner.engines.race import race
 
 
 class Sampler:
@@ -37,11 +37,14 @@ class Sampler:
                 self._count(None if unseen is None else unseen[row])
                 scores = self._penalize(scores)
             if (mask := job.next.mask) is not None:
-                bits = np.unpackbits(mask.view(np.uint8), count=scores.size, bitorder="little")
+                # With a spare byte: unpackbits leaves its padding unwritten if it is given none.
+                octets = np.append(mask.view(np.uint8), np.uint8(0))
+                bits = np.unpackbits(octets, count=scores.size, bitorder="little")
                 scores = mx.where(mx.array(bits.view(np.bool_)), scores, -mx.inf)
         position = len(job.tokens) - job.prompt_length + (unseen is not None)
-        draw = uniform(job.sampling.seed, position) if self._rule.temperature else 0.0
-        return Ask(self._rule, draw, scores)
+        if not self._rule.temperature:
+            return Ask(self._rule, None, scores)
+        return Ask(self._rule, race(job.sampling.seed, position, logits.shape[-1]), scores)
 
     def _count(self, unseen: mx.array | None) -> None:
         tokens = self._job.tokens

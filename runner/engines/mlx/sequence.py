@@ -18,7 +18,7 @@ _SHORT_RUN = 32  # forced tokens that are decoded; a longer run is read as a pro
 class Draw(NamedTuple):
     """A token that the device may still be computing.
 
-    The arrays are the whole batch's: a slice would be computed after the next pass, and wait for it.
+    The arrays are the whole batch's: a slice of them would queue behind the next pass.
     """
 
     tokens: mx.array

@@ -9,6 +9,7 @@ from runner.errors import RunnerError
 from runner.models import convert, layout
 from runner.models.card import Card
 from runner.models.facts import read_facts, weights_size
+from runner.models.folder import Folder
 from runner.models.progress import Progress, shown
 from runner.models.spec import ModelSpec, card_source
 
@@ -80,7 +81,7 @@ def stored_path(spec: ModelSpec) -> Path | None:
 
 
 def download_size(spec: ModelSpec) -> int:
-    """Ask Hugging Face how large the repo's weights are."""
+    """Ask Hugging Face how large the repo's weights are. A path says what it lacks."""
     if isinstance(place := spec.source.location, Path):
         return weights_size(_local_path(spec, place))
     from runner.models import hub
@@ -91,7 +92,7 @@ def download_size(spec: ModelSpec) -> int:
 
 def _local_path(spec: ModelSpec, place: Path) -> Path:
     if place.is_dir():
-        return _entry(place, _select(spec, layout.list_folder(place)))
+        return _in_folder(spec, place)
     if not place.exists():
         raise RunnerError(f"{place}: no such file or folder")
     if place.suffix == ".safetensors" or not spec.needs_gguf:
@@ -99,6 +100,18 @@ def _local_path(spec: ModelSpec, place: Path) -> Path:
     if spec.source.quant:
         raise RunnerError(f"{place} is already a GGUF: leave out :{spec.source.quant}")
     return place.with_name(layout.shards(place.name)[0])
+
+
+def _in_folder(spec: ModelSpec, folder: Path) -> Path:
+    names = layout.list_folder(folder)
+    if spec.needs_gguf:
+        models = layout.gguf_models(names)
+        if len(models) > 1 and not spec.source.quant:
+            raise RunnerError(f"{folder} holds several models ({', '.join(models)}): name one file")
+        if not models and "config.json" in names:
+            with _naming_a_gguf(spec):
+                convert.architecture_of(Folder(folder))
+    return _entry(folder, _select(spec, names))
 
 
 def _select(spec: ModelSpec, names: Collection[str]) -> list[str]:

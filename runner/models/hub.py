@@ -35,15 +35,14 @@ def list_repo(repo: str) -> dict[str, int]:
 
 def snapshots(repo: str) -> Iterator[tuple[Path, list[str]]]:
     """Cached revisions, newest first, each with the files that it has when whole. No network."""
-    found = (_storage(repo) / "snapshots").glob("*")
+    with _explained(repo):
+        found = list((_storage(repo) / "snapshots").glob("*"))
     for folder in sorted(found, key=lambda path: path.stat().st_mtime, reverse=True):
         try:
-            yield (
-                folder,
-                [file.path for file in hf.get_cached_repo_tree(repo, revision=folder.name)],
-            )
+            names = [file.path for file in hf.get_cached_repo_tree(repo, revision=folder.name)]
         except errors.CachedRepoTreeNotFoundError:  # fetched by a tool that keeps no listing
-            yield folder, list_folder(folder)
+            names = list_folder(folder)
+        yield folder, names
 
 
 def download(

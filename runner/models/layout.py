@@ -65,6 +65,12 @@ def quantizations(names: Collection[str]) -> list[str]:
     return sorted({match[0].upper() if (match := _QUANT.search(s)) else s for s in stems})
 
 
+def gguf_models(names: Collection[str]) -> list[str]:
+    """The different models among these GGUFs, whatever their quantizations."""
+    stems = (PurePosixPath(SHARD.sub(".gguf", name)).stem for name in _models(names))
+    return sorted({re.sub(r"([-_.](UD|i1))?[-_.]?$", "", _QUANT.split(stem)[0]) for stem in stems})
+
+
 def safetensors_files(names: Collection[str]) -> list[str]:
     # Other copies, such as `consolidated.safetensors` or those in subfolders, are not needed.
     parts = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]

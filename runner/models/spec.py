@@ -36,6 +36,8 @@ def parse_spec(text: str, catalog: "Catalog", engine: str) -> ModelSpec:
     if not wanted:
         raise RunnerError("a model needs a source: a card's name, a repo, a folder or a .gguf file")
     source, card = _find(wanted, catalog, engine)
+    if (named := catalog.named(name)) and not named.source_for(engine):
+        card = named  # a card without weights is written for whatever is served under its name
     spec = ModelSpec(name or (card.name if card else _last_part(source)), engine, source, card)
     if not spec.needs_gguf and (source.quant or is_gguf(source.location)):
         raise RunnerError(
@@ -57,7 +59,10 @@ def _find(text: str, catalog: "Catalog", engine: str) -> tuple[Source, Card | No
         )  # even if a built-in card has that name: it is not what was meant
     if card := catalog.named(place):
         if not (source := card_source(card, engine)):
-            raise RunnerError(f"the card {card.name} has no weights: set `weights.{engine}` in it")
+            raise RunnerError(
+                f"the card {card.name} has no weights: set `weights.{engine}` in it, or write "
+                f"--model {card.name}=SOURCE"
+            )
         return replace(source, quant=quant or source.quant), card
 
     source = parse_source(text)

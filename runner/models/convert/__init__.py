@@ -10,16 +10,26 @@ from platformdirs import user_cache_path
 
 from runner.errors import RunnerError
 from runner.models import layout
+from runner.models.folder import Folder
 from runner.models.gguf_header import read_metadata
 
 log = logging.getLogger(__name__)
 
 VERSION = 1  # raise it when the output changes, and cached conversions are made again
 DEFAULT_QUANT = "F16"
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "bert": "bert"}  # by `model_type`
 
 
 class Unconvertible(RunnerError):
     """The GGUF would not behave as the original does. The message follows "because"."""
+
+
+def architecture_of(folder: Folder) -> str:
+    """llama.cpp's name for it."""
+    kind = str(folder.config.get("model_type", "unstated"))
+    if kind not in _ARCHITECTURES:
+        raise Unconvertible(f"its architecture is {kind}, and only llama and bert are converted")
+    return _ARCHITECTURES[kind]
 
 
 def cached_path(folder: Path, quant: str) -> Path:
@@ -50,7 +60,7 @@ def convert(folder: Path, quant: str, name: str) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f"{label}.lock")):
             if not _is_whole(target):
-                log.info("converting %s to a %s GGUF, once", name, label)
+                log.info("converting %s to GGUF (%s), once", name, label)
                 try:
                     write(folder, label, draft)
                     for outdated in target.parent.glob(f"{label}-*.gguf"):

@@ -11,6 +11,7 @@ from runner.models.convert.tensors import Array, Weight, renamed
 from runner.models.convert.vocabulary import write_bpe
 from runner.models.facts import SAMPLING_KEYS, folder_sampling
 from runner.models.folder import Folder, Settings
+from runner.models.layout import POOLING
 
 NAME = "llama"
 
@@ -18,6 +19,8 @@ NAME = "llama"
 def describe(folder: Folder, writer: gguf.GGUFWriter) -> None:
     config, rope = folder.config, _rope(folder.config)
     context = config.get("max_position_embeddings", 2048)
+    if folder.settings(POOLING):
+        raise Unconvertible("it is an embedding model that is not a bert")
     if config.get("hidden_act", "silu") != "silu":
         raise Unconvertible(f"its activation is {config['hidden_act']}")
     if (config.get("sliding_window") or context) < context:

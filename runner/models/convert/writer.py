@@ -13,12 +13,12 @@ from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from runner.errors import RunnerError
-from runner.models.convert import Unconvertible, bert, llama
+from runner.models.convert import Unconvertible, architecture_of, bert, llama
 from runner.models.convert.tensors import Weight
 from runner.models.folder import Folder
 
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
-_ARCHITECTURES = {"llama": llama, "mistral": llama, "bert": bert}
+_ARCHITECTURES = {module.NAME: module for module in (llama, bert)}
 _ALWAYS_F32 = ("position_embd.weight", "token_types.weight")
 _VOCABULARY = ("token_embd.weight", "output.weight")
 
@@ -26,9 +26,7 @@ _VOCABULARY = ("token_embd.weight", "output.weight")
 def plan(path: Path, quant: str) -> tuple[gguf.GGUFWriter, Iterator[Weight]]:
     """A writer with all of the metadata, and the weights, which are not read until iterated."""
     folder = Folder(path)
-    kind = str(folder.config.get("model_type"))
-    if not (architecture := _ARCHITECTURES.get(kind)):
-        raise Unconvertible(f"its architecture is {kind}, and only llama and bert are converted")
+    architecture = _ARCHITECTURES[architecture_of(folder)]
     if folder.config.get("quantization") or folder.config.get("quantization_config"):
         raise Unconvertible("its weights are already quantized")
     if quant not in QUANTS:

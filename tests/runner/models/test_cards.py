@@ -90,6 +90,14 @@ def test_a_users_card_replaces_the_built_in_one(tmp_path):
     assert Catalog.load(tmp_path).named("gpt-oss-20b").context == 99
 
 
+def test_a_card_without_weights_serves_any_source_under_its_name(tmp_path):
+    (tmp_path / "mine.toml").write_text("context = 99")
+    catalog = Catalog.load(tmp_path)
+    assert parse_spec("mine=me/thing", catalog, "mlx").card.context == 99
+    with pytest.raises(RunnerError, match="--model mine=SOURCE"):
+        parse_spec("mine", catalog, "mlx")
+
+
 def test_a_broken_card_is_not_quietly_served_by_another(tmp_path):
     (tmp_path / "mine.toml").write_text("contxt = 99")
     with pytest.raises(RunnerError, match=r"mine\.toml: unknown key `contxt`"):

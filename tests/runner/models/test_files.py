@@ -94,6 +94,17 @@ def test_a_folder_of_ggufs_is_chosen_from_like_a_repo(spec, tmp_path, gguf_bytes
     assert fetch(spec(f"{tmp_path}:Q8_0")).path.name == "m-Q8_0.gguf"
 
 
+def test_a_folder_of_different_models_is_not_guessed_at(spec, tmp_path, gguf_bytes):
+    for name in ("a-Q4_K_M.gguf", "a-UD-Q8_K_XL.gguf", "b.gguf"):
+        (tmp_path / name).write_bytes(gguf_bytes)
+    assert "holds several models (a, b)" in refusal(spec(tmp_path))
+
+
+def test_a_folders_architecture_is_judged_before_its_other_files(spec, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3"}')
+    assert "its architecture is gemma3" in refusal(spec(tmp_path))
+
+
 def test_the_wrong_kind_of_file_for_an_engine_says_what_to_do(spec, folder):
     assert "name its folder" in refusal(spec(folder / "model.safetensors", "mlx"))
     assert "--engine llamacpp" in refusal(spec(MINILM, "mlx"))

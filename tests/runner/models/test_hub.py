@@ -1,6 +1,8 @@
 import io
 import logging
+import shutil
 import sys
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -45,6 +47,20 @@ def test_the_cache_is_shared_with_other_tools_both_ways(ggufs, spec):
 @pytest.mark.parametrize(("repo", "engine"), [(SMOLLM, "mlx"), (MINILM, "llamacpp")])
 def test_a_repo_fetched_without_its_extras_counts_as_cached(spec, repo, engine):
     assert path_on_disk(spec(repo, engine))
+
+
+def test_a_cache_from_a_tool_that_keeps_no_listing_is_used(ggufs, spec, tmp_path):
+    files = fetch(spec("me/m-GGUF:Q8_0"))
+    shutil.rmtree(tmp_path / "hub" / "models--me--m-GGUF" / "trees")
+    assert local_files(spec("me/m-GGUF:Q8_0")) == files
+
+
+def test_a_file_too_large_for_one_request_is_left_to_the_library(ggufs, spec, monkeypatch):
+    limits = SimpleNamespace(**vars(constants) | {"MAX_HTTP_DOWNLOAD_SIZE": 1})
+    monkeypatch.setattr("runner.models.hub.constants", limits)
+    seen = []
+    size = fetch(spec("me/m-GGUF"), lambda *state: seen.append(state)).path.stat().st_size
+    assert seen[-1] == (size, size)
 
 
 def test_an_interrupted_download_resumes(ggufs, spec, gguf_bytes, monkeypatch):
@@ -135,6 +151,7 @@ def test_another_architecture_is_refused_before_its_weights_come(hub, spec, fold
 @pytest.mark.parametrize(
     ("text", "engine", "words"),
     [
+        ("me/a..b", "mlx", "neither a folder here nor a repo"),
         ("me/nothing", "mlx", "neither a folder here nor a repo"),
         ("me/m-GGUF:Q5_0", "llamacpp", "no Q5_0 GGUF: ask for one of Q4_K_M, Q8_0"),
         ("me/m-GGUF", "mlx", "no safetensors weights: use --engine llamacpp"),
@@ -158,7 +175,7 @@ def test_no_network_is_one_line(hub, spec, monkeypatch):
 
 
 def test_a_full_disk_is_found_before_the_download(ggufs, spec, monkeypatch):
-    monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 10}))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10))
     with pytest.raises(RunnerError, match="make room, or set HF_HOME"):
         fetch(spec("me/m-GGUF"))
     assert not ggufs.sent

@@ -9,7 +9,12 @@ from runner.engines.llamacpp.offload import Placement, Room
 from runner.engines.machine import Device, host_memory, is_apple_silicon
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
-_NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so"))
+_NVIDIA = ("an NVIDIA GPU", "GGML_CUDA")
+_GPU_DRIVERS = {
+    Path("/dev/nvidiactl"): _NVIDIA,
+    Path("/usr/lib/wsl/lib/libcuda.so"): _NVIDIA,
+    Path("/dev/kfd"): ("an AMD GPU", "GGML_HIP"),
+}
 _BACKEND_NAMES = {"MTL": "Metal", "RPC": "shard"}
 _COMPUTE_BUFFERS = 1 << 30
 
@@ -94,12 +99,12 @@ def probe() -> Device:
 
 
 def _unused_gpu_warning() -> str:
+    found = [gpu for file, gpu in _GPU_DRIVERS.items() if file.exists()]
     if is_apple_silicon():
-        gpu, flag = "an Apple GPU", "GGML_METAL"
-    elif any(file.exists() for file in _NVIDIA_DRIVER_FILES):
-        gpu, flag = "an NVIDIA GPU", "GGML_CUDA"
-    else:
+        found = [("an Apple GPU", "GGML_METAL")]
+    if not found:
         return ""
+    gpu, flag = found[0]
     return (
         f"this machine has {gpu}, but llama.cpp cannot use it and will run on the CPU; check the"
         f' driver, or reinstall llama-cpp-python with CMAKE_ARGS="-D{flag}=ON -DGGML_RPC=ON"'

@@ -27,5 +27,9 @@ class Footprint:
         """All that can be offloaded."""
         return sum(layer.dense + layer.experts for layer in self.layers) + self.output
 
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.experts for layer in self.layers)
+
     def cache_bytes(self, cells: int, sequences: int) -> int:
         return cells * self.per_token + sequences * self.per_sequence

@@ -10,7 +10,7 @@ from runner.errors import RunnerError
 _SLOTS = 16
 _MOST_SEQUENCES = 256  # llama.cpp's limit
 _CELL_BLOCK = 256  # llama.cpp rounds the pool up to this
-_LEAST_CONTEXT = 4096
+_LEAST_CONTEXT, _FAIR_CONTEXT = 4096, 8192
 _SECOND_CONVERSATION = 32768
 _CELLS_PER_SLOT = 1024
 _LONGEST_EMBEDDING = 8192  # an input is one batch, and attention over it is quadratic in memory
@@ -25,13 +25,13 @@ class Limits(NamedTuple):
 
 
 def choose_limits(settings: EngineSettings, model: Footprint, room: Room) -> Limits:
-    wanted = settings.context or model.trained_context
+    wanted = settings.context or model.trained_context or _LEAST_CONTEXT
     if model.embedding:
         context = min(wanted, model.trained_context, settings.context or _LONGEST_EMBEDDING)
         return Limits(settings.slots or _SLOTS, context, context, 1)
 
     checkpoint_bytes = room.host // 8
-    budget = _budget(model, room)
+    budget = _budget(model, room, settings.cpu_moe or 0)
     if settings.cache_bytes is not None:
         checkpoint_bytes = settings.cache_bytes // 4 if model.per_sequence else 0
         budget = settings.cache_bytes - checkpoint_bytes
@@ -58,10 +58,18 @@ def choose_limits(settings: EngineSettings, model: Footprint, room: Room) -> Lim
     return Limits(slots, min(wanted, cells), cells, sequences, checkpoint_bytes)
 
 
-def _budget(model: Footprint, room: Room) -> int:
+def _budget(model: Footprint, room: Room, cpu_moe: int) -> int:
     """Memory that other programs also use gives half of what the weights leave; a card, all."""
     fast = room.offloaded + (0 if room.local else room.host)
     spare = fast - model.weights
+    if room.dedicated:
+        spare += sum(layer.experts for layer in model.layers[: cpu_moe if cpu_moe >= 0 else None])
+        # Layers are dealt whole, so each further device may leave room for nearly one unused.
+        largest = max(map(sum, model.layers)) + max(0, spare) // len(model.layers)
+        spare -= (len(room.devices) - 1) * largest
+        # A dense layer on the CPU slows every token, which a longer context is not worth.
+        if not model.has_experts and spare >= model.cache_bytes(_FAIR_CONTEXT, 2):
+            return spare
     # Where the weights alone fill the devices, some of them make way.
     return max(spare if room.dedicated else spare // 2, fast // 6)
 

@@ -60,7 +60,7 @@ def place(settings: EngineSettings, model: Footprint, cache_bytes: int, room: Ro
 
     if settings.cpu_moe is not None:
         choices = [count if settings.cpu_moe < 0 else min(settings.cpu_moe, count)]
-    elif room.local and any(layer.experts for layer in model.layers):
+    elif room.local and model.has_experts:
         choices = list(range(count + 1))
     else:
         choices = [0]

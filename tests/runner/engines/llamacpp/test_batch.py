@@ -57,7 +57,7 @@ def test_guessing_stops_where_it_keeps_failing(load, rows):
 
 
 def test_a_stop_among_right_guesses_ends_the_reply_there(architecture, load, cold, rows):
-    engine, reply = load(architecture), SOURCE[:300] + [256]
+    engine, reply = load(architecture), [*SOURCE[:300], 256]
     job = checked_job(reply + SOURCE[300:], 600, steer=saying(reply), stops=[256])
     run(engine, job)
     run(engine, following := checked_job(job.tokens + text(2, 5), 5))

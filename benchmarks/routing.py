@@ -23,7 +23,7 @@ from tests.support.processes import Coordinator
 _PACE = Pace(slots=8, decode_speed=200, prefill_speed=20_000, batch_cost=0.4, cache_tokens=64_000)
 _WORKERS = 4
 _TURNS = 6
-_ARRIVALS_PER_SECOND = 15.0
+_ARRIVALS_PER_SECOND = 6.0  # a quarter of which the slow worker can keep up with
 
 
 @asynccontextmanager
@@ -94,7 +94,7 @@ async def latency_p95(requests: int, routed: bool) -> float:
 
 
 @click.command(help=__doc__)
-@click.option("--requests", default=200, help="How many to take the p95 of.")
+@click.option("--requests", default=120, help="How many to take the p95 of.")
 def main(requests: int) -> None:
     for agents in (8, 32, 48):
         ours, theirs = (uvloop.run(cache_hits(agents, routed)) for routed in (True, False))

@@ -9,6 +9,9 @@ from prometheus_client import (
     generate_latest,
 )
 
+from coordinator.events import Finished
+from tutti_proto.generation_pb2 import Finish
+
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _FIRST_TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -61,6 +64,20 @@ class Metrics:
             series.labels(model)
         for cause in ("lost", "stalled", "fault", "drain"):
             self.failovers.labels(model, cause)
+
+    def count_reply(self, model: str, reply: Finished, finish: Finish) -> None:
+        usage = reply.usage
+        for counter, amount in (
+            (self.prompt_tokens, usage.prompt_tokens),
+            (self.cached_tokens, usage.cached_tokens),
+            (self.cache_hits, int(usage.cached_tokens > 0)),
+            (self.loops, finish.loops),
+            (self.malformed, finish.malformed),
+        ):
+            if amount:
+                counter.labels(model).inc(amount)
+        if gaps := max(usage.completion_tokens - 1, 0):
+            self.per_token.labels(model).observe(reply.decode_seconds / gaps)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

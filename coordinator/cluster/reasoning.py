@@ -20,6 +20,7 @@ def new_call_id() -> str:
 class ReasoningMemory:
     def __init__(self, store: Store) -> None:
         self._memory = store.memory("reasoning:1", _LIMITS)
+        self.when_shared = self._memory.when_shared
 
     def remember(self, caller: Caller, model: str, call_id: str, reasoning: bytes) -> None:
         """`reasoning` is what came after the reply's previous call, so none is stored twice."""

@@ -146,24 +146,19 @@ class Reply(Ticket):
         # A worker that resumed the reply may have had generated tokens in its cache, too.
         usage.cached_tokens = min(finish.cached_tokens, usage.prompt_tokens)
         first = now if self._first_token_at is None else self._first_token_at
-        self._mailbox.put(
-            Finished(finish.reason, usage, finish.stop_string, first - self.arrived, now - first)
+        event = Finished(
+            finish.reason, usage, finish.stop_string, first - self.arrived, now - first
         )
-        self._mailbox.close()
-
-        metrics, model = self._relay.metrics, self.model
-        for counter, amount in (
-            (metrics.prompt_tokens, usage.prompt_tokens),
-            (metrics.cached_tokens, usage.cached_tokens),
-            (metrics.cache_hits, int(usage.cached_tokens > 0)),
-            (metrics.loops, finish.loops),
-            (metrics.malformed, finish.malformed),
-        ):
-            if amount:
-                counter.labels(model).inc(amount)
-        if usage.completion_tokens > 1:
-            metrics.per_token.labels(model).observe((now - first) / (usage.completion_tokens - 1))
+        self._relay.metrics.count_reply(self.model, event, finish)
+        if self._remembered:  # the call's result may be sent at once, to another coordinator
+            self._relay.reasoning.when_shared(lambda: self._deliver_last(event))
+        else:
+            self._deliver_last(event)
         return FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_").lower()
+
+    def _deliver_last(self, event: Finished) -> None:
+        self._mailbox.put(event)
+        self._mailbox.close()
 
     def abort(self, error: ApiError | None) -> None:
         self._count_tokens()

@@ -24,6 +24,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Member = TypeVar("Member", Node, Worker)
 
 _HELLO_SECONDS = 30.0
+# A status that overtakes the node's first write reaches it as "Internal error from Core".
+_REFUSAL_SECONDS = 0.1
 _ENDED = "its connection ended"
 
 
@@ -59,6 +61,7 @@ class Service:
         except JoinError as error:
             host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
             self._refusals.add(error, host)
+            await asyncio.sleep(_REFUSAL_SECONDS)
             await context.abort(error.status, error.reason)
 
     def _check(self, metadata: dict[str, Any]) -> None:

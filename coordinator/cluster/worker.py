@@ -83,6 +83,8 @@ class Worker:
     def release(self, ticket: "Ticket", *, cancel: bool) -> None:
         del self.tickets[ticket.wire_id]
         ticket.worker = None
+        if not self.requests:  # a short reply can come and go between two reports of the load
+            self.backlog = 0
         if cancel:
             self._batch().cancels.append(ticket.wire_id)
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 _ENTRY_OVERHEAD = 280  # bytes that Python spends on an entry, beside its key and value
@@ -48,6 +48,10 @@ class Memory:
                 self._written(oldest, None)
             else:
                 break
+
+    def when_shared(self, callback: Callable[[], None]) -> None:
+        """Call back once other coordinators can read what has been put, if they ever will."""
+        callback()
 
     def _remove(self, key: str) -> None:
         self._bytes -= _size(key, self._entries.pop(key)[0])

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -22,6 +23,21 @@ _PROBE_SECONDS = 0.5
 _CONNECTIONS = 32
 
 Command = Callable[[Redis], Awaitable[Any]]
+
+
+@dataclass
+class _Batch:
+    writes: dict[str, tuple[bytes | None, float]] = field(default_factory=dict)
+    callbacks: list[Callable[[], None]] = field(default_factory=list)
+
+    async def send(self, redis: Redis) -> None:
+        pipeline = redis.pipeline(transaction=False)
+        for key, (value, lifetime) in self.writes.items():
+            if value is None:
+                pipeline.delete(key)
+            else:
+                pipeline.set(key, value, px=int(lifetime * 1000))
+        await pipeline.execute()
 
 
 class RedisLink:
@@ -43,7 +59,9 @@ class RedisLink:
         self._redis = Redis.from_pool(pool)
         self.up = True
         self._calls: dict[asyncio.Task[Any], float] = {}  # by start time, oldest first
-        self._writes: dict[str, tuple[bytes | None, float]] = {}
+        # One batch of writes is on its way at a time, which keeps them in order.
+        self._sending: _Batch | None = None
+        self._next = _Batch()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["RedisLink"]:
@@ -52,6 +70,7 @@ class RedisLink:
         try:
             yield self
         finally:
+            self.up = False
             tasks = [probe, *self._calls]
             for task in tasks:
                 task.cancel()
@@ -70,21 +89,30 @@ class RedisLink:
         return task.result() if done and not task.cancelled() else None
 
     def write(self, key: str, value: bytes | None, lifetime: float) -> None:
-        """Set a key, or with None delete it, together with this loop turn's other writes."""
-        if self.up:
-            if not self._writes:
-                self._start(self._flush)
-            self._writes[key] = (value, lifetime)
+        """Set a key, or with None delete it, together with other writes."""
+        if not self.up:
+            return
+        if not (self._sending or self._next.writes):
+            asyncio.get_running_loop().call_soon(self._send_next)
+        self._next.writes[key] = (value, lifetime)
 
-    async def _flush(self, redis: Redis) -> None:
-        writes, self._writes = self._writes, {}
-        pipeline = redis.pipeline(transaction=False)
-        for key, (value, lifetime) in writes.items():
-            if value is None:
-                pipeline.delete(key)
-            else:
-                pipeline.set(key, value, px=int(lifetime * 1000))
-        await pipeline.execute()
+    def after_writes(self, callback: Callable[[], None]) -> None:
+        """Call back once the writes so far have arrived, or failed."""
+        if batch := self._next if self._next.writes else self._sending:
+            batch.callbacks.append(callback)
+        else:
+            callback()
+
+    def _send_next(self, _: object = None) -> None:
+        ended, batch = [self._sending], self._next
+        self._sending, self._next = None, _Batch()
+        if self.up and batch.writes:
+            self._sending = batch
+            self._start(batch.send).add_done_callback(self._send_next)
+        else:
+            ended.append(batch)
+        for callback in [callback for each in ended if each for callback in each.callbacks]:
+            callback()
 
     def _start(self, command: Command) -> asyncio.Task[Any]:
         task = asyncio.create_task(self._run(command))

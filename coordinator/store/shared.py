@@ -1,7 +1,7 @@
 """The store of several coordinators. Each also keeps its own part, and goes on with that."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from coordinator.store.embedded import Memory, MemoryLimits, Store
 from coordinator.store.link import TIMEOUT_SECONDS, RedisLink
@@ -43,6 +43,9 @@ class SharedMemory(Memory):
             for index, value in zip(missing, found or (), strict=False):
                 values[index] = value
         return values
+
+    def when_shared(self, callback: Callable[[], None]) -> None:
+        self._link.after_writes(callback)
 
     def _written(self, key: str, value: bytes | None) -> None:
         self._link.write(self._prefix + key, value, self._limits.lifetime)

@@ -1,0 +1,121 @@
+"""The operator's routes, and what the coordinator logs and counts."""
+
+import asyncio
+import json
+import logging
+
+from tests.support.puppets import offer
+from tests.support.stage import staged, until
+from tutti_proto.cluster_pb2 import OFFER_STATE_PULLING
+
+KEYS = {"api_keys": ("alice", "bob"), "admin_key": "admin"}
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+@staged()
+async def test_the_overview_has_each_node_with_its_work(stage):
+    pulling = offer("big", state=OFFER_STATE_PULLING, pulled_bytes=1, pull_total_bytes=4)
+    await stage.node("mini", device="Metal", memory_total=8, offers=[offer()], catalog=[pulling])
+    await stage.worker("mini", load={"running": 2, "waiting": 1})
+    (node,) = (await stage.get("/api/cluster"))["nodes"]
+    wanted = {"name": "mini", "engine": "puppet", "models": ["m"], "running": 2, "waiting": 1}
+    assert node.items() >= (wanted | {"device": "Metal", "memory_total": 8}).items()
+    assert node["catalog"][0].items() >= {"state": "pulling", "pulled_bytes": 1}.items()
+
+
+@staged()
+async def test_a_reply_is_counted_and_logged_without_its_text(stage, caplog):
+    caplog.set_level(logging.INFO, "coordinator")
+    worker, chat = await stage.worker("a"), stage.chat("my private question")
+    request = await worker.accept()
+    worker.say(request, tokens=[1, 2], content="a private answer")
+    worker.finish(request, completion_tokens=2, cached_tokens=2, loops=1, malformed=3)
+    await chat
+
+    counts = {
+        "first_token_seconds_count": 1,
+        "per_token_seconds_count": 1,
+        "queue_wait_seconds_count": 1,
+        "cache_hits_total": 1,
+        "cached_tokens_total": 2,
+        "prompt_tokens_total": 3,
+        "generated_tokens_total": 2,
+        "loops_total": 1,
+        "malformed_output_total": 3,
+        "requests_total": 1,
+        "running_requests": 0,
+    }
+    assert {name: await stage.metric(name, model="m") for name in counts} == counts
+    totals = (await stage.get("/api/cluster"))["totals"]
+    assert (totals["generated_tokens"], totals["first_tokens"]) == (2, 1)
+
+    (logged,) = [record.fields for record in caplog.records if record.message == "request"]
+    assert logged["trace_id"] == request.trace_id == chat.response.headers["x-request-id"]
+    assert (logged["node"], logged["outcome"], logged["completion_tokens"]) == ("a", "stop", 2)
+    assert "private" not in str([vars(record) for record in caplog.records])
+
+
+@staged(**KEYS)
+async def test_a_key_sees_and_cancels_only_its_own_requests(stage):
+    worker, chat = await stage.worker("a"), stage.chat("my private question", key="alice")
+    request = await worker.accept()
+    worker.say(request, tokens=[1], reasoning="a private thought")
+    await until(lambda: chat.reasoning)
+
+    (listed,) = (await stage.get("/api/requests"))["requests"]
+    assert (listed["phase"], listed["node"]) == ("reasoning", "a")
+    assert "private" not in json.dumps(listed)
+    assert await stage.get("/api/requests", headers=bearer("bob")) == {"requests": []}
+
+    path = f"/api/requests/{chat.response.headers['x-request-id']}/cancel"
+    assert (await stage.http.post(path, headers=bearer("bob"))).status_code == 404
+    assert (await stage.http.post(path, headers=bearer("alice"))).json() == {"cancelled": 1}
+    assert await worker.cancels.get() == request.id
+    assert ((await chat).error["code"], chat.finish) == ("cancelled", None)
+
+
+@staged(**KEYS)
+async def test_managing_nodes_needs_the_admin_key(stage):
+    node, user = await stage.node("a", offers=[offer()]), bearer("alice")
+    for verb in ("load", "unload", "pull", "drain", "resume"):
+        response = await stage.http.post(f"/api/nodes/a/{verb}", json={"model": "m"}, headers=user)
+        assert response.status_code == 403
+    assert node.commands.empty()
+    assert (await stage.http.get("/api/join", headers=user)).status_code == 403
+    assert await stage.get("/api/join") == {"command": f"runner --join {stage.address}"}
+
+
+@staged()
+async def test_an_order_reaches_the_node_and_returns_its_result(stage):
+    node = await stage.node("rack/1 é", offers=[offer()], catalog=[offer("big")])
+
+    def order(verb, model=None, name="rack%2F1%20%C3%A9"):
+        post = stage.http.post(f"/api/nodes/{name}/{verb}", json={"model": model})
+        return asyncio.create_task(post)
+
+    for verb, model, field, value in (
+        ("pull", "big", "pull", "big"),
+        ("unload", "m", "unload", "m"),
+        ("drain", None, "drain", True),
+        ("resume", None, "drain", False),
+    ):
+        posted, command = order(verb, model), await node.commands.get()
+        assert (command.WhichOneof("command"), getattr(command, field)) == (field, value)
+        node.settle(command)
+        assert (await posted).status_code == 200
+
+    posted = order("load", "m")
+    node.settle(await node.commands.get(), error="the file is damaged")
+    assert ((await posted).status_code, "is damaged" in (await posted).text) == (409, True)
+
+    assert (await order("load", "/etc/passwd")).status_code == 404
+    assert (await order("load", 5)).status_code == 400
+    assert (await order("drain", name="nobody")).status_code == 404
+
+    posted = order("load", "m")
+    await node.commands.get()
+    await node.die()
+    assert "left the cluster" in (await posted).text

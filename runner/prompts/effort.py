@@ -1,39 +1,33 @@
-"""One reasoning control, from every spelling of it."""
+"""The reasoning that a request asks for, as the nearest that the model has."""
 
-from runner.models.card import EFFORTS
-from runner.models.hints import SWITCHES
+from runner.models.card import EFFORTS, OFF
 from runner.models.profile import Profile
-from runner.prompts.conversation import Effort, Json
+from runner.prompts.conversation import Effort
 from tutti_proto.generation_pb2 import Chat
 
+USUAL_LEVELS = ("low", "medium", "high")
 
-def resolve_effort(chat: Chat, options: Json, profile: Profile) -> Effort:
-    asked = _asked(chat, options, profile)
+
+def resolve_effort(chat: Chat, profile: Profile) -> Effort:
     if not profile.reasoning_format:
-        return Effort(thinking=asked != "none" if asked else None)
-    level = asked or profile.default_effort
-    thinking = level != "none" or not profile.toggleable
-    return Effort(thinking, _nearest(level, profile.efforts))
+        # It may reason in a form that we do not parse, so its template is told what was asked.
+        switch = chat.thinking if chat.HasField("thinking") else None
+        thinking = chat.effort != OFF if chat.effort else switch
+        return Effort(thinking, chat.effort and _nearest(chat.effort, USUAL_LEVELS))
+    level = chat.effort or _default_level(chat, profile)
+    return Effort(level != OFF or not profile.toggleable, _nearest(level, profile.efforts))
 
 
-def _asked(chat: Chat, options: Json, profile: Profile) -> str:
-    if chat.effort:
-        return chat.effort
-    switches = [options[name] for name in SWITCHES if isinstance(options.get(name), bool)]
-    thinking = chat.thinking if chat.HasField("thinking") else next(iter(switches), None)
-    if thinking is False:
-        return "none"
-    if options.get("reasoning_effort") in (EFFORTS[1:] if thinking else EFFORTS):
-        return str(options["reasoning_effort"])
-    if thinking:
-        return "medium" if profile.default_effort == "none" else profile.default_effort
-    return ""
+def _default_level(chat: Chat, profile: Profile) -> str:
+    if not chat.HasField("thinking"):
+        return profile.default_effort
+    if not chat.thinking:
+        return OFF
+    return "medium" if profile.default_effort == OFF else profile.default_effort
 
 
 def _nearest(level: str, offered: tuple[str, ...]) -> str:
     """A tie goes to the higher level."""
-    if level in offered:
-        return level
     known = [name for name in reversed(EFFORTS) if name in offered]
     place = EFFORTS.index(level if level in EFFORTS else "medium")
     return min(known, key=lambda name: abs(EFFORTS.index(name) - place), default="")

@@ -43,7 +43,7 @@ def read_conversation(request: pb.Request, profile: Profile) -> Conversation:
         turns=tuple(turns),
         tools=tuple(Tool(t.name, t.description, _object(t.parameters, "tools")) for t in offered),
         prefill=prefill,
-        effort=resolve_effort(request.chat, options, profile),
+        effort=resolve_effort(request.chat, profile),
         options=options,
         response_schema=request.response_schema,
     )

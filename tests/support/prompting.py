@@ -4,8 +4,10 @@ import json
 from functools import cache
 from pathlib import Path
 
+import llama_cpp
 from huggingface_hub import try_to_load_from_cache
 
+from runner.engines.llamacpp import native
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.models.convert import convert
@@ -30,7 +32,17 @@ def model_path(name, engine):
 @cache
 def tokenizer_of(name, engine="mlx"):
     path = model_path(name, engine)
-    return MlxTokenizer(path) if engine == "mlx" else LlamaTokenizer.from_file(path)
+    return MlxTokenizer(path) if engine == "mlx" else gguf_tokenizer(path)
+
+
+def gguf_tokenizer(path):
+    """Loads the vocabulary alone, and keeps it until the tests end."""
+    native.start()
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    model = llama_cpp.llama_model_load_from_file(bytes(path), params)
+    assert model, path
+    return LlamaTokenizer(model)
 
 
 @cache

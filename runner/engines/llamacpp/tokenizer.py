@@ -1,17 +1,13 @@
 """A GGUF's vocabulary, through llama.cpp. ctypes lets go of the GIL during each call."""
 
 import ctypes
-import os
 import re
-import weakref
 from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import llama_cpp
 
 from runner.engines.vocabulary import Added, Vocabulary
-from runner.errors import RunnerError
 
 SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 USER_DEFINED = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -45,18 +41,6 @@ class LlamaTokenizer(Vocabulary):
                 if not kind & SPECIAL:
                     self._user_defined.add(text)
         super().__init__(texts, added)
-
-    @classmethod
-    def from_file(cls, gguf: Path | str) -> Self:
-        """Load the vocabulary alone, without the weights."""
-        params = llama_cpp.llama_model_default_params()
-        params.vocab_only = True
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(gguf), params)
-        if not model:
-            raise RunnerError(f"llama.cpp cannot read {gguf}. Download or convert it again.")
-        tokenizer = cls(model)
-        weakref.finalize(tokenizer, llama_cpp.llama_model_free, model)
-        return tokenizer
 
     def _mistaken(self, token: int, text: str, kind: int) -> bool:
         """llama.cpp takes any `</s>` for a control token, also where it is only an HTML tag."""

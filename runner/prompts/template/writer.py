@@ -103,7 +103,7 @@ class TemplateWriter:
         variables: Json = {"documents": None}
         for name, value in conversation.options.items():
             variables[name] = value if value in self._compared else guard(value)
-        variables |= _effort_variables(conversation.effort, variables)
+        variables |= _effort_variables(conversation.effort)
         variables |= {
             **self._profile.template_tokens,
             "messages": to_messages(fitted, can, self._style),
@@ -113,12 +113,10 @@ class TemplateWriter:
         return SANDBOX.render(self._profile.template, variables)
 
 
-def _effort_variables(effort: Effort, options: Json) -> Json:
+def _effort_variables(effort: Effort) -> Json:
     variables: Json = {"reasoning_effort": effort.level} if effort.level else {}
     if effort.thinking is not None:
-        # A request may know of a template in which one of these is more than a switch.
-        switches = (name for name in SWITCHES if isinstance(options.get(name), bool | None))
-        variables |= dict.fromkeys(switches, effort.thinking)
+        variables |= dict.fromkeys(SWITCHES, effort.thinking)
     return variables
 
 

@@ -3,13 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.engines.llamacpp.tokenizer import LlamaTokenizer
 from runner.engines.markers import marker_pattern
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.engines.tokenizer import Span
 from runner.errors import RunnerError
 from tests.support.models import ENGINES, SMOLLM
-from tests.support.prompting import tokenizer_of
+from tests.support.prompting import gguf_tokenizer, tokenizer_of
 
 MODELS = ("harmony", "think", "gemma", SMOLLM)
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
@@ -30,7 +29,7 @@ def vocabulary_file(path, family, tokens, **settings):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    return LlamaTokenizer.from_file(path)
+    return gguf_tokenizer(path)
 
 
 def byte_level(path, added=()):
@@ -111,7 +110,6 @@ def test_the_longest_marker_is_matched(markers, text):
     assert (match and match[0]) == max(filter(text.startswith, markers), key=len, default=None)
 
 
-@pytest.mark.parametrize("load", [MlxTokenizer, LlamaTokenizer.from_file])
-def test_a_missing_vocabulary_is_named(load, tmp_path):
+def test_a_missing_vocabulary_is_named(tmp_path):
     with pytest.raises(RunnerError, match=r"absent.*Download"):
-        load(tmp_path / "absent")
+        MlxTokenizer(tmp_path / "absent")

@@ -21,22 +21,20 @@ GAPPED = Profile(reasoning_format="think", efforts=("low", "high"), default_effo
         (LEVELS, {"effort": "minimal"}, Effort(True, "low")),
         (LEVELS, {"effort": "max"}, Effort(True, "high")),
         (LEVELS, {"thinking": False}, Effort(True, "low")),
-        (LEVELS, {"options": {"reasoning_effort": "xhigh"}}, Effort(True, "high")),
-        (LEVELS, {"options": {"reasoning_effort": ["high"]}}, Effort(True, "medium")),
-        (LEVELS, {"effort": "low", "options": {"reasoning_effort": "high"}}, Effort(True, "low")),
+        (LEVELS, {"effort": "xhigh"}, Effort(True, "high")),
         (GAPPED, {"effort": "medium"}, Effort(True, "high")),
         (SWITCH, {}, Effort(True)),
         (SWITCH, {"effort": "none"}, Effort(False)),
         (SWITCH, {"effort": "minimal"}, Effort(True)),
-        (SWITCH, {"options": {"enable_thinking": False}}, Effort(False)),
-        (SWITCH, {"options": {"thinking": False}}, Effort(False)),
         (SWITCH, {"effort": "high", "thinking": False}, Effort(True)),
+        (SWITCH, {"thinking": False}, Effort(False)),
         (OFF, {}, Effort(False)),
         (OFF, {"thinking": True}, Effort(True)),
         (OFF, {"effort": "low"}, Effort(True)),
         (Profile(), {}, Effort(None)),
-        (Profile(), {"effort": "none"}, Effort(False)),
+        (Profile(), {"thinking": False}, Effort(False)),
+        (Profile(), {"effort": "max"}, Effort(True, "high")),
     ],
 )
-def test_every_spelling_gives_the_nearest_level(profile, asked, effort):
+def test_a_request_gets_the_nearest_level(profile, asked, effort):
     assert read_conversation(chat(user("Hi"), **asked), profile).effort == effort

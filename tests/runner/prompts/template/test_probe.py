@@ -58,7 +58,7 @@ HABITS = {
     ),
     "hoists system messages": (
         {
-            "head": "{{ messages | selectattr('role', 'eq', 'system') | join(attribute='content') }}",
+            "head": "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}",
             "check": skips("m.role == 'system'"),
         },
         REMINDED,
@@ -167,7 +167,7 @@ HABITS = {
     "takes reasoning as a content part": (
         {
             "reasoning": "",
-            "content": "{{ m.content if m.content is string else m.content[0].thinking }}",
+            "content": "{{ m.content[0].thinking or m.content }}",
         },
         REASONED,
         f"user:Oslo?;assistant:Hm.{CALL};tool:4 C;",

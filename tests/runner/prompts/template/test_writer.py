@@ -49,9 +49,10 @@ def test_a_trailing_assistant_message_is_continued(source, last, text):
 
 def test_options_reach_the_template_but_do_not_replace_the_conversation():
     source = TURNS + "{{ tone.word }} {{ reasoning_effort }} {{ enable_thinking }} {{ thinking }}"
-    options = {"tone": {"word": "dry"}, "messages": [], "reasoning_effort": "max"}
+    options = {"tone": {"word": "dry"}, "messages": []}
     renderer = renderer_for(source, reasoning_format="think", efforts=("low", "high"))
-    assert renderer.render(chat(user("Q"), options=options)).text == "Q;dry high True True"
+    request = chat(user("Q"), effort="max", options=options)
+    assert renderer.render(request).text == "Q;dry high True True"
 
 
 def test_a_template_can_test_an_option_that_is_a_markers_word():

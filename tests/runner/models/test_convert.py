@@ -9,10 +9,11 @@ import pytest
 from llama_cpp import Llama
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from runner.errors import RunnerError
 from runner.models.convert import writer
+from runner.models.convert.vocabulary import _PRE_TOKENIZERS
 from runner.models.files import fetch, local_files, stored_path
 from runner.models.resolve import resolve_profile
 from tests.support.models import MINILM, SMOLLM
@@ -61,6 +62,7 @@ def conversions(tmp_path):
         ("", {"rope_scaling": {"type": "linear", "factor": 4.0}}, 0.01),
         (":BF16", {}, 0.03),
         (":Q8_0", {}, 0.06),
+        (":Q4_0", {}, 0.5),
     ],
 )
 def test_a_converted_llama_gives_mlxs_logits(spec, folder, quant, changes, tolerance):
@@ -103,6 +105,23 @@ def test_a_sentencepiece_tokenizer_survives_conversion(spec, folder, style):
     converted = Llama(str(fetch(spec(folder)).path), vocab_only=True, verbose=False)
     chat = f"<s>{TEXTS[0]}</s>{TEXTS[1]}"
     assert converted.tokenize(chat.encode(), special=True) == original.encode(chat).ids
+
+
+@pytest.mark.parametrize(
+    ("splits", "whole_words"), [key for key in _PRE_TOKENIZERS if "ByteLevel" not in key[0]]
+)
+def test_llamacpp_splits_text_as_each_known_pattern_does(spec, folder, splits, whole_words):
+    original = Tokenizer(models.BPE(ignore_merges=whole_words))
+    bytes_ = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    original.pre_tokenizer = bytes_  # trained without splits, so that any wrong split shows
+    trainer = trainers.BpeTrainer(vocab_size=340, initial_alphabet=bytes_.alphabet())
+    original.train_from_iterator(TEXTS, trainer)
+    split = pre_tokenizers.Split(Regex(*splits), "isolated")
+    original.pre_tokenizer = pre_tokenizers.Sequence([split, bytes_])
+    original.save(str(folder / "tokenizer.json"))
+    converted = Llama(str(fetch(spec(folder)).path), vocab_only=True, verbose=False)
+    for text in TEXTS:
+        assert converted.tokenize(text.encode()) == original.encode(text).ids
 
 
 def test_a_conversion_keeps_the_profile(spec, folder):

@@ -117,7 +117,8 @@ HABITS = {
     ),
     "needs arguments to be an object": (
         {
-            "calls": "{% for c in m.tool_calls %}{{ c.function.arguments.copy() | tojson }}{% endfor %}"
+            "calls": "{% for c in m.tool_calls %}"
+            "{{ c.function.arguments.copy() | tojson }}{% endfor %}"
         },
         [user("Q"), assistant("", call(arguments="[1")), result("No")],
         'user:Q;assistant:{"_raw": "[1"};tool:No;',
@@ -167,7 +168,7 @@ HABITS = {
     "takes reasoning as a content part": (
         {
             "reasoning": "",
-            "content": "{{ m.content[0].thinking or m.content }}",
+            "content": "{{ m.content if m.content is string else m.content[0].thinking }}",
         },
         REASONED,
         f"user:Oslo?;assistant:Hm.{CALL};tool:4 C;",

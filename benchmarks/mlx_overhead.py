@@ -1,11 +1,12 @@
 """The MLX engine beside a bare BatchGenerator, the loop that mlx_lm.server runs.
 
-Both use the same weights in the same process, and take turns. On Linux, preload OpenBLAS as a
-worker does: LD_PRELOAD=libopenblas.so.0 python -m benchmarks.mlx_overhead MODEL_FOLDER
+Both use the same weights in the same process, and take turns.
 """
 
+import os
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ import mlx.core as mx
 from runner.engines.interface import ANYTHING, DONE, EngineSettings, Logprobs, Next, Sampling
 from runner.engines.mlx.device import use_threads
 from runner.engines.mlx.engine import MlxEngine
+from runner.engines.mlx.environment import worker_environment
 from runner.engines.mlx.library import BatchGenerator
 from runner.engines.mlx.model import Model
 from runner.engines.mlx.tokenizer import MlxTokenizer
@@ -102,4 +104,6 @@ def main(folder: Path, requests: tuple[int, ...], rounds: int, threads: int, **w
 
 
 if __name__ == "__main__":
+    if "libopenblas" not in os.environ.get("LD_PRELOAD", "") and (needed := worker_environment()):
+        os.execve(sys.executable, sys.orig_argv, os.environ | needed)
     main()

@@ -22,7 +22,7 @@ class Admission:
             if self.active and self._need([*self.active, sequence], _HEADROOM) > self._cache_bytes:
                 break
             self._start(sequence)
-        self._prefixes.shrink(self._cache_bytes - self._need(self.active))
+        self._evict()
 
     def make_room(self) -> None:
         """Preempt the youngest sequences until the rest fit."""
@@ -34,8 +34,6 @@ class Admission:
             if not sequence.ended:
                 sequence.restart()
                 self.waiting.insert(0, sequence)
-        if self._need(self.active) > self._cache_bytes:
-            self.active[0].state.checkpoints.clear()
 
     def retire_ended(self) -> None:
         for sequence in [s for s in self.active if s.ended]:
@@ -46,14 +44,22 @@ class Admission:
         self.active.remove(sequence)
         if sequence.state.length and not sequence.failed:
             self._prefixes.keep(sequence.job.tokens, sequence.state)
-            self._prefixes.shrink(self._cache_bytes - self._need(self.active))
+            self._evict()
+
+    def _evict(self) -> None:
+        """Fit what is only kept for reuse into the room that active sequences leave."""
+        room = self._cache_bytes - self._need(self.active)
+        states, size = [sequence.state for sequence in self.active], self._model.footprint.fixed
+        count = sum(len(state.checkpoints) for state in states)
+        while count and count * size > room:
+            max(states, key=lambda state: len(state.checkpoints)).drop_checkpoint()
+            count -= 1
+        self._prefixes.shrink(room - count * size)
 
     def _need(self, sequences: list[Sequence], growth: int = 0) -> int:
         """In a batch, every row is padded to the longest."""
-        footprint = self._model.footprint
         longest = max((len(sequence.job.tokens) for sequence in sequences), default=0)
-        checkpoints = sum(len(sequence.state.checkpoints) for sequence in sequences)
-        return len(sequences) * footprint.at(longest + growth) + checkpoints * footprint.fixed
+        return len(sequences) * self._model.footprint.at(longest + growth)
 
     def _start(self, sequence: Sequence) -> None:
         """Branch off the longest prefix, unless another sequence is about to compute more of it."""

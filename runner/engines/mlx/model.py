@@ -34,7 +34,7 @@ class Model:
             self._network, _ = load_model(path, lazy=True, trust_remote_code=False)
             if on_cpu():
                 _suit_cpu(self._network)
-            weights = [weight for _, weight in tree_flatten(self._network.parameters())]
+            weights = list(dict(tree_flatten(self._network.parameters())).values())
             mx.eval(weights)
             self.weight_bytes = sum(weight.nbytes for weight in weights)
             text = config | (config.get("text_config") or {})

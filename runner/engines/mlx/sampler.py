@@ -24,7 +24,7 @@ class Sampler:
         )
         if self._penalizes:
             prompt = np.bincount(job.tokens[: job.prompt_length], minlength=vocabulary)
-            self._in_prompt = mx.array(prompt > 0)
+            self._in_prompt = mx.array(prompt) > 0
             self._counts = mx.zeros(vocabulary)
             self._counted = job.prompt_length
 
@@ -40,7 +40,7 @@ class Sampler:
                 # With a spare byte: unpackbits leaves its padding unwritten if it is given none.
                 octets = np.append(mask.view(np.uint8), np.uint8(0))
                 bits = np.unpackbits(octets, count=scores.size, bitorder="little")
-                scores = mx.where(mx.array(bits.view(np.bool_)), scores, -mx.inf)
+                scores = mx.where(mx.array(bits), scores, -mx.inf)
         position = len(job.tokens) - job.prompt_length + (unseen is not None)
         if not self._rule.temperature:
             return Ask(self._rule, None, scores)

@@ -14,7 +14,6 @@ Layer = Any  # one of mlx-lm's cache classes
 
 _SLACK: int = KVCache.step  # mlx-lm grows a cache by this many tokens at a time
 _MAX_CHECKPOINTS = 8
-_KEPT_EARLIEST = 2  # these end a system prompt, which other conversations share
 
 
 @dataclass
@@ -56,7 +55,12 @@ class State:
         mx.eval(arrays_of(kept))
         self.checkpoints[self.length] = kept
         if len(self.checkpoints) > _MAX_CHECKPOINTS:
-            del self.checkpoints[sorted(self.checkpoints)[_KEPT_EARLIEST]]
+            self.drop_checkpoint()
+
+    def drop_checkpoint(self) -> None:
+        """The first two end a system prompt, and the last two begin the latest turn."""
+        lengths = sorted(self.checkpoints)
+        del self.checkpoints[lengths[2] if len(lengths) > 4 else lengths[-1]]
 
     def reach(self, wanted: int) -> int:
         """The longest prefix, of at most `wanted` tokens, that `branch` can give."""
@@ -137,5 +141,5 @@ def _forgetful(layers: list[Layer]) -> list[Layer]:
 
 
 def arrays_of(layers: list[Layer]) -> list[mx.array]:
-    leaves = tree_flatten([part.state for part in _parts(layers)])
-    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+    leaves = dict(tree_flatten([part.state for part in _parts(layers)])).values()
+    return [leaf for leaf in leaves if isinstance(leaf, mx.array)]

@@ -95,8 +95,7 @@ def test_a_full_cache_preempts_and_resumes(rig_of, monkeypatch, architecture, ev
         monkeypatch.setattr("runner.engines.mlx.prefixes._MAX_ENTRIES", 0)
     monkeypatch.setattr("runner.engines.mlx.admission._HEADROOM", 4)
     rig = rig_of(architecture)
-    footprint = rig.model.footprint
-    engine = rig.engine(cache_bytes=2 * footprint.at(24) + 2 * footprint.fixed, context=256)
+    engine = rig.engine(cache_bytes=2 * rig.model.footprint.at(24), context=256)
     seeded = Sampling(seed=7, repetition_penalty=1.3, frequency_penalty=0.2)
     jobs = [ask(prompt_of(10, 1), 30), ask(prompt_of(12, 2), 30, sampling=seeded)]
     reports = run(engine, *jobs)
@@ -105,6 +104,26 @@ def test_a_full_cache_preempts_and_resumes(rig_of, monkeypatch, architecture, ev
     assert (sum(report.prefilled for report in reports[1:]) > 20) == evicted
     assert jobs[1].cached_tokens == 0
     rig.oracle.check(*jobs)
+
+
+def test_checkpoints_go_before_any_job_is_preempted(rig_of):
+    rig = rig_of("mamba")
+    engine = rig.engine(cache_bytes=3 * rig.model.footprint.fixed)
+    jobs = [ask(prompt_of(12, n), checkpoints=[3, 6, 9]) for n in range(2)]
+    reports = run(engine, *jobs)
+    assert sum(report.prefilled for report in reports) == 2 * 11
+    assert {report.decoded for report in reports} == {0, 2}
+    rig.oracle.check(*jobs)
+
+
+def test_many_checkpoints_thin_out_in_the_middle(rig_of):
+    rig = rig_of("gpt_oss")
+    engine = rig.engine()
+    run(engine, ask(SYSTEM, 1, checkpoints=range(2, 40, 3)))
+    forks = [ask([*SYSTEM[:length], 95], 1) for length in (15, 38)]
+    run(engine, *forks)
+    assert [job.cached_tokens for job in forks] == [5, 38]
+    rig.oracle.check(*forks)
 
 
 def test_jobs_that_only_fit_alone_take_turns(rig):

@@ -40,7 +40,7 @@ def test_a_context_that_cannot_fit_names_both_cures(settings):
 
 
 def test_the_footprint_is_measured_from_the_model(rig_of):
-    layer = 2 * 16 * 4  # a key and a value of 16 floats
+    layer = 2 * 2 * 16 * 4  # a key and a value, each of two heads of 16 floats
     assert rig_of("llama").model.footprint == (0, 2 * layer)
     assert rig_of("gpt_oss").model.footprint == (WINDOW * layer, layer)
     assert rig_of("mamba").model.footprint.per_token == 0

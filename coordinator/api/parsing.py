@@ -74,8 +74,10 @@ def _parse_patiently(data: bytes) -> Any:
         place = f"line {error.lineno}, column {error.colno}"
         reason = f"{error.msg.removesuffix(' at')} at {place}" if text.strip() else "it is empty"
         raise ApiError(400, f"The request body is not valid JSON: {reason}.") from None
-    if path := _path_to_unreal_number(value):
-        raise invalid(path.lstrip(".")[:200], "expected a finite number of ordinary size.")
+    if (path := _path_to_unreal_number(value)) is not None:
+        raise invalid(
+            path.lstrip(".")[:200] or "body", "expected a finite number of ordinary size."
+        )
     return value
 
 

@@ -1,0 +1,61 @@
+import pytest
+
+from tests.support.dialects import DIALECTS, KEY
+from tests.support.processes import Coordinator
+from tests.support.stand_in import StandIn
+
+
+@pytest.fixture(scope="session")
+def coordinator():
+    with Coordinator("--alias", "claude-*=aliased", "--queue-timeout", 0.2) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def tuned_coordinator():
+    """One that wants a key, sends keep-alives at once, and renames the reasoning field."""
+    flags = ("--keep-alive", 0.02, "--reasoning-field", "reasoning", "--api-key", KEY)
+    with Coordinator(*flags, key=KEY) as started:
+        yield started
+
+
+@pytest.fixture
+def worker(coordinator):
+    with StandIn(coordinator) as worker:
+        yield worker
+
+
+@pytest.fixture
+def sent(coordinator, worker):
+    """`sent(path, **body)` is the request that a body becomes, as the worker gets it."""
+
+    def request_for(path, **body):
+        response = coordinator.http.post(path, json={"model": worker.model, **body})
+        assert response.status_code == 200, response.text
+        return worker.requests[-1]
+
+    return request_for
+
+
+@pytest.fixture
+def refusal(coordinator, worker):
+    """`refusal(path, **body)` is the message of the 400 that a body gets, unseen by any worker."""
+
+    def message_for(path, **body):
+        before = len(worker.requests)
+        response = coordinator.http.post(path, json={"model": worker.model, **body})
+        assert (response.status_code, len(worker.requests)) == (400, before), response.text
+        error = response.json()["error"]
+        return error if isinstance(error, str) else error["message"]
+
+    return message_for
+
+
+@pytest.fixture(params=DIALECTS, ids=lambda dialect: dialect.name)
+def dialect(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param

@@ -1,0 +1,25 @@
+"""Every scripted case means the same in every chat dialect, streamed and whole."""
+
+import pytest
+
+from tests.scripted.check import request_for
+from tests.support.dialects import DIALECTS
+from tests.support.models import CASES, script_lengths
+
+SHARED = ("reasoning", "content", "tool_calls", "finish", "usage")
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if "expect" in c], ids=lambda case: case["id"])
+def test_the_dialects_agree(scripted, case):
+    chat_body = request_for(case, case["format"], script_lengths(case["format"]))
+    replies = {
+        (dialect.name, stream): dialect.ask(scripted().url, body, stream)
+        for dialect in DIALECTS
+        if (body := dialect.translate(chat_body))
+        for stream in (False, True)
+    }
+    first = replies["chat", False]
+    assert {key: first[key] for key in case["expect"]} == case["expect"]
+    for way, reply in replies.items():
+        keys = (*SHARED, "stop_reason") if reply["tutti"] else SHARED
+        assert {key: reply[key] for key in keys} == {key: first[key] for key in keys}, way

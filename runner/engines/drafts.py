@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 _MATCH_LENGTHS = (2, 3, 4, 6, 10, 16, 32)
 _FIRST_CHANCES = (0.2, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
 _LEARNING_RATES = (0.1, 0.1, 0.1, 0.08, 0.05, 0.03, 0.015)
+# A copy of this length that breaks off is looked for again, within so many tokens on both sides.
+_COPY_LENGTH, _EDIT_LENGTH = 6, 8
 
 
 class Drafter:
@@ -22,6 +24,8 @@ class Drafter:
         self._text = ""  # a character for each token, so that `rfind` does the searching
         self._source = 0  # where the matched passage goes on
         self._matched = 0
+        self._broke_at = -_EDIT_LENGTH - 1
+        self._broken_source = 0
         self._chances = list(_FIRST_CHANCES)
 
     def follow(self, tokens: Sequence[int]) -> None:
@@ -35,8 +39,12 @@ class Drafter:
             right = text[position] == text[self._source]
             group = _group(self._matched)
             self._chances[group] += _LEARNING_RATES[group] * (right - self._chances[group])
+            if not right and self._matched >= _COPY_LENGTH:
+                self._broke_at, self._broken_source = position, self._source
             self._source += 1
             self._matched = self._matched + 1 if right else 0
+        if not self._matched and len(text) - self._broke_at <= _EDIT_LENGTH:
+            self._resume_copy()
         self._seek_longer_match()
 
     def chance(self, index: int) -> float:
@@ -47,6 +55,11 @@ class Drafter:
         # A passage that runs into the end of the text is a repeat, and goes on as one.
         passage = self._text[self._source : self._source + count]
         return [ord(passage[index % len(passage)]) for index in range(count)]
+
+    def _resume_copy(self) -> None:
+        text, start = self._text, self._broken_source
+        if (place := text.find(text[-1], start, min(start + _EDIT_LENGTH, len(text) - 1))) >= 0:
+            self._source, self._matched = place + 1, _COPY_LENGTH
 
     def _seek_longer_match(self) -> None:
         text = self._text

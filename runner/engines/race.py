@@ -7,7 +7,7 @@ its speed: the odds of winning are the weights, and only a dead heat can turn. B
 race first, and then the winner's tokens, which takes a thousand random numbers and not 200,000.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 BLOCK = 512
 
+_AHEAD = 16  # positions drawn at once, since numpy's calls cost more than their arithmetic
 _MASK64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 _MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -45,15 +46,19 @@ def race(seed: int, position: int, vocabulary: int) -> Race:
 
     It has no state, so batching, speculation, preemption and failover cannot shift it.
     """
-    blocks = -(-vocabulary // BLOCK)
+    leads = _leads(seed, position // _AHEAD, BLOCK + -(-vocabulary // BLOCK))[position % _AHEAD]
+    return Race(leads[BLOCK:], leads[:BLOCK])
+
+
+@lru_cache(maxsize=64)
+def _leads(seed: int, stretch: int, entrants: int) -> NDArray[np.float32]:
     # SplitMix64, for all entrants at once.
-    bits = _steps(BLOCK + blocks, _GOLDEN) + np.uint64(_mix(_mix(seed) + position))
+    bits = _steps(_AHEAD * entrants, _GOLDEN) + np.uint64(_mix(_mix(seed) + stretch))
     for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(multiplier)
     uniform = ((bits >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
-    leads = (-1 / np.log(uniform)).astype(np.float32)
-    return Race(leads[BLOCK:], leads[:BLOCK])
+    return (-1 / np.log(uniform)).astype(np.float32).reshape(_AHEAD, entrants)
 
 
 def _mix(value: int) -> int:

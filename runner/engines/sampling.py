@@ -7,35 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.engines.interface import Job, Logprobs, Sampling
-from runner.engines.race import race
+from runner.engines.race import Race, race
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 Mask = NDArray[np.int32]
 
-_MASK64 = (1 << 64) - 1
 # Below this, a temperature is greedy in all but name, and its inverse could overflow.
 COLDEST = 1e-6
+# The logarithm of a weight so small that a whole vocabulary of them is lost in rounding.
+_NEGLIGIBLE = -30.0
 
 
 class SamplingError(Exception):
     """No token can be chosen. It ends one job, never its neighbours."""
-
-
-def uniform(seed: int, position: int) -> float:
-    """The draw in [0, 1) for a reply's token number `position`, counted from 0.
-
-    It has no state, so batching, speculation, preemption and failover cannot shift it.
-    """
-    return (_mix(_mix(seed) + position * 0x9E3779B97F4A7C15) >> 11) / (1 << 53)
-
-
-def _mix(value: int) -> int:
-    """SplitMix64's finaliser."""
-    value = (value + 0x9E3779B97F4A7C15) & _MASK64
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK64
-    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK64
-    return value ^ value >> 31
 
 
 class Sampler:
@@ -99,14 +84,23 @@ def choose(logits: Floats, mask: Mask | None, settings: Sampling, position: int)
             raise SamplingError("the grammar allows no token that the model can write here")
         if greedy:
             return best if ids is None else int(ids[best])
+    return _draw(ids, logits, logits[best], settings, race(settings.seed, position, vocabulary))
 
-    peak = logits[best]
+
+def _draw(ids: Ids | None, logits: Floats, peak: np.float32, settings: Sampling, draw: Race) -> int:
+    """`logits` are those of `ids`, or of the whole vocabulary."""
     if settings.top_k:
         ids, logits = _narrowed(ids, logits, _largest(logits, settings.top_k))
+    elif settings.temperature < 1:
+        # When cold, few tokens count, and exp takes ten times as long on those that underflow.
+        counts = logits >= peak + _NEGLIGIBLE * settings.temperature
+        if np.count_nonzero(counts) < len(logits) // 8:
+            ids, logits = _narrowed(ids, logits, counts.nonzero()[0])
     weights = _weights(logits, peak, settings.temperature)
     if settings.top_p < 1 or settings.min_p:
         ids, weights = _narrowed(ids, weights, _likely(weights, settings.top_p, settings.min_p))
-    draw = race(settings.seed, position, vocabulary)
+    if ids is not None and len(ids) == 1:
+        return int(ids[0])
     return draw.winner(weights) if ids is None else draw.winner_among(ids, weights)
 
 
@@ -143,7 +137,7 @@ def _weights(logits: Floats, peak: np.float32, temperature: float) -> Floats:
     """Probabilities, scaled so that the largest is 1."""
     weights: Floats = logits - peak
     if temperature != 1:
-        weights *= np.float32(1 / temperature)
+        weights *= 1 / temperature
     np.exp(weights, out=weights)
     return weights
 
@@ -165,14 +159,20 @@ def _largest(values: Floats, count: int) -> Ids:
 def _likely(weights: Floats, top_p: float, min_p: float) -> Ids:
     """The places that pass top-p and min-p, ascending."""
     if top_p >= 1:
-        return np.flatnonzero(weights >= min_p)
-    total = float(weights.sum())
+        return (weights >= min_p).nonzero()[0]
+    total = float(np.einsum("i->", weights))  # twice as fast as sum
+    wanted = top_p * total
+    if wanted <= 1:
+        return weights.argmax(keepdims=True)
     # Sort only a head that holds enough. All that lies under the last floor holds under 1 - top_p.
-    last_floor = max(min_p, (1 - top_p) * total / len(weights) / 2)
+    last_floor = max(min_p, (total - wanted) / len(weights) / 2)
     for floor in (max(1e-3, last_floor), last_floor):
-        places = np.flatnonzero(weights >= floor)
+        places = (weights >= floor).nonzero()[0]
         head = weights[places]
-        if head.sum() >= top_p * total:
+        ranked = np.sort(head)[::-1]
+        count = int(ranked.cumsum(dtype=np.float64).searchsorted(wanted)) + 1
+        if count <= len(head):
             break
-    running = np.cumsum(np.sort(head)[::-1], dtype=np.float64)
-    return places[_largest(head, int(running.searchsorted(top_p * total)) + 1)]
+    if count < len(head) and ranked[count] < ranked[count - 1]:
+        return places.compress(head > ranked[count])
+    return places[_largest(head, count)]

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import llama_cpp
@@ -87,9 +88,7 @@ class Context:
 
     def logits(self, outputs: int) -> NDArray[np.float32]:
         """Wait for the batch, and return its outputs in order. They last until the next batch."""
-        address = native.get_logits(self.pointer)
-        floats = (ctypes.c_char * (outputs * self.vocabulary * 4)).from_address(address or 0)
-        return np.frombuffer(memoryview(floats), np.float32).reshape(outputs, self.vocabulary)
+        return _floats_at(native.get_logits(self.pointer) or 0, outputs, self.vocabulary)
 
     def truncate(self, sequence: int, length: int) -> None:
         native.sequence_remove(self.memory, sequence, length, -1)
@@ -143,6 +142,12 @@ class Context:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self.pointer)
         native.free_thread_pool(self._threads)
+
+
+@lru_cache
+def _floats_at(address: int, rows: int, columns: int) -> NDArray[np.float32]:
+    floats = (ctypes.c_char * (rows * columns * 4)).from_address(address)
+    return np.frombuffer(memoryview(floats), np.float32).reshape(rows, columns)
 
 
 def _bytes(array: State) -> object:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # If an allocation fails, plan again for these shares of the memory that seemed free.
 _ROOM_SHARES = (1.0, 0.85, 0.7, 0.5, 0.25)
 # A step's fixed cost in rows, until steps have been timed. It decides how sure a guess must be.
-_CPU_OVERHEAD, _GPU_OVERHEAD = 2.0, 8.0
+_CPU_OVERHEAD, _GPU_OVERHEAD = 3.0, 8.0
 
 
 def load(path: Path, settings: EngineSettings) -> Engine:

@@ -31,7 +31,7 @@ def test_a_repeat_goes_on_past_the_end_of_the_text():
 
 
 def test_a_copy_is_found_again_after_an_edit():
-    assert following([*PASSAGE, *PASSAGE[:50], 7, *PASSAGE[51:53]]).guess(3) == PASSAGE[53:56]
+    assert following([*PASSAGE, *PASSAGE[:50], 7, 8, PASSAGE[51]]).guess(3) == PASSAGE[52:55]
 
 
 def test_guesses_grow_as_a_copy_goes_on():

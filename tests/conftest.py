@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -23,6 +24,7 @@ def pytest_configure(config):
     """Fetch the real weights while there is a network, then leave it."""
     os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
     os.environ["NO_PROXY"] = "127.0.0.1,localhost"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that fixtures end their servers
     _fetch_weights()
     config.isolated = keep_to_loopback()
 

@@ -1,7 +1,6 @@
 """How to reach one coordinator, once its certificate has been checked against the pin."""
 
 import asyncio
-import os
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,9 +10,6 @@ import grpc
 from tutti_proto import transport
 from tutti_proto.cluster_pb2_grpc import ClusterStub
 from tutti_proto.joining import JoinToken, pin_of, split_address
-
-# gRPC's own resolver knows nothing of mDNS, by which a Mac is `mini.local`.
-os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 _HANDSHAKE_SECONDS = 5
 

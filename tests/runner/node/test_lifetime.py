@@ -37,6 +37,7 @@ def test_no_child_outlives_the_supervisor(stop, status):
         assert runner.exit_status() == status
         wait_for(lambda: all(map(has_ended, family)), "every child to end", 20)
         assert "Traceback" not in runner.output
+        assert "fork_posix" not in runner.output  # gRPC's fork handlers can abort a new worker
 
 
 def test_a_dead_or_hung_worker_is_restarted_with_back_off():

@@ -39,7 +39,7 @@ class MockWorker:
         """Returns when the coordinator has gone."""
         endpoint = Endpoint(address)
         async with endpoint.async_channel() as channel:
-            call = ClusterStub(channel).Serve(metadata=endpoint.metadata, wait_for_ready=True)  # type: ignore[call-overload]
+            call = ClusterStub(channel).Serve(metadata=endpoint.metadata, wait_for_ready=True)
             work = (self._engine.run(), self._report(call), self._beat())
             tasks = [asyncio.create_task(each) for each in work]
             try:

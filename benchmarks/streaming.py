@@ -65,15 +65,15 @@ class Connection(asyncio.Protocol):
     async def to(cls, port: int) -> "Connection":
         return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
 
-    async def post(self, body: bytes) -> Streamed:
+    async def post(self, body: bytes, key: str = "none") -> Streamed:
         self.response = Streamed()
         if not self._transport.is_closing():
             self._done.clear()
             self._sent = time.perf_counter()
             self._transport.write(
                 b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\n"
-                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
-                % (len(body), body)
+                b"Authorization: Bearer %b\r\nContent-Type: application/json\r\n"
+                b"Content-Length: %d\r\n\r\n%b" % (key.encode(), len(body), body)
             )
             await self._done.wait()
         return self.response

@@ -107,16 +107,16 @@ class Cluster:
         """Raises ApiError. Until the first model appears it accepts any name, for a while."""
         return self.registry.resolve(name)
 
-    def submit(self, request: Request, caller: Caller) -> Reply:
-        """Start a reply. Cancel it if it is not read to its end."""
+    def submit(self, request: Request, caller: Caller, node: str = "") -> Reply:
+        """Start a reply, which `node` pins to one node. Cancel it if it is not read to its end."""
         reply = Reply(request, caller, self._relay)
-        self._start(reply)
+        self._start(reply, node)
         return reply
 
-    async def ask(self, request: Request, caller: Caller) -> Update:
+    async def ask(self, request: Request, caller: Caller, node: str = "") -> Update:
         """Return the answer to TASK_RENDER or TASK_EMBED. Raises ApiError."""
         question = Question(request, caller)
-        self._start(question)
+        self._start(question, node)
         try:
             return await question.answer
         finally:
@@ -151,7 +151,8 @@ class Cluster:
         for ticket in reversed(list(self.dispatcher.tickets.values())):
             self.dispatcher.abort(ticket, ApiError(503, message, code="stopping", retry_after=1))
 
-    def _start(self, ticket: Ticket) -> None:
+    def _start(self, ticket: Ticket, node: str) -> None:
+        ticket.only_node = node
         self.dispatcher.register(ticket)
         task = asyncio.create_task(self._arrive(ticket))
         self._arrivals.add(task)
@@ -161,6 +162,8 @@ class Cluster:
         request = ticket.request
         try:
             request.model = ticket.model = self.resolve(request.model).name
+            if ticket.only_node:
+                self.registry.check_serves(ticket.only_node, ticket.model)
         except ApiError as error:
             self.dispatcher.abort(ticket, error)
             return

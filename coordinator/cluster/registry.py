@@ -66,6 +66,16 @@ class Registry:
                 )
                 raise JoinError(grpc.StatusCode.FAILED_PRECONDITION, reason, hello.node)
 
+    def check_serves(self, node: str, model: str) -> None:
+        """Raises ApiError unless the node takes requests for the model now."""
+        nodes = sorted(worker.node for worker in self.pool(model).serving())
+        if node not in nodes:
+            message = (
+                f"No node named {node[:_MAX_NAME]!r} is serving {model!r}. "
+                f"Those that are: {', '.join(nodes) or 'none'}."
+            )
+            raise ApiError(404, message, code="node_not_found")
+
     def note_departure(self, model: ModelInfo) -> None:
         self._departed[model.name] = (model, time.monotonic())
 

@@ -34,6 +34,7 @@ class Ticket(ABC):
         self.wire_id = 0
         self.nodes: list[str] = []  # that it has been sent to
 
+        self.only_node = ""  # the caller wants this node and no other
         self.min_context = 0
         self.vocabulary = ""  # once it holds tokens, the only vocabulary that can read them
         self.avoid: set[Worker] = set()
@@ -43,11 +44,12 @@ class Ticket(ABC):
 
     @property
     def picky(self) -> bool:
-        return bool(self.min_context or self.vocabulary or self.avoid)
+        return bool(self.only_node or self.min_context or self.vocabulary or self.avoid)
 
     def suits(self, worker: Worker) -> bool:
         return (
-            worker.context >= self.min_context
+            self.only_node in ("", worker.node)
+            and worker.context >= self.min_context
             and self.vocabulary in ("", worker.hello.model.vocabulary_hash)
             and worker not in self.avoid
         )

@@ -100,7 +100,9 @@ class Watchdog:
             return None
         lost = f"The worker on {ticket.nodes[-1]} was lost. " if ticket.nodes else ""
         cure = search.explanation() or "Start a node that serves it, or resume a drained one."
-        if pool.serving():
+        if ticket.only_node:
+            cure = "The request was pinned to that node by X-Tutti-Node."
+        elif pool.serving():
             cure = "Those that run have too small a --context for it, or other weights."
         message = f"{lost}No worker of {pool.model!r} was available within {timeout:g} s. {cure}"
         return ApiError(503, message, code="no_worker", retry_after=5)

@@ -54,26 +54,26 @@ class SharedMemory(Memory):
 class SharedStore(Store):
     def __init__(self, link: RedisLink) -> None:
         super().__init__()
-        self._link = link
+        self.link = link
         self._peers: dict[str, float] = {}  # when each was last listed
 
     @property
     def state(self) -> str:
-        return "redis" if self._link.up else "redis-down"
+        return "redis" if self.link.up else "redis-down"
 
     def memory(self, name: str, limits: MemoryLimits) -> Memory:
-        return SharedMemory(self._link, name, limits)
+        return SharedMemory(self.link, name, limits)
 
     async def over_rate(self, key: str, per_minute: int) -> int:
         own = await super().over_rate(key, per_minute)
-        shared = await self._link.call(
+        shared = await self.link.call(
             lambda redis: redis.eval(_OVER_RATE, 1, f"tutti:rate:1:{key}", per_minute),
             _RATE_PATIENCE,
         )
         return own if shared is None else int(shared)
 
     async def announce(self, address: str) -> list[str]:
-        members = await self._link.call(
+        members = await self.link.call(
             lambda redis: redis.eval(_ANNOUNCE, 1, _MEMBERS, address), TIMEOUT_SECONDS
         )
         now = time.monotonic()
@@ -85,4 +85,4 @@ class SharedStore(Store):
         return sorted(self._peers.keys() - {address})
 
     async def withdraw(self, address: str) -> None:
-        await self._link.call(lambda redis: redis.zrem(_MEMBERS, address), _RATE_PATIENCE)
+        await self.link.call(lambda redis: redis.zrem(_MEMBERS, address), _RATE_PATIENCE)

@@ -4,6 +4,8 @@ from collections import Counter
 
 import pytest
 
+from coordinator.errors import ApiError
+from coordinator.security.caller import LOCAL
 from tests.support.stage import staged, until
 from tutti_proto import generation_pb2 as pb
 
@@ -56,7 +58,7 @@ async def test_follow_ups_return_to_their_cache(stage, size):
     homes = []
     for _ in range(3):
         chats = [stage.chat(messages=conversation(*talk)) for talk in talks]
-        await until(lambda: sum(worker.requests.qsize() for worker in workers) == len(talks))
+        await until(lambda: sum(worker.requests.qsize() for worker in workers) == 6)
         for _ in talks:
             await (await taker(*workers)).answer()
         homes.append([(await chat).nodes[0] for chat in chats])
@@ -95,3 +97,18 @@ async def test_a_prompt_is_too_long_only_for_the_largest_context(stage):
         worker.say(await worker.requests.get(), failure=failure)
     assert (await chat).response.status_code == 400
     assert (chat.error["code"], chat.error["message"]) == ("context_length_exceeded", "Over 2000.")
+
+
+@staged(queue_timeout=0.2)
+async def test_a_pinned_request_goes_to_its_node_and_never_moves(stage):
+    fast, slow = await stage.worker("fast", load=FAST), await stage.worker("slow", load=SLOW)
+    with pytest.raises(ApiError, match="Those that are: fast, slow"):
+        await anext(stage.cluster.submit(pb.Request(model="m"), LOCAL, "other"))
+
+    reply = stage.cluster.submit(pb.Request(model="m"), LOCAL, "slow")
+    await slow.accept()
+    await slow.die()
+    assert (await anext(reply)).node == "slow"
+    with pytest.raises(ApiError, match="pinned"):
+        await anext(reply)
+    assert fast.requests.empty()

@@ -1,0 +1,126 @@
+"""The chaos benchmark's cluster, and the harm that can be done to it."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import datetime
+from typing import Any
+
+from tests.support.processes import Coordinator, Node, Process, wait_for
+from tests.support.redis_server import RedisServer
+
+KEY = "chaos"
+MODEL = "scripted"
+NODES = ("llamacpp-1", "mlx-1", "llamacpp-2", "mlx-2")
+_HUB = "10.99.0.1"
+
+
+class ChaosCluster(ExitStack):
+    """With `wired`, each node has a network namespace of its own, and a cable to the caller's."""
+
+    def __init__(self, model_for: Callable[[str], object], wired: bool) -> None:
+        super().__init__()
+        self.noticed: dict[str, list[float]] = {}  # seconds, by fault
+        self._model_for = model_for
+        self._wired = wired
+        self._nodes: dict[str, Any] = {}
+        self._prefixes: dict[str, list[str]] = {}
+
+    def start(self) -> None:
+        self._redis = self.enter_context(RedisServer())
+        host = _HUB if self._wired else "127.0.0.1"
+        if self._wired:
+            _ip([], f"address add {_HUB}/32 dev lo")
+        flags = ["--host", "0.0.0.0", "--advertise", host, "--api-key", KEY]
+        flags += ["--redis", self._redis.url, "--log-format", "json"]
+        first = self.enter_context(Coordinator(*flags, key=KEY))
+        second = self.enter_context(Coordinator(*flags, "--home", first.home, key=KEY))
+        self.coordinators = (first, second)
+        # Nodes are told only of the first, and learn of the second through Redis.
+        self._address = f"{host}:{first.grpc_port}"
+        (self._token,) = re.findall(r"--join-token (\S+)", first.output)
+        for number, name in enumerate(NODES, 1):
+            self._prefixes[name] = self._wire(name, number) if self._wired else []
+            self._start_node(name)
+        self.wait_until_whole()
+
+    def _wire(self, name: str, number: int) -> list[str]:
+        hold = ("-n", "sh", "-c", "echo ready; exec sleep infinity")
+        holder = self.enter_context(Process(shutil.which("unshare"), *hold))
+        holder.wait_for_output("ready")
+        inside = ["nsenter", "-n", "-t", str(holder.popen.pid)]
+        _ip([], f"link add {name} type veth peer name cable netns {holder.popen.pid}")
+        _ip([], f"address add 10.99.{number}.1/24 dev {name}", f"link set {name} up")
+        _ip(inside, f"address add 10.99.{number}.2/24 dev cable", "link set cable up")
+        _ip(inside, "link set lo up", f"route add default via 10.99.{number}.1")
+        return inside
+
+    def _start_node(self, name: str) -> None:
+        engine = name.partition("-")[0]
+        flags = (self._address, "--join-token", self._token, "--slots", 2, "--context", 2048)
+        models = {MODEL: self._model_for(engine)}
+        node = Node(name, engine, models, *flags, prefix=self._prefixes[name])
+        self._nodes[name] = self.enter_context(node)
+
+    def wait_until_whole(self) -> None:
+        for coordinator in self.coordinators:
+            for node in self._nodes.values():
+                coordinator.wait_for_node(node, MODEL)
+
+    def kill(self, name: str) -> None:
+        self._harm("kill", name, self._nodes[name].kill)
+        self._start_node(name)
+
+    def terminate(self, name: str) -> None:
+        self._harm("terminate", name, self._nodes[name].popen.terminate)
+        self._nodes[name].exit_status()
+        self._start_node(name)
+
+    def freeze(self, name: str) -> None:
+        self._harm("freeze", name, lambda: self._nodes[name].signal_all(signal.SIGSTOP))
+        self._nodes[name].signal_all(signal.SIGCONT)
+
+    def partition(self, name: str) -> None:
+        self._harm("partition", name, lambda: _ip([], f"link set {name} down"))
+        _ip([], f"link set {name} up")
+
+    def restart_redis(self, _: str) -> None:
+        self._redis.kill()
+        self._wait_for_store("redis-down")
+        self._redis = self.enter_context(RedisServer(self._redis.port))
+        self._wait_for_store("redis")
+
+    def _wait_for_store(self, state: str) -> None:
+        def stores() -> set[str]:
+            views = (each.http.get("/api/cluster").json() for each in self.coordinators)
+            return {view["coordinator"]["store"] for view in views}
+
+        wait_for(lambda: stores() == {state}, f"the store to be {state}")
+
+    def _harm(self, fault: str, name: str, act: Callable[[], None]) -> None:
+        """Act while the node has work, and return once both coordinators have let it go."""
+        for coordinator in self.coordinators:
+            coordinator.wait_for_node(self._nodes[name], MODEL)
+        wait_for(lambda: self.coordinators[0].nodes().get(name, {}).get("running"), "work")
+        began = time.time()
+        act()
+        for coordinator in self.coordinators:
+            left = wait_for(lambda c=coordinator: _departure(c, name, began), f"{name} to leave")
+            self.noticed.setdefault(fault, []).append(left - began)
+
+
+def _departure(coordinator: Any, name: str, since: float) -> float | None:
+    lines = re.findall(r'.*"worker left".*\n', coordinator.output)
+    entries = (entry for entry in map(json.loads, lines) if entry["node"] == name)
+    times = (datetime.fromisoformat(entry["time"]).timestamp() for entry in entries)
+    return next((when for when in times if when > since - 0.001), None)
+
+
+def _ip(prefix: list[str], *commands: str) -> None:
+    for command in commands:
+        subprocess.run([*prefix, "ip", *command.split()], check=True)

@@ -14,6 +14,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from coordinator import admin, api
+from coordinator.browser.routes import routes as browser_routes
 from coordinator.cluster import Cluster
 from coordinator.errors import StartupError
 from coordinator.security.access import Access, inside_host, outside_host
@@ -81,7 +82,8 @@ async def run_coordinator(settings: Settings) -> AsyncIterator[Coordinator]:
 
 
 def build_app(services: Services, access: Access) -> ASGIApp:
-    router = Router([*api.routes(services), *admin.routes(services)], redirect_slashes=False)
+    routes = [*api.routes(services), *admin.routes(services), *browser_routes(services.settings)]
+    router = Router(routes, redirect_slashes=False)
     gate = Gate(router, OriginPolicy(services.settings), access.keys, services.store)
     if not (origins := services.settings.cors_origins):
         return gate

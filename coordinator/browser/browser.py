@@ -1,0 +1,50 @@
+"""Runs one call of a model."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
+
+from coordinator.api.wire import json_text
+from coordinator.browser import functions
+from coordinator.browser.arguments import Arguments
+from coordinator.browser.definitions import ACTIONS
+from coordinator.browser.native import Tabs
+from coordinator.browser.results import BrowseError, Result, Visit
+from coordinator.browser.web import Web
+from coordinator.settings import Settings
+from coordinator.sidecar import JobError
+
+
+class Browser:
+    """Holds no conversation: a caller keeps each result's `visit`, and passes them in order."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._web = Web(settings)
+
+    async def run(self, name: str, arguments: str, visits: Sequence[Visit] = ()) -> Result:
+        """Never raises: a failure is a result, whose text tells the model what to try next."""
+        tabs = Tabs(self._web, visits)
+        tools: dict[str, Callable[[Arguments], Awaitable[Result]]] = {
+            "web_search": partial(functions.web_search, self._web),
+            "open_url": partial(functions.open_url, self._web),
+            "extract_page": partial(functions.extract_page, self._web),
+            "browser.search": tabs.search,
+            "browser.open": tabs.open,
+            "browser.find": tabs.find,
+        }
+        target = ""
+        try:
+            if name not in tools:
+                raise BrowseError(f"There is no tool {name!r:.80}. Use {', '.join(ACTIONS)}.")
+            given = Arguments(arguments)
+            asked = given.get("query", "q", "pattern", "url", "id")
+            target = asked[:200] if isinstance(asked, str) else ""
+            return await tools[name](given)
+        except JobError as error:
+            text = json_text({"error": str(error)})
+            return Result(text=text, action=ACTIONS.get(name, "open"), target=target, failed=True)
+
+
+@cache
+def browser_for(settings: Settings) -> Browser:
+    """A coordinator's one browser, so that all of its routes share the pages and the limits."""
+    return Browser(settings)

@@ -1,0 +1,37 @@
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+
+from coordinator.browser import Browser
+from coordinator.settings import Settings
+from tests.support.site import Site
+
+
+@pytest.fixture(scope="package")
+def site():
+    with Site() as started:
+        yield started
+
+
+@pytest.fixture(scope="package")
+def browser(site):
+    """`browser(name, arguments, visits)` runs a call, in real sidecars that may reach `site`."""
+    settings = Settings(Path(), searxng=site.url, browse_hosts=(site.host,))
+    with asyncio.Runner() as loop:
+        started = Browser(settings)
+        yield lambda *call: loop.run(started.run(*call))
+
+
+@pytest.fixture
+def call(browser):
+    """`call(name, **arguments)` runs the next call of one conversation."""
+    visits = []
+
+    def run(name, **arguments):
+        result = browser(name, json.dumps(arguments), visits)
+        visits.extend([result.visit] if result.visit else [])
+        return result
+
+    return run

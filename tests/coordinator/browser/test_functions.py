@@ -1,0 +1,92 @@
+import json
+
+import pytest
+
+from coordinator.browser import Source, is_browser_call, tools_for
+from coordinator.browser.functions import PART_CHARACTERS
+from tests.support.site import Site, article
+
+
+def test_search_open_and_extract(site, call):
+    url = site.serve("/fundy", article("Bay of Fundy", 'Its <a href="/tides">tides</a> are high.'))
+    site.finds((url, "Bay of Fundy", "High tides"))
+
+    found = call("web_search", query="highest tides")
+    hit = {"url": url, "title": "Bay of Fundy", "snippet": "High tides"}
+    assert json.loads(found.text) == {"query": "highest tides", "results": [hit]}
+    assert found.sources == (Source(**hit),)
+
+    opened = json.loads(call("open_url", url=site.redirect("/bay", "/fundy")).text)
+    assert opened == {"url": url, "title": hit["title"], "status": 200, "content_type": "text/html"}
+
+    requests = len(site.requests)
+    read = call("extract_page", url=url)
+    assert "Its tides are high." in json.loads(read.text)["text"]
+    assert (read.sources, len(site.requests)) == ((Source(url, "Bay of Fundy"),), requests)
+
+
+def test_a_long_page_is_read_in_parts_that_add_up(site, call):
+    text = "".join(f"Line {number} é\n" for number in range(2000))
+    url, offset, parts = site.serve("/long.txt", text, "text/plain"), 0, []
+    while offset is not None:
+        answer = json.loads(call("extract_page", url=url, offset=offset).text)
+        parts.append(answer["text"])
+        offset = answer.get("next_offset")
+    assert "".join(parts) == text
+    assert all(len(part) <= PART_CHARACTERS and part.endswith("\n") for part in parts)
+    assert "past the end" in call("extract_page", url=url, offset=len(text)).text
+
+
+def test_open_url_reports_pages_that_cannot_be_read(site, call):
+    pdf = site.serve("/paper", b"%PDF", "application/pdf")
+    assert json.loads(call("open_url", url=pdf).text)["content_type"] == "application/pdf"
+    missing = call("open_url", url=f"{site.url}/missing")
+    assert (missing.failed, json.loads(missing.text)["status"]) == (True, 404)
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ({"body": "Gone", "status": 410}, "answered HTTP 410"),
+        ({"body": b"%PDF", "kind": "application/pdf"}, "is application/pdf"),
+        ({"body": "<script>draw()</script>"}, "may need JavaScript"),
+    ],
+)
+def test_a_page_without_text_is_a_result_to_act_on(site, call, page, words):
+    result = call("extract_page", url=site.serve(f"/{words[-3:]}", **page))
+    assert result.failed
+    assert words in json.loads(result.text)["error"]
+
+
+def test_only_the_allowed_host_is_reached(call):
+    with Site() as inside:
+        assert "not on the public internet" in call("open_url", url=inside.url).text
+        assert inside.requests == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "words"),
+    [
+        ("web_search", "", "`query` must be a string"),
+        ("web_search", '{"query": ["a"]}', "`query` must be a string"),
+        ("web_search", '{"query": "a", "max_results": "many"}', "whole number"),
+        ("web_search", json.dumps({"query": "a" * 5000}), "Shorten it"),
+        ("open_url", '{"url": ', "valid JSON"),
+        ("open_url", "[]", "not a JSON object"),
+        ("open_url", "[" * 9999, "not a JSON object"),
+        ("open_url", '{"url": "ftp://\\ud800"}', "not a valid URL"),
+        ("python", "print(1)", "no tool 'python'. Use web_search"),
+    ],
+)
+def test_a_bad_call_is_a_result_to_act_on(browser, name, arguments, words):
+    result = browser(name, arguments)
+    assert result.failed
+    assert words in json.loads(result.text)["error"]
+
+
+def test_a_model_is_offered_what_its_card_declares():
+    assert [tool.name for tool in tools_for(["extract_page", "web_search"])] == [
+        "web_search",
+        "extract_page",
+    ]
+    assert [is_browser_call(n) for n in ("open_url", "browser.find", "python")] == [1, 1, 0]

@@ -6,9 +6,11 @@ from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest, PromptTooLong
 from runner.generation import sampling
 from runner.generation.embedding import Embedding
+from runner.generation.grammar.demands import read_demand
 from runner.generation.job import Job
 from runner.generation.model import Model
 from runner.prompts import Renderer
+from runner.prompts.framing.demand import Demand
 from tutti_proto import generation_pb2 as pb
 
 
@@ -41,8 +43,9 @@ class Admission:
 
     def job(self, request: pb.Request) -> tuple[pb.Accepted, Job]:
         renderer = self._chat_renderer(request)
+        demand = read_demand(request)
         if request.HasField("resume"):
-            return request.resume.accepted, self._resume(request)
+            return request.resume.accepted, self._resume(request, demand)
         checkpoints: tuple[int, ...] = ()
         if request.HasField("raw"):
             field, accepted = "prompt", pb.Accepted(prompt=self._tokenize(request.raw, "prompt"))
@@ -53,7 +56,7 @@ class Admission:
         self._check_room(len(accepted.prompt), field)
         self._check_ids(request.sampling.logit_bias, "logit_bias")
         self._settle(accepted, request)
-        job = Job(self._model, request, accepted, checkpoints)
+        job = Job(self._model, request, demand, accepted, checkpoints)
         job.start()
         return accepted, job
 
@@ -68,11 +71,11 @@ class Admission:
         elif profile.thinking_budget is not None:
             accepted.thinking_budget = profile.thinking_budget
 
-    def _resume(self, request: pb.Request) -> Job:
+    def _resume(self, request: pb.Request, demand: Demand) -> Job:
         accepted, generated = request.resume.accepted, request.resume.generated
         for tokens in (accepted.prompt, accepted.sampling.logit_bias):
             self._check_ids(tokens, "resume")
-        job = Job(self._model, request, accepted)
+        job = Job(self._model, request, demand, accepted)
         job.start(generated)
         if not job.next.done:
             self._check_room(len(job.tokens), "messages")

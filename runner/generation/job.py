@@ -10,13 +10,13 @@ from runner.engines.interface import ANYTHING, DONE, Logprobs, Next
 from runner.errors import InvalidRequest
 from runner.generation import sampling
 from runner.generation.failures import failure_of
-from runner.generation.grammar.demands import read_demand
 from runner.generation.grammar.matcher import GrammarError
 from runner.generation.loop_guard import LoopGuard
 from runner.generation.model import Model
 from runner.generation.reply import Reply
 from runner.generation.steering import Steering
 from runner.prompts.framing import able_to_call, frame_for
+from runner.prompts.framing.demand import Demand
 from tutti_proto import generation_pb2 as pb
 
 
@@ -25,6 +25,7 @@ class Job:
         self,
         model: Model,
         request: pb.Request,
+        demand: Demand,
         accepted: pb.Accepted,
         checkpoints: Sequence[int] = (),
     ) -> None:
@@ -38,7 +39,6 @@ class Job:
         self.next = ANYTHING
 
         raw = not accepted.opening
-        demand = read_demand(request)
         format = Format() if raw else model.format
         format = able_to_call(format) if demand.required else format
         self._opening = Opening(accepted.opening or Opening.TURN)
@@ -69,7 +69,7 @@ class Job:
                     self._take(token, None)
             self.news.forget_tokens()
             self._steer()
-        except GrammarError as error:
+        except (GrammarError, RecursionError) as error:
             raise self._refusal(error) from None
 
     def accept(self, token: int, logprobs: Logprobs | None = None) -> Next:
@@ -136,7 +136,7 @@ class Job:
         self.news.end(finish)
         self.next = DONE
 
-    def _refusal(self, error: GrammarError) -> InvalidRequest:
+    def _refusal(self, error: Exception) -> InvalidRequest:
         field = self._schema_field
         return InvalidRequest(
             f"A schema in {field} cannot be enforced ({error}). Simplify it.", field

@@ -24,6 +24,7 @@ class Reply:
         self.news = News(request.id)
         self.reasoning_tokens = 0
         self.closing = False  # the tokens are forced, so they are not the model's reasoning
+        self.has_content = False
         self.complete = False  # it has met a stop string, or made the one call that it may
         self._model, self._format = model, format
         self._tools = {name: function.parameters for name, function in functions.items()}
@@ -51,6 +52,9 @@ class Reply:
             self._body = self.phase
         if self._logprobs:
             self._logprobs.add(token, logprobs)
+            opened = self.phase is Phase.CONTENT and previous is not Phase.CONTENT
+            if opened and Content not in map(type, events):
+                self._logprobs.clear()
         return events
 
     def flush(self, *, cut: bool) -> list[Event]:
@@ -70,6 +74,7 @@ class Reply:
             if self.complete:
                 return
             if isinstance(event, Content):
+                self.has_content = True
                 self._say(self._stops.feed(event.text))
                 self.complete = bool(self._stops.matched)
             elif isinstance(event, Reasoning):

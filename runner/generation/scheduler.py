@@ -1,5 +1,6 @@
 """Runs one loaded model's requests, whichever coordinator they came from."""
 
+import sys
 import threading
 import time
 from collections import deque
@@ -24,6 +25,8 @@ _SEND_EVERY = 0.01  # seconds; faster steps share a message
 _MIN_WAITING = 4  # the waiting line is half of the slots, and at least this
 _MAX_RENDERS = 64
 _PREPARERS = 4  # so that one slow schema or prompt does not hold up the next request
+# A step retakes the GIL after each native call, and would wait 5 ms each time for a preparer.
+_GIL_PATIENCE = 0.0002
 
 
 @dataclass(eq=False)
@@ -104,6 +107,7 @@ class Scheduler:
             self._wake()
 
     def run(self) -> None:
+        sys.setswitchinterval(_GIL_PATIENCE)
         try:
             while not self._stopped:
                 if self._attention or not (self._running or self._embeddings):

@@ -55,7 +55,7 @@ class Steering:
         elif phase is Phase.FRAMING:
             self._enter(Place.TURN)
         elif self._demand.required:
-            self._owe(self._frame.closing(reasoning=False, empty=False), Place.CLOSED)
+            self._go_back(Place.CLOSED)
         elif opening is Opening.WITHIN_CONTENT:
             self._continue_content()
         else:
@@ -134,7 +134,8 @@ class Steering:
         closing = self._frame.closing(
             reasoning=self._reply.previous is Phase.REASONING, empty=False
         )
-        held = self._reply.restart(Opening.WITHIN_REASONING if closing else Opening.ANSWER)
+        within = Opening.WITHIN_CONTENT if self._reply.has_content else Opening.WITHIN_REASONING
+        held = self._reply.restart(within if closing else Opening.ANSWER)
         self._owe(closing, place)
         return held
 

@@ -9,8 +9,10 @@ from queue import SimpleQueue
 from runner.engines import load_engine
 from runner.engines.interface import EngineSettings
 from runner.generation.scheduler import Scheduler
-from runner.models.files import ModelFiles
+from runner.models.catalog import Catalog
+from runner.models.files import ModelFiles, fetch
 from runner.models.resolve import resolve_profile
+from runner.models.spec import parse_spec
 from tests.scripted.check import json_or_text, request_for
 from tests.support.models import script_lengths
 from tutti_proto import generation_pb2 as pb
@@ -114,6 +116,10 @@ class Served:
 
     def ask(self, request):
         return self.submit(request).whole()
+
+
+def hub_model(repo, engine):
+    return fetch(parse_spec(repo, Catalog.load(), engine)).path
 
 
 def chat(text, *, effort="", schema=None, temperature=0, max_tokens=200, **fields):

@@ -3,7 +3,8 @@
 import json
 
 from runner.errors import InvalidRequest
-from runner.generation.grammar.schemas import MAX_CHARACTERS, SchemaError, read_schema
+from runner.generation.grammar.schemas import MAX_CHARACTERS, read_schema
+from runner.generation.grammar.structure import SchemaError
 from runner.prompts.framing.demand import Demand, Function
 from tutti_proto import generation_pb2 as pb
 

@@ -7,17 +7,21 @@ from typing import Any
 
 from runner.prompts.framing.lark import Schema
 from runner.prompts.framing.shapes import follow
+from runner.prompts.framing.strings import FORMATS
 
-FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uri")
 UNENFORCEABLE = (
     *("not", "if", "then", "else", "contains", "minContains", "maxContains"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
-    *("unevaluatedItems", "unevaluatedProperties"),
+    *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 )
-_IGNORED = ("uniqueItems", "contentSchema", "x-guidance")
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
-_CHILDREN_IN_PLACE = ("anyOf", "oneOf", "allOf")
+# Without `$id` and `$schema`, every pointer is from the root and every draft is read alike.
+_IGNORED = ("uniqueItems", "contentSchema", "x-guidance", "$id", "$schema")
+_MAPS = ("properties", "patternProperties")
+_CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_COMBINED = ("anyOf", "oneOf", "allOf")
+
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_LARGEST = 9 * 10**18
 
 _LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _UUID = re.compile(r"uuid\d?|guid")
@@ -32,7 +36,7 @@ def children(schema: Schema) -> Iterator[tuple[str, Schema]]:
     for keyword, value in schema.items():
         if keyword in _MAPS and isinstance(value, dict):
             found += [(f"{keyword}/{name}", child) for name, child in value.items()]
-        elif keyword in _CHILDREN + _CHILDREN_IN_PLACE:
+        elif keyword in _CHILDREN + _COMBINED:
             listed = enumerate(value) if isinstance(value, list) else ()
             found += [(keyword, value), *((f"{keyword}/{i}", child) for i, child in listed)]
     return ((steps, child) for steps, child in found if isinstance(child, dict))
@@ -55,8 +59,16 @@ def relax(schema: Schema, root: Schema, *, lenient: bool) -> None:
             schema["format"] = "uuid"
         else:
             del schema["format"]
+    _clamp_bounds(schema)
     if "propertyNames" in schema:
         _name_keys(schema, schema.pop("propertyNames"), root)
+
+
+def _clamp_bounds(schema: Schema) -> None:
+    """Libraries write a type's whole range as bounds, and llguidance counts in 64 bits."""
+    for keyword, sign in _BOUNDS.items():
+        if isinstance(bound := schema.get(keyword), int | float) and bound * sign > _LARGEST:
+            schema[keyword] = sign * _LARGEST
 
 
 def _decimal(pattern: str) -> str:

@@ -1,12 +1,15 @@
 """Gemma's arguments: like JSON, with bare keys and raw strings between quote markers."""
 
 import json
+import re
 from typing import Any
 
-from runner.prompts.framing.lark import Lark, Schema, either, literal
-from runner.prompts.framing.shapes import Shapes, raw_string
+from runner.prompts.framing.lark import Lark, Schema, either, literal, repeated
+from runner.prompts.framing.shapes import Shapes
+from runner.prompts.framing.strings import raw_string
 
 _QUOTE = '<|"|>'
+_BARE_KEY = re.compile(r'(?!\s)[^{}\[\],":]+(?<!\s)')
 _FREE_KEY = r"/[\w.\-]{1,64}/"
 
 
@@ -50,20 +53,24 @@ class _Values:
             quote = self._grammar.mark(_QUOTE)
             return f"{quote} {literal(value)} {quote}"
         if isinstance(value, dict):
-            pairs = (f"{literal(key + ':')} {self._constant(v)}" for key, v in value.items())
+            pairs = (f"{self._key(key)} {self._constant(v)}" for key, v in value.items())
             return '"{" ' + ' "," '.join(pairs) + ' "}"'
         if isinstance(value, list):
             return '"[" ' + ' "," '.join(map(self._constant, value)) + ' "]"'
         return literal(json.dumps(value))
 
+    def _key(self, key: str) -> str:
+        return literal(key + ":") if _BARE_KEY.fullmatch(key) else f'{self._constant(key)} ":"'
+
     def _members(self, shape: Schema) -> str:
-        if (others := self._shapes.free_member(shape)) is not False:
-            pair = f'{_FREE_KEY} ":" {self.value(others)}'
-            return f'({pair} ("," {pair})*)?'
+        if free := self._shapes.free_members(shape, _FREE_KEY):
+            pair = f'{self._grammar.terminal(free.key)} ":" {self.value(free.schema)}'
+            more = repeated(f'"," {pair}', free.least - 1, free.most and free.most - 1)
+            return f"({pair} {more}){'' if free.least else '?'}"
         # Built from the last key back: what is left if no key has come yet, and if one has.
         first = later = '""'
         for key, schema, required in reversed(self._shapes.members(shape)):
-            pair = f"{literal(key + ':')} {self.value(schema)}"
+            pair = f"{self._key(key)} {self.value(schema)}"
             first = self._grammar.rule(f"{pair} {later}" + ("" if required else f" | {first}"))
             later = self._grammar.rule(f'("," {pair}){"" if required else "?"} {later}')
         return first
@@ -80,6 +87,6 @@ class _Values:
         listed = [self.value(item) for item in (fixed or [others])[:most]]
         items = ' "," '.join(listed)
         if most is None or most > len(listed):
-            more = f"{max(0, least - len(listed))},{'' if most is None else most - len(listed)}"
-            items += f' ("," {self.value(others)}){{{more}}}'
+            item = f'"," {self.value(others)}'
+            items += " " + repeated(item, least - len(listed), most and most - len(listed))
         return items if least else f"({items})?"

@@ -62,6 +62,10 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def repeated(part: str, least: int, most: int | None) -> str:
+    return "" if most == 0 else f"({part}){{{max(least, 0)},{'' if most is None else most}}}"
+
+
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from runner.prompts.framing.lark import Lark, Schema, either, literal
-from runner.prompts.framing.shapes import Shapes, raw_string
+from runner.prompts.framing.lark import Lark, Schema, either, literal, repeated
+from runner.prompts.framing.shapes import Shapes
+from runner.prompts.framing.strings import raw_string
 
 _FREE_KEY = r"/[^<>\s]{1,64}/"
 
@@ -25,8 +26,8 @@ class Tags:
             values = either(self._value(grammar, shapes, value) for value in shapes.of(schema))
             return grammar.rule(f"{self.before(grammar, key)} {values}")
 
-        if (others := shapes.free_member(shape)) is not False:
-            return pair(_FREE_KEY, others) + "*"
+        if free := shapes.free_members(shape, _FREE_KEY):
+            return repeated(pair(grammar.terminal(free.key), free.schema), free.least, free.most)
         pairs = [
             pair(literal(key), schema) + ("" if required else "?")
             for key, schema, required in shapes.members(shape)

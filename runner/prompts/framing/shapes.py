@@ -1,17 +1,24 @@
 """Takes a schema apart, for call formats whose arguments are not JSON."""
 
 import json
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from llguidance import regex_to_lark
-
-from runner.prompts.framing.lark import ANY_TEXT, Schema
+from runner.prompts.framing.lark import Schema
+from runner.prompts.framing.strings import PATTERNS, matching
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
+_LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _MAX_SHAPES = 4096  # nested choices multiply; leaving some out still gives valid arguments
+
+
+class FreeMembers(NamedTuple):
+    key: str  # a terminal's body
+    schema: Schema | bool
+    least: int
+    most: int | None
 
 
 class Shapes:
@@ -33,11 +40,15 @@ class Shapes:
         declared = declared | {key: others for key in required if key not in declared}
         return [(key, value, key in required) for key, value in declared.items() if self.of(value)]
 
-    def free_member(self, shape: Schema) -> Schema | bool:
-        """The schema of keys that the model may name itself: only where none is declared."""
-        others: Schema | bool = shape.get("additionalProperties", True)
-        closed = shape.get("patternProperties") or self.members(shape) or not self.of(others)
-        return False if closed else others
+    def free_members(self, shape: Schema, key: str) -> FreeMembers | None:
+        """The keys that the model may name itself: only where none is declared."""
+        schema = shape.get("additionalProperties", True)
+        if patterns := shape.get("patternProperties"):
+            pattern, schema = next(iter(patterns.items()))
+            key = f"{key} & {matching(pattern)}"
+        least, most = shape.get("minProperties", 0), shape.get("maxProperties")
+        closed = self.members(shape) or not self.of(schema) or most == 0
+        return None if closed else FreeMembers(key, schema, least, most)
 
     def standalone(self, shape: Schema) -> Schema:
         """The shape with all that its references point to."""
@@ -81,8 +92,15 @@ def _merge(first: Schema, second: Schema) -> Schema:
         ours, theirs = first["properties"], second["properties"]
         both = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
         merged["properties"] = ours | theirs | both
-    if "required" in first and "required" in second:
-        merged["required"] = first["required"] + second["required"]
+    for keyword in first.keys() & second.keys():
+        if keyword == "required":
+            merged[keyword] = first[keyword] + second[keyword]
+        elif keyword in _LOWER + _UPPER:
+            merged[keyword] = (max if keyword in _LOWER else min)(first[keyword], second[keyword])
+        elif keyword == "enum":
+            merged[keyword] = [value for value in first[keyword] if value in second[keyword]]
+    if "pattern" in second:
+        merged[PATTERNS] = [*first.get(PATTERNS, []), second["pattern"]]
     return merged
 
 
@@ -94,18 +112,3 @@ def _split(shape: Schema) -> Iterator[Schema]:
     else:
         types = shape.get("type", _TYPES)
         yield from (shape | {"type": t} for t in ([types] if isinstance(types, str) else types))
-
-
-def raw_string(shape: Schema, closer: str) -> str:
-    """A terminal's body for a string that is written unescaped, so must not hold `closer`."""
-    parts = [f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/"]
-    if "minLength" not in shape and "maxLength" not in shape:
-        parts = [ANY_TEXT]
-    if pattern := shape.get("pattern"):
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        anchored = re.search(r"(?<!\\)(\\\\)*\$$", pattern)
-        core = regex_to_lark(pattern[not before : -1 if anchored else None], "dw")
-        parts.append(f"/{before}(?:{core}){'' if anchored else '(?s:.*)'}/")
-    if closer:
-        parts.append(f"~/(?s:.*){regex_to_lark(re.escape(closer))}(?s:.*)/")
-    return " & ".join(parts)

@@ -1,0 +1,41 @@
+"""A model in this process, driven a step at a time, with no scheduler or network in the way."""
+
+import json
+
+from runner.engines import load_engine
+from runner.engines.interface import EngineSettings
+from runner.generation.admission import Admission
+from runner.generation.job import Job
+from runner.generation.model import Model
+from runner.models.catalog import Catalog
+from runner.models.files import fetch
+from runner.models.resolve import resolve_profile
+from runner.models.spec import parse_spec
+from tutti_proto import generation_pb2 as pb
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class LocalModel:
+    def __init__(self, source: str, engine: str, settings: EngineSettings) -> None:
+        files = fetch(parse_spec(source, Catalog.load(), engine))
+        self.engine = load_engine(engine, files.path, settings)
+        self._admission = Admission(Model(self.engine, resolve_profile(files)))
+
+    def start(self, text: str, schema: object, max_tokens: int, sampling: pb.Sampling) -> Job:
+        request = pb.Request(
+            chat=pb.Chat(messages=[pb.Message(content=text)]),
+            response_schema="" if schema is None else json.dumps(schema),
+            max_tokens=max_tokens,
+            sampling=sampling,
+        )
+        _, job = self._admission.job(request)
+        self.engine.add(job)
+        return job
+
+
+def outcome(job: Job) -> tuple[str, pb.Finish]:
+    updates = job.news.take()
+    if updates[-1].HasField("failure"):
+        raise RuntimeError(updates[-1].failure.message)
+    return "".join(update.content for update in updates), updates[-1].finish

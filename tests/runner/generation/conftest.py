@@ -1,0 +1,21 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.models import CASES, scripted_model
+from tests.support.scheduling import Served
+
+
+@pytest.fixture(scope="package")
+def served():
+    """`served(engine, format)` is one shared scheduler for a scripted model."""
+    started = {}
+    with ExitStack() as stack:
+
+        def scheduler_for(engine, format_name, scripts=CASES):
+            path = scripted_model(format_name, engine, scripts)
+            if path not in started:
+                started[path] = stack.enter_context(Served(engine, path))
+            return started[path]
+
+        yield scheduler_for

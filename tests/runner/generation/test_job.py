@@ -1,0 +1,127 @@
+"""One reply's rules, with a puppet in the place of the model."""
+
+import pytest
+
+from runner.engines.tokenizer import Span
+from runner.errors import InvalidRequest
+from tests.support.puppet import play, puppet_model
+from tests.support.scheduling import closed, tool
+from tutti_proto import generation_pb2 as pb
+
+MOOD = closed(mood={"enum": ["calm"]})
+TRIP = closed(city={"type": "string"}, days={"type": "integer"})
+SHORT_LOOPS = pb.LoopGuard(min_tokens=40)
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+def think():
+    return puppet_model("think", "hermes")
+
+
+def harmony():
+    return puppet_model("harmony", "harmony")
+
+
+def test_text_that_shares_a_token_with_a_spelled_closer_does_not_escape_the_schema():
+    model = puppet_model("think")
+    tokens = model.tokenizer.encode([Span("<think>Hm."), Span("</think", literal=True)])
+    answer = play(model, [*tokens, model.tokenizer.pieces.index(b'>"')], schema=MOOD)
+    assert (answer.reasoning, answer.seen["content_json"]) == ("Hm.", {"mood": "calm"})
+
+
+@pytest.mark.parametrize("text", ['{"city":"Oslo","days":2}', '{"city": "Oslo", "days": 2}'])
+def test_json_may_be_compact_or_spaced(text):
+    assert play(think(), text, schema=TRIP).content == text
+
+
+def test_white_space_cannot_run_on():
+    answer = play(think(), "<think>Hm.</think>" + "\n" * 500, schema=MOOD)
+    assert answer.seen["content_json"] == {"mood": "calm"}
+    assert answer.said.count("\n") <= 4
+
+
+def test_a_marker_cannot_be_written_inside_a_string():
+    answer = play(think(), '{"city":"<tool_call>', schema=TRIP, tools=[tool("f")])
+    assert think().tokenizer.markers["<tool_call>"] not in answer.tokens
+
+
+def test_json_that_ends_at_the_limit_is_a_stop_and_json_cut_by_it_is_not():
+    length = len(play(think(), '{"mood":"calm"}', schema=MOOD).tokens)
+    for limit, finish in ((length, "stop"), (length - 1, "length")):
+        answer = play(think(), '{"mood":"calm"}', schema=MOOD, max_tokens=limit)
+        assert (len(answer.tokens), answer.seen["finish"]) == (limit, finish)
+
+
+@pytest.mark.parametrize("header", ["", "assistant\n"])
+def test_a_begun_answer_is_continued_under_the_schema(header):
+    prompt = header + '{"city": "Os'
+    answer = play(think(), 'lo", "days": 2}', schema=TRIP, opening="within-content", prompt=prompt)
+    assert answer.content == 'lo", "days": 2}'
+
+
+def test_a_begun_answer_that_breaks_the_schema_is_refused():
+    with pytest.raises(InvalidRequest, match="cannot be continued"):
+        play(think(), "", schema=TRIP, opening="within-content", prompt="Sure! ")
+
+
+@pytest.mark.parametrize("family", [("harmony",) * 2, (None, "llama3"), ("think", None), ()])
+@pytest.mark.parametrize("opening", ["turn", "within-content"])
+def test_a_call_can_be_forced_from_any_model(family, opening):
+    forced = {"tool_choice": pb.TOOL_CHOICE_REQUIRED, "tool_name": "f"}
+    answer = play(puppet_model(*family), "No.", opening=opening, tools=[tool("f")], **forced)
+    assert answer.seen["tool_calls"] == [{"name": "f", "arguments": {}}]
+
+
+def test_the_native_python_tool_takes_bare_code():
+    text = "<|channel|>analysis to=python code<|message|>print(1)<|call|>"
+    answer = play(harmony(), text, tools=[tool("python")], tool_choice=pb.TOOL_CHOICE_REQUIRED)
+    assert answer.seen["tool_calls"] == [{"name": "python", "arguments": "print(1)"}]
+
+
+def test_a_strict_call_with_a_broken_header_is_written_again():
+    text = '<|channel|>commentary to=functions.f {"mood":1}<|call|>'
+    answer = play(harmony(), text, tools=[tool("f", MOOD, strict=True)])
+    assert answer.seen["tool_calls"] == [{"name": "f", "arguments": {"mood": "calm"}}]
+
+
+def test_a_json_answer_is_not_taken_for_a_bare_call():
+    text = '{"name": "Bob", "age": 3}'
+    answer = play(puppet_model(None, "llama3"), text, tools=[tool("f", MOOD, strict=True)])
+    assert (answer.content, list(answer.calls)) == (text, [])
+
+
+@pytest.mark.parametrize("budget", [0, 1, 5])
+def test_the_budget_is_exact(budget):
+    answer = play(think(), "<think>" + "q w " * 20, budget=budget)
+    assert answer.finish.reasoning_tokens == budget
+    assert answer.said.endswith("\n</think><|stop|>")
+
+
+def test_reasoning_that_opens_again_after_the_budget_is_closed_again():
+    closed_once = "<|channel|>analysis<|message|>q<|end|><|start|>assistant<|channel|>final"
+    again = "<|message|>A<|end|><|start|>assistant<|channel|>analysis<|message|>more"
+    answer = play(harmony(), closed_once + again, budget=1)
+    assert (answer.reasoning, answer.content) == ("q", "A")
+
+
+def test_a_loop_of_whole_reasoning_messages_is_closed():
+    answer = play(harmony(), THOUGHT * 50, loop_guard=SHORT_LOOPS)
+    assert "<|channel|>final<|message|>" in answer.said
+    assert (answer.seen["finish"], answer.finish.loops) == ("stop", 1)
+
+
+def test_a_loop_in_a_call_drops_the_call():
+    text = '<tool_call>{"name": "f", "arguments": {"a": "' + "la" * 200
+    answer = play(think(), text, tools=[tool("f")], loop_guard=SHORT_LOOPS)
+    assert (answer.seen["stop_reason"], list(answer.calls)) == ("repetition", [])
+
+
+def test_a_stop_string_is_named_and_a_false_start_is_given_out():
+    answer = play(think(), "<think>END</think>one EN two END", stop=["END"])
+    assert (answer.content, answer.finish.stop_string) == ("one EN two ", "END")
+    assert play(think(), "one EN", stop=["END"]).content == "one EN"
+
+
+def test_a_raw_prompt_is_unparsed_and_may_stop_at_a_marker():
+    answer = play(harmony(), "final<|message|>a<|end|>b", opening="", stop=["<|end|>"])
+    assert (answer.content, answer.seen["finish"]) == ("finala", "stop")

@@ -1,0 +1,33 @@
+import pytest
+
+from tests.support.puppet import play, puppet_model
+from tests.support.scheduling import case_request, chat
+from tests.support.steered import STEERED
+
+
+def pieces(answer):
+    return b"".join(entry.piece for entry in answer.logprobs).decode()
+
+
+@pytest.mark.parametrize("case", STEERED, ids=lambda case: case["id"])
+def test_they_cover_the_content_and_change_nothing(served, case):
+    worker, request = served("llamacpp", case["format"], STEERED), case_request(case, STEERED)
+    plain = worker.ask(request)
+    request.top_logprobs = 0
+    answer = worker.ask(request)
+    assert answer.tokens == plain.tokens
+    assert "".join(pieces(answer).split()) == "".join(answer.content.split())
+
+
+def test_alternatives_come_best_first(served, engine_name):
+    answer = served(engine_name, "think", STEERED).ask(chat("Hi", top_logprobs=3))
+    assert pieces(answer) == answer.content == "Unscripted answer."
+    for entry in answer.logprobs:
+        scores = [alternative.logprob for alternative in entry.top]
+        assert scores == sorted(scores, reverse=True)
+        assert (len(scores), scores[0], entry.top[0].piece) == (3, entry.logprob, entry.piece)
+
+
+def test_content_is_not_mistaken_for_the_header_before_it():
+    model = puppet_model("harmony", "harmony")
+    assert pieces(play(model, "<|channel|>final<|message|>a€", top_logprobs=0)) == "a€"

@@ -1,0 +1,78 @@
+"""A reply that llama.cpp began goes on unchanged on MLX, and the other way round."""
+
+import pytest
+
+from runner.generation.admission import Admission
+from runner.generation.model import Model
+from tests.support.models import CASES, ENGINES, FORMATS
+from tests.support.puppet import allowed
+from tests.support.scheduling import Answer, case_request, resumed
+from tests.support.steered import STEERED
+from tutti_proto import generation_pb2 as pb
+
+SETS = [(scripts, name) for scripts in (CASES, STEERED) for name in FORMATS]
+
+
+def first_answers(served, scripts, format_name):
+    for case in scripts:
+        if case["format"] == format_name and "expect" in case:
+            request = case_request(case, scripts)
+            request.loop_guard.min_tokens = 48  # the work here grows with the square of a reply
+            yield case["id"], request, served("llamacpp", format_name, scripts).ask(request)
+
+
+def outcome(answer):
+    answer.finish.ClearField("cached_tokens")
+    return answer.reasoning, answer.content, list(answer.calls), answer.finish
+
+
+def go_on(admission, request, first, count):
+    """Resume, with the first reply's tokens in the place of the engine's samples."""
+    _, job = admission.job(resumed(request, first, count))
+    while not job.next.done:
+        token = first.tokens[len(job.tokens) - job.prompt_length]
+        assert job.next.mask is None or token in allowed(job.next.mask)
+        job.accept(token)
+    return Answer().fold(job.news.take())
+
+
+@pytest.mark.parametrize(("scripts", "format_name"), SETS)
+def test_at_every_token_with_each_engines_tokenizer_and_lexer(served, scripts, format_name):
+    workers = [served(engine, format_name, scripts) for engine in ENGINES]
+    admissions = [Admission(Model(worker.engine, worker.profile)) for worker in workers]
+    for name, request, first in first_answers(served, scripts, format_name):
+        for count in range(len(first.tokens) + 1):
+            for admission in admissions:
+                second = go_on(admission, request, first, count)
+                assert second.tokens == first.tokens[count:], (name, count)
+                assert outcome(second) == outcome(first), (name, count)
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_engines_take_turns_every_few_tokens(served, format_name):
+    for name, request, first in first_answers(served, STEERED, format_name):
+        # Off its script a model has only ties, which the engines may break differently.
+        answer, count = first, 0
+        for turn in range(1, 4):
+            count = len(answer.tokens) * turn // 4
+            later = served(ENGINES[turn % 2], format_name, STEERED).ask(
+                resumed(request, answer, count)
+            )
+            later.tokens[:] = [*answer.tokens[:count], *later.tokens]
+            answer = later
+            assert answer.accepted == first.accepted
+            assert answer.finish.completion_tokens == len(answer.tokens)
+            for key in ("reasoning", "content_json", "tool_calls", "finish"):
+                assert answer.seen[key] == first.seen[key], (name, count)
+
+
+def test_a_seeded_reply_draws_the_same_tokens(served):
+    worker = served("llamacpp", "think", STEERED)
+    hot = pb.Sampling(temperature=200, frequency_penalty=1)
+    request = pb.Request(raw=pb.RawPrompt(text="x"), sampling=hot, max_tokens=24, top_logprobs=0)
+    first = worker.ask(request)
+    second = worker.ask(resumed(request, first, 10))
+    assert len(set(first.tokens)) > 10
+    assert second.tokens == first.tokens[10:]
+    assert second.content == first.content
+    assert len(second.logprobs) <= len(second.tokens)

@@ -1,0 +1,128 @@
+"""Whatever a call format's grammar allows, its parser reads as a valid call."""
+
+import jsonschema
+import pytest
+
+from benchmarks.schema_set import SCHEMAS
+from parsers import CALL_FORMATS
+from runner.prompts.framing.strings import FORMATS
+from tests.support.puppet import play, puppet_model
+from tests.support.scheduling import closed, tool
+from tutti_proto import generation_pb2 as pb
+
+OBJECTS = {name: schema for name, schema in SCHEMAS.items() if schema.get("type") == "object"}
+OBJECTS["formats"] = closed(
+    **{name: {"type": "string", "format": name, "maxLength": 40} for name in FORMATS}
+)
+NOT_JSON = ("gemma", "qwen-xml", "glm")
+TRIP = closed(city={"enum": ["Oslo"]}, days={"const": 2})
+ARGUMENTS = '{"city": "CITY", "days": 2}'
+DEEPSEEK = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+# Each family's call as its template writes it, what parts two of them, and what surrounds all.
+WRITTEN = {
+    "harmony": (
+        f"<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{ARGUMENTS}",
+        "<|end|><|start|>assistant",
+    ),
+    "hermes": (f'<tool_call>\n{{"name": "NAME", "arguments": {ARGUMENTS}}}\n</tool_call>', "\n"),
+    "gemma": ('<|tool_call>call:NAME{city:<|"|>CITY<|"|>,days:2}<tool_call|>', ""),
+    "qwen-xml": (
+        "<tool_call>\n<function=NAME>\n<parameter=city>\nCITY\n</parameter>\n"
+        "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
+        "\n",
+    ),
+    "glm": (
+        "<tool_call>NAME\n<arg_key>city</arg_key>\n<arg_value>CITY</arg_value>\n"
+        "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>",
+        "\n",
+    ),
+    "deepseek-r1": (
+        f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜>",
+        "\n",
+        *DEEPSEEK,
+    ),
+    "deepseek-v3": (
+        f"<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{ARGUMENTS}<｜tool▁call▁end｜>",
+        "",
+        *DEEPSEEK,
+    ),
+    "mistral": (f"[TOOL_CALLS]NAME[ARGS]{ARGUMENTS}", ""),
+    "mistral-small": (f"[TOOL_CALLS]NAME[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", ""),
+    "mistral-nemo": (
+        f'{{"name": "NAME", "arguments": {ARGUMENTS}, "id": "a1b2c3d4e"}}',
+        ", ",
+        "[TOOL_CALLS][",
+        "]",
+    ),
+    "llama3": (f'{{"name": "NAME", "parameters": {ARGUMENTS}}}', "; "),
+}
+# Harmony has no meaning without its tokens.
+VOCABULARIES = [(f, s) for f in CALL_FORMATS for s in (False, True) if (f, s) != ("harmony", True)]
+TOOLS = [tool("go", TRIP, strict=True), tool("go_on", TRIP)]
+
+
+def written(family, *calls):
+    call, between, before, after = (*WRITTEN[family], "", "")[:4]
+    texts = [call.replace("NAME", name).replace("CITY", city) for name, city in calls]
+    return before + between.join(texts) + after
+
+
+def model_of(family, spelled=False):
+    return puppet_model("harmony" if family == "harmony" else None, family, spelled=spelled)
+
+
+def cities(answer):
+    assert (answer.content, answer.seen["finish"]) == ("", "tool_calls"), answer.said
+    return [(call["name"], call["arguments"]["city"]) for call in answer.seen["tool_calls"]]
+
+
+@pytest.mark.parametrize("family", CALL_FORMATS)
+def test_random_forced_calls_validate(family):
+    finished = 0
+    names = list(OBJECTS) if family in NOT_JSON else list(OBJECTS)[::6]
+    for seed, name in enumerate(names):
+        forced = {"tool_choice": pb.TOOL_CHOICE_REQUIRED, "tool_name": "f", "max_tokens": 600}
+        answer = play(model_of(family), "", tools=[tool("f", OBJECTS[name])], seed=seed, **forced)
+        if answer.seen["finish"] != "length":
+            [call] = answer.seen["tool_calls"]
+            jsonschema.validate(call["arguments"], OBJECTS[name])
+            finished += 1
+    assert finished >= 0.75 * len(names)
+
+
+@pytest.mark.parametrize(("family", "spelled"), VOCABULARIES)
+class TestCalls:
+    def test_a_call_that_fits_is_left_as_written(self, family, spelled):
+        text = written(family, ("go", "Oslo"))
+        for choice in (pb.TOOL_CHOICE_AUTO, pb.TOOL_CHOICE_REQUIRED):
+            answer = play(model_of(family, spelled), text, tools=TOOLS, tool_choice=choice)
+            assert cities(answer) == [("go", "Oslo")]
+            assert answer.said.removesuffix("<|stop|>") == text
+
+    def test_a_strict_tool_is_held_as_it_is_written(self, family, spelled):
+        answer = play(model_of(family, spelled), written(family, ("go", "Rome")), tools=TOOLS)
+        assert cities(answer)[0] == ("go", "Oslo")
+        assert "Rome" not in answer.said
+
+    def test_another_tool_is_not(self, family, spelled):
+        answer = play(model_of(family, spelled), written(family, ("go_on", "Rome")), tools=TOOLS)
+        assert cities(answer) == [("go_on", "Rome")]
+
+    def test_calls_may_be_parallel_unless_the_request_says_not(self, family, spelled):
+        calls = [("go_on", "Rome"), ("go", "Oslo")]
+        for single in (False, True):
+            text = written(family, *calls)
+            answer = play(model_of(family, spelled), text, tools=TOOLS, single_call=single)
+            assert cities(answer) == (calls[:1] if single or family == "llama3" else calls)
+
+    def test_a_named_function_is_the_only_one(self, family, spelled):
+        named = {"tool_choice": pb.TOOL_CHOICE_REQUIRED, "tool_name": "go_on"}
+        text = written(family, ("go", "Rome"), ("go", "Rome"))
+        assert cities(play(model_of(family, spelled), text, tools=TOOLS, **named)) == [
+            ("go_on", "Oslo")
+        ]
+
+    def test_none_gives_no_call(self, family, spelled):
+        text = written(family, ("go", "Oslo"))
+        answer = play(model_of(family, spelled), text, tools=TOOLS, tool_choice=pb.TOOL_CHOICE_NONE)
+        assert (list(answer.calls), answer.seen["finish"]) == ([], "stop")

@@ -159,19 +159,21 @@ class Cluster:
         task.add_done_callback(self._arrivals.discard)
 
     async def _arrive(self, ticket: Ticket) -> None:
-        request = ticket.request
         try:
-            request.model = ticket.model = self.resolve(request.model).name
-            if ticket.only_node:
-                self.registry.check_serves(ticket.only_node, ticket.model)
+            await self._prepare(ticket)
         except ApiError as error:
             self.dispatcher.abort(ticket, error)
-            return
-        await self._relay.reasoning.restore(request, ticket.caller)
-        if request.task == TASK_GENERATE:
-            ticket.prefixes = await self._affinity.locate(request, ticket.caller)
         if ticket.id in self.dispatcher.tickets:
             self.dispatcher.enqueue(ticket)
             pool = self.registry.pool(ticket.model)
             if not pool.workers and len(pool.queue) == 1:
                 self._watchdog.check_queue(pool)  # so that a load need not wait for its next round
+
+    async def _prepare(self, ticket: Ticket) -> None:
+        request = ticket.request
+        request.model = ticket.model = self.resolve(request.model).name
+        if ticket.only_node:
+            self.registry.check_serves(ticket.only_node, ticket.model)
+        await self._relay.reasoning.restore(request, ticket.caller)
+        if request.task == TASK_GENERATE:
+            ticket.prefixes = await self._affinity.locate(request, ticket.caller)

@@ -48,12 +48,9 @@ class Dispatcher:
             return
         pool.queue.add(ticket)
         self.dispatch(pool)
-        if pool.queue.fresh > self._queue_limit:
+        while pool.queue.is_over(self._queue_limit):
             seconds = pool.retry_after()
-            message = (
-                f"The queue for {pool.model!r} is full ({self._queue_limit} requests). "
-                f"Try again in {seconds} s."
-            )
+            message = f"The queue for {pool.model!r} is full. Try again in {seconds} s."
             error = ApiError(429, message, code="queue_full", retry_after=seconds)
             self.abort(pool.queue.least_deserving(ticket), error)
 

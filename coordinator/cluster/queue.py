@@ -5,12 +5,15 @@ from collections.abc import Iterator
 
 from coordinator.cluster.ticket import Ticket
 
+MAX_BYTES = 512 << 20
+
 
 class FairQueue:
     def __init__(self) -> None:
         self._returned: dict[Ticket, None] = {}
         self._lines: OrderedDict[str, OrderedDict[Ticket, None]] = OrderedDict()
         self.fresh = 0  # those that no worker has had yet
+        self._bytes = 0  # of those
 
     def __len__(self) -> int:
         return len(self._returned) + self.fresh
@@ -24,6 +27,10 @@ class FairQueue:
     def add(self, ticket: Ticket) -> None:
         self._lines.setdefault(ticket.caller.id, OrderedDict())[ticket] = None
         self.fresh += 1
+        self._bytes += ticket.size
+
+    def is_over(self, limit: int) -> bool:
+        return self.fresh > limit or self._bytes > MAX_BYTES
 
     def give_back(self, ticket: Ticket) -> None:
         """A request that comes back from a worker has had its wait, and goes first."""
@@ -36,6 +43,7 @@ class FairQueue:
         if line is not None and ticket in line:
             del line[ticket]
             self.fresh -= 1
+            self._bytes -= ticket.size
             self._lines.move_to_end(ticket.caller.id)
             if not line:
                 del self._lines[ticket.caller.id]

@@ -24,6 +24,7 @@ class Ticket(ABC):
     def __init__(self, request: Request, caller: Caller) -> None:
         self.id = secrets.token_hex(8)
         self.request = copy_of(request)
+        self.size = request.ByteSize()
         self.model = request.model
         self.caller = caller
         self.arrived = time.monotonic()

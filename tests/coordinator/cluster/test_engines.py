@@ -105,7 +105,7 @@ async def test_a_cut_after_any_token_changes_nothing(pair, source, target):
                 request.resume.CopyFrom(pb.Resume(accepted=accepted, generated=tokens[:cut]))
                 updates = await record(stage, source, request)
                 by.say(request, accepted=accepted, tokens=tokens[:cut])
-                for old in itertools.takewhile(lambda update: not update.tokens, updates):
+                for old in itertools.takewhile(lambda each: not each.tokens, updates):
                     by.say(request, reasoning=old.reasoning, content=old.content, calls=old.calls)
 
             await asyncio.gather(*itertools.starmap(say_until, enumerate(requests)))

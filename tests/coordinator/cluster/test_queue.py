@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 
+from coordinator.cluster import queue
 from coordinator.cluster.mailbox import MAX_UNREAD_BYTES
 from tests.support.asking import chat_body
 from tests.support.stage import staged
@@ -40,6 +41,15 @@ async def test_past_the_limit_is_429_and_the_rest_are_served_in_order(stage):
     worker.finish(running)
     assert [text_of(await worker.answer()) for _ in waiting] == ["second", "third"]
     assert [(await chat).content for chat in waiting] == ["Hi", "Hi"]
+
+
+@staged()
+async def test_the_queue_is_bounded_in_bytes_too(stage, monkeypatch):
+    monkeypatch.setattr(queue, "MAX_BYTES", 15_000)
+    await occupied(stage)
+    await line_up(stage, "x" * 10_000)
+    assert (await stage.chat("x" * 10_000)).response.status_code == 429
+    await line_up(stage, "short")
 
 
 @staged(queue_limit=3, api_keys=("greedy", "modest"), admin_key="admin")

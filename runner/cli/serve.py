@@ -141,7 +141,11 @@ def _ask(coordinator: Coordinator, model: str, question: str) -> None:
     click.secho(f"\n> {question}", bold=True)
     # The certificate is for the server's public name, and this request never leaves the machine.
     client = Client(coordinator.inside_url, coordinator.access.admin_key, verify=False)
+    logging.disable(logging.INFO)  # the request's own log line would land inside the reply
     try:
         print_reply(client, [{"role": "user", "content": question}], model=model)
     except RunnerError as error:
         log.error("--ask failed: %s", error)
+    finally:
+        logging.disable(logging.NOTSET)
+    click.secho("\nStill serving. Ctrl-C stops.", dim=True)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 BIN = Path(sys.executable).parent
 PATIENCE = 120
@@ -71,6 +72,13 @@ class Process:
 
     def wait_for_output(self, text):
         self.wait_for(lambda: text in self.output, f"the output {text!r}")
+
+    def workers(self):
+        found = []
+        for child in psutil.Process(self.popen.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] if "runner.node" in child.cmdline() else []
+        return found
 
     def exit_status(self):
         return self.popen.wait(PATIENCE)

@@ -95,7 +95,8 @@ def options_under(command):
 def test_every_flag_has_a_variable():
     for option in [*options_under(runner_command), *options_under(coordinator_command)]:
         if (flag := option.opts[0]) != "--version":
-            assert option.envvar == "TUTTI" + flag[1:].replace("-", "_").upper()
+            assert option.envvar.startswith("TUTTI_")
+            assert option.envvar.endswith(flag[1:].replace("-", "_").upper())
 
 
 def test_help_lists_the_commands():

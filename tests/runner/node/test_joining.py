@@ -2,7 +2,6 @@
 
 import re
 
-import psutil
 import pytest
 
 from tests.support.asking import ANSWER, answer_from, small_model
@@ -38,7 +37,7 @@ def test_the_printed_token_joins_and_reaches_no_log_or_worker(coordinator):
     ) as node:
         coordinator.wait_for_node(node, "m")
         assert answer_from(coordinator) == ANSWER
-        (worker,) = psutil.Process(node.popen.pid).children()
+        (worker,) = node.workers()
         assert secret not in f"{worker.cmdline()} {worker.environ()} {node.output}"
     assert coordinator.output.count(secret) == 1
     assert KEY not in coordinator.output

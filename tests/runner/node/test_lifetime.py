@@ -9,11 +9,6 @@ from tests.support.asking import ANSWER, answer_from, small_model
 from tests.support.processes import Coordinator, Node, Runner, free_port, wait_for
 
 
-def workers_of(process):
-    children = psutil.Process(process.popen.pid).children()
-    return [child for child in children if not has_ended(child)]
-
-
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -31,8 +26,8 @@ def has_ended(process):
 )
 def test_no_child_outlives_the_supervisor(stop, status):
     with Runner("llamacpp", {"m": small_model()}) as runner:
-        (worker,) = workers_of(runner)
-        family = [worker, *worker.children(recursive=True)]
+        family = psutil.Process(runner.popen.pid).children(recursive=True)
+        assert runner.workers()[0] in family
         stop(runner)
         assert runner.exit_status() == status
         wait_for(lambda: all(map(has_ended, family)), "every child to end", 20)
@@ -42,16 +37,16 @@ def test_no_child_outlives_the_supervisor(stop, status):
 
 def test_a_dead_or_hung_worker_is_restarted_with_back_off():
     with Runner("llamacpp", {"m": small_model()}, "--stall-timeout", 1) as runner:
-        workers_of(runner)[0].kill()
+        runner.workers()[0].kill()
         runner.wait_for_output("its worker was killed")
         assert "restarting in 0.5 s" in runner.output
         assert answer_from(runner) == ANSWER
 
-        workers_of(runner)[0].suspend()
+        runner.workers()[0].suspend()
         runner.wait_for_output("made no progress")
         assert "restarting in 1 s" in runner.output
         assert answer_from(runner) == ANSWER
-        assert len(workers_of(runner)) == 1
+        assert len(runner.workers()) == 1
 
 
 def test_a_node_waits_for_its_coordinator_and_rejoins_after_a_restart():

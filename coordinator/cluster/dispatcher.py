@@ -21,11 +21,6 @@ from tutti_proto.generation_pb2 import (
 
 log = logging.getLogger(__name__)
 
-# A request that kills its worker must not go on to kill them all. Such a request gets no
-# further each time, which tells it from a long reply that has merely been unlucky.
-MAX_RETRIES = 5
-MAX_RETRIES_IN_PLACE = 2
-
 
 class Dispatcher:
     def __init__(
@@ -156,7 +151,7 @@ class Dispatcher:
         if cause != "drain":
             ticket.losses += 1
             ticket.losses_in_place += 1
-        if ticket.losses > MAX_RETRIES or ticket.losses_in_place > MAX_RETRIES_IN_PLACE:
+        if ticket.out_of_tries:
             message = (
                 f"{ticket.losses} workers in turn failed while they had this request, so it is "
                 f"not tried again. See the logs on {', '.join(dict.fromkeys(ticket.nodes))}."

@@ -69,6 +69,8 @@ class Pool:
             workers = [
                 w for w in self.workers.values() if w.context >= min_context and ticket.suits(w)
             ]
+        if ticket.suspect:  # one at a time, so that a fatal request takes no other with it
+            workers = [w for w in workers if not any(t.suspect for t in w.tickets.values())]
         if not any(worker in self.free for worker in workers):
             return None
         # A short wait at a fast worker, or at the prompt's cache, can beat a free slow one.

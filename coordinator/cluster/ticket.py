@@ -13,6 +13,11 @@ from coordinator.errors import ApiError
 from coordinator.security.caller import Caller
 from tutti_proto.generation_pb2 import Request, Update
 
+# A request that kills its worker must not go on to kill them all. Such a request gets no
+# further each time, which tells it from a long reply that has merely been unlucky.
+MAX_RETRIES = 5
+MAX_RETRIES_IN_PLACE = 2
+
 
 def copy_of(request: Request) -> Request:
     copy = Request()
@@ -46,6 +51,15 @@ class Ticket(ABC):
     @property
     def picky(self) -> bool:
         return bool(self.only_node or self.min_context or self.vocabulary or self.avoid)
+
+    @property
+    def suspect(self) -> bool:
+        """It may be what kills workers, and has one more try."""
+        return self.losses_in_place == MAX_RETRIES_IN_PLACE
+
+    @property
+    def out_of_tries(self) -> bool:
+        return self.losses > MAX_RETRIES or self.losses_in_place > MAX_RETRIES_IN_PLACE
 
     def suits(self, worker: Worker) -> bool:
         return (

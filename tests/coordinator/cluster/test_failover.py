@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from coordinator.cluster import dispatcher, watchdog
+from coordinator.cluster import ticket, watchdog
 from tests.support.asking import chat_body
 from tests.support.puppets import PROMPT
 from tests.support.stage import staged, until
@@ -101,27 +101,33 @@ async def test_no_worker_in_time_is_an_error(stage):
 
 
 @staged()
-async def test_a_fatal_request_does_not_take_down_every_worker(stage):
-    chat = stage.chat()
-    for name in range(dispatcher.MAX_RETRIES_IN_PLACE + 1):
+async def test_a_fatal_request_takes_down_neither_every_worker_nor_its_neighbour(stage):
+    fatal = stage.chat("fatal")
+    await stage.queued(1)
+    neighbour = stage.chat()
+    await stage.queued(2)
+    for name in range(ticket.MAX_RETRIES_IN_PLACE + 1):
         worker = await stage.worker(str(name))
-        await worker.requests.get()
+        assert (await worker.requests.get()).chat.messages[0].content == "fatal"
         await worker.die()
-    assert (await chat).response.status_code == 502
-    assert chat.error["code"] == "worker_lost"
+    assert (await fatal).response.status_code == 502
+    assert fatal.error["code"] == "worker_lost"
+
+    await (await stage.worker("spared")).answer()
+    assert (await neighbour).content == "Hi"
 
 
 @staged()
 async def test_a_reply_that_gets_further_each_time_has_more_tries(stage):
     chat = stage.chat()
-    for turn in range(dispatcher.MAX_RETRIES + 1):
+    for turn in range(ticket.MAX_RETRIES + 1):
         worker = await stage.worker(str(turn))
         request = await worker.accept()
         assert request.resume.generated == list(range(turn))
         worker.say(request, tokens=[turn], content="x" * (turn + 1))
         await worker.die()
     assert (await chat).error["code"] == "worker_lost"
-    assert chat.content == "x" * (dispatcher.MAX_RETRIES + 1)
+    assert chat.content == "x" * (ticket.MAX_RETRIES + 1)
 
 
 @staged()

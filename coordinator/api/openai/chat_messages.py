@@ -104,10 +104,9 @@ def _content(content: str | list[str | ContentPart] | None, field: str) -> tuple
     for index, part in enumerate(content):
         if isinstance(part, str):
             texts.append(part)
-        elif part.type in _REASONING_PARTS and isinstance(part.thinking, list):
-            thoughts += [inner.text for inner in part.thinking]
-        elif part.type in _REASONING_PARTS and not isinstance(part.thinking, list):
-            thoughts.append(part.thinking or part.text)
+        elif part.type in _REASONING_PARTS:
+            thought = _content(part.thinking, f"{field}[{index}].thinking")[0]
+            thoughts.append(thought or part.text)
         elif part.type not in _TEXT_PARTS:
             raise not_text(f"{field}[{index}]", part.type)
         else:

@@ -1,0 +1,127 @@
+import json
+
+import pytest
+
+from tests.support.dialects import anthropic_client
+from tests.support.stand_in import ACCEPT, call, finish, say
+from tutti_proto import generation_pb2 as pb
+
+PATH = "/v1/messages"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5}
+
+
+def text(words):
+    return {"type": "text", "text": words, "cache_control": {"type": "ephemeral"}}
+
+
+def test_a_body_like_claude_codes(sent):
+    use = {"type": "tool_use", "id": "toolu_1", "name": "Read", "input": {"path": "a"}}
+    result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": [text("No such file")]}
+    thought = {"type": "thinking", "thinking": "Look.", "signature": "x"}
+    request = sent(
+        PATH + "?beta=true",
+        system=[text("x-anthropic-billing-header: cch=1f3;"), text("Be brief.")],
+        messages=[
+            {"role": "user", "content": [text("Read"), text("a")]},
+            {"role": "assistant", "content": [thought, {"type": "redacted_thinking"}]},
+            {"role": "assistant", "content": [text("Reading."), use]},
+            {"role": "user", "content": [text("Hurry."), result | {"is_error": True}]},
+            {"role": "system", "content": "Two steps remain."},
+        ],
+        tools=[{"name": "Read", "input_schema": {"type": "object"}}],
+        tool_choice={"type": "any", "disable_parallel_tool_use": True},
+        max_tokens=32000,
+        metadata={"user_id": "u"},
+        context_management={"edits": []},
+    )
+    read = pb.ToolCall(id="toolu_1", name="Read", arguments='{"path":"a"}')
+    assert list(request.chat.messages) == [
+        pb.Message(role="ROLE_SYSTEM", content="Be brief."),
+        pb.Message(role="ROLE_USER", content="Read\na"),
+        pb.Message(role="ROLE_ASSISTANT", reasoning="Look.", content="Reading.", calls=[read]),
+        pb.Message(role="ROLE_TOOL", content="Error: No such file", call_id="toolu_1", name="Read"),
+        pb.Message(role="ROLE_USER", content="Hurry."),
+        pb.Message(role="ROLE_SYSTEM", content="Two steps remain."),
+    ]
+    assert (request.tool_choice, request.single_call) == (pb.TOOL_CHOICE_REQUIRED, True)
+
+
+def user(*blocks):
+    return {"messages": [{"role": "user", "content": list(blocks)}]}
+
+
+def test_text_documents_and_search_results_are_read(sent):
+    document = {"type": "document", "title": "T", "source": {"type": "text", "data": "Body"}}
+    found = {"type": "search_result", "source": "S", "title": "U", "content": [text("Hit")]}
+    request = sent(PATH, **HELLO | user(document, found))
+    assert request.chat.messages[0].content == "T\nBody\nU\nS\nHit"
+
+
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+SERVER_RESULT = {"type": "web_search_tool_result", "content": {"type": "error"}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (user(IMAGE), "messages[0].content[0]: 'image' content is not supported"),
+        (user({"type": "tool_result", "content": [IMAGE]}), "content[0].content[0]: 'image'"),
+        (user(IMAGE | {"type": "document"}), "'document' content is not supported"),
+        (user(SERVER_RESULT), "'web_search_tool_result' content is not supported"),
+        (user({"type": "tool_use"}), "does not belong in this role"),
+        (user({"type": "tool_result", "tool_use_id": "x"}), "'x' answers no earlier call"),
+        ({"system": [IMAGE]}, "system[0]: 'image'"),
+        ({"tools": [{"type": "web_search_20250305"}]}, "tools[0].type: "),
+        ({"mcp_servers": [{"name": "x"}]}, "mcp_servers: this option is not supported"),
+        ({"tool_choice": {"type": "tool"}}, "tool_choice.name: this field is required"),
+        ({"max_tokens": None}, "max_tokens: expected integer"),
+        ({"messages": []}, "messages: "),
+    ],
+)
+def test_refusals(refusal, fields, words):
+    assert words in refusal(PATH, **HELLO | fields)
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        (finish(), ("end_turn", None)),
+        (finish(stop_string="END"), ("stop_sequence", "END")),
+        (finish("LENGTH"), ("max_tokens", None)),
+        (finish("LENGTH", completion_tokens=4), ("model_context_window_exceeded", None)),
+        (finish("REPETITION", completion_tokens=4), ("max_tokens", None)),
+    ],
+)
+def test_stop_reasons(coordinator, worker, ending, expected):
+    worker.script = [ACCEPT, say(content="Hi"), ending]
+    reply = anthropic_client(coordinator.url).messages.create(model=worker.model, **HELLO)
+    assert (reply.stop_reason, reply.stop_sequence) == expected
+    assert (reply.usage.input_tokens, reply.usage.cache_read_input_tokens) == (6, 4)
+
+
+def test_blocks_keep_their_order_streamed_and_whole(coordinator, worker):
+    steps = [
+        say(reasoning="a", content="b"),
+        say(reasoning="c"),
+        call("f", '{"x": [1'),
+        say(content="d"),
+    ]
+    worker.script = [ACCEPT, *steps, finish("TOOL_CALLS")]
+    messages = anthropic_client(coordinator.url).messages
+    with messages.stream(model=worker.model, **HELLO) as stream:
+        streamed = stream.get_final_message()
+    for reply in (streamed, messages.create(model=worker.model, **HELLO)):
+        a, b, c, use, d = reply.content
+        assert a.thinking + b.text + c.thinking + d.text == "abcd"
+        assert use.input == {"_raw": '{"x": [1'}
+
+
+def test_each_event_is_named_and_each_block_closed(coordinator, worker):
+    body = {"model": worker.model, "stream": True, **HELLO}
+    events = [
+        e.split("\n") for e in coordinator.http.post(PATH, json=body).text.strip().split("\n\n")
+    ]
+    names = [name.removeprefix("event: ") for name, _ in events]
+    assert names == [json.loads(data.removeprefix("data: "))["type"] for _, data in events]
+    block = [f"content_block_{step}" for step in ("start", "delta", "stop")]
+    assert names == ["message_start", *block, "message_delta", "message_stop"]

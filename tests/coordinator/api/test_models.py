@@ -1,0 +1,72 @@
+"""Each library's view of the models."""
+
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from coordinator.api.exchange import Exchange
+from coordinator.cluster.registry import Registry
+from coordinator.errors import ApiError
+from coordinator.settings import Settings
+from tests.support.asking import chat_body
+from tests.support.dialects import anthropic_client, ollama_client, openai_client
+from tests.support.models import FORMATS
+from tests.support.stand_in import StandIn
+
+
+def test_openai(scripted):
+    models = openai_client(scripted().url).models
+    assert {model.id for model in models.list() if model.loaded} == set(FORMATS)
+    harmony = models.retrieve("harmony")
+    assert harmony.context_length == harmony.max_model_len > 0
+    assert harmony.capabilities["reasoning_efforts"] == ["low", "medium", "high"]
+    assert (harmony.capabilities["tools"], harmony.capabilities["reasoning_toggleable"]) == (
+        True,
+        False,
+    )
+    with pytest.raises(openai.NotFoundError, match="harmony"):
+        models.retrieve("nonesuch")
+
+
+def test_anthropic(scripted):
+    models = anthropic_client(scripted().url).models
+    assert {model.id for model in models.list()} >= set(FORMATS)
+    assert models.retrieve("think").max_input_tokens > 0
+
+
+def test_ollama(scripted):
+    client = ollama_client(scripted().url)
+    listed = {model.model: model for model in client.list().models}
+    assert listed["think"].size > 0
+    assert listed["think"].modified_at.year > 2000
+    assert {model.model for model in client.ps().models} == set(FORMATS)
+    shown = client.show("think:latest")
+    assert shown.capabilities == ["completion", "tools", "thinking"]
+    assert shown.modelinfo["llama.context_length"] > 0
+    assert scripted().http.get("/api/version").json()["version"].count(".") == 2
+
+
+def test_aliases_and_names_with_a_slash(coordinator):
+    with StandIn(coordinator, name="aliased"), StandIn(coordinator, name="org/model:Q4"):
+        assert openai_client(coordinator.url).models.retrieve("org/model:Q4").id == "org/model:Q4"
+        body = chat_body("claude-haiku-4-5", max_tokens=1)
+        assert coordinator.http.post("/v1/messages", json=body).json()["model"] == "aliased"
+
+
+def test_the_name_may_be_left_out_only_where_one_model_can_be_meant(coordinator, worker):
+    def ask():
+        return coordinator.http.post("/v1/chat/completions", json=chat_body(None)).json()
+
+    coordinator.wait_for(lambda: ask().get("model") == worker.model, "earlier workers to leave")
+    with StandIn(coordinator) as other:
+        assert other.model in ask()["error"]["message"]
+
+
+def test_no_model_is_described_before_a_node_has_joined(tmp_path):
+    registry = Registry(Settings(tmp_path, queue_timeout=3600))
+    cluster = SimpleNamespace(registry=registry, resolve=registry.resolve)
+    exchange = Exchange(SimpleNamespace(cluster=cluster), None, {})
+    assert exchange.model("later").name == "later"
+    with pytest.raises(ApiError, match="does not exist"):
+        exchange.present_model("later")

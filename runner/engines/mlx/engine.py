@@ -91,7 +91,7 @@ class MlxEngine:
         admission, spent = self._admission, 0
         streams = sum(sequence.decoding for sequence in admission.active)
         prompts = len(admission.waiting) + len(admission.active) - streams
-        budget = self._prefill.budget(prompts, streams)
+        budget = self._prefill.budget(prompts, streaming=streams > 0)
         while True:
             admission.admit()
             reading = [s for s in admission.active if s.needs_prefill and s not in self._batch]

@@ -1,6 +1,5 @@
 """Loading a model's weights, and learning its shape by running it."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
 
-from runner.engines.mlx.device import on_cpu
+from runner.engines.mlx.device import on_cpu, work_clock
 from runner.engines.mlx.library import (
     PromptProcessingBatch,
     load_config,
@@ -83,10 +82,10 @@ class Model:
         if not state.can_batch:
             raise RunnerError(f"mlx-lm cannot batch requests for {path}: {_USE_GGUF}")
         for _ in range(2):  # the first pass also compiles kernels
-            start = time.perf_counter()
+            start = work_clock()
             logits = self.extend(state, [0])
             mx.eval(logits)
-            self.token_seconds = time.perf_counter() - start
+            self.token_seconds = work_clock() - start
         if mx.isnan(logits).any().item():
             raise FloatingPointError("its weights give NaN")
         self.vocabulary = logits.shape[-1]

@@ -1,14 +1,13 @@
 """Computing prompts in pieces that take about as long on any device."""
 
-import time
-
+from runner.engines.mlx.device import work_clock
 from runner.engines.mlx.model import Model
 from runner.engines.mlx.sequence import Sequence
 
 _FIRST_BUDGET, _MAX_BUDGET = 32, 2048
-_PAUSE = 0.25  # seconds of prefill in a step, while other jobs stream
+_PAUSE = 0.25  # seconds of a step for each waiting prompt, while other jobs stream
 _PASSES = 4  # a slow model gets at least the time of this many one-token passes
-_MAX_STRETCH = 8  # how much longer a step may be when more jobs wait for prefill than stream
+_MAX_STRETCH = 8  # such shares in one step, and always this many if nothing streams
 # Short pieces share a pass, which saves reading the weights for each. But they are padded to
 # the longest, and their caches are copied in and out.
 _SHORT_PIECE, _MAX_PADDING, _COPIES = 128, 16, 8
@@ -22,18 +21,18 @@ class Prefill:
         self._padding = _MAX_PADDING if model.new_state().can_undo else 0
         self._tokens = _FIRST_BUDGET  # what fits in those seconds: a power of two
 
-    def budget(self, prompts: int, streams: int) -> int:
+    def budget(self, prompts: int, streaming: bool) -> int:
         """Tokens for one step. Small pieces cost throughput, so only streams are worth them."""
-        stretch = min(max(prompts // streams, 1), _MAX_STRETCH) if streams else _MAX_STRETCH
+        stretch = min(prompts, _MAX_STRETCH) if streaming else _MAX_STRETCH
         return min(self._tokens * stretch, _MAX_BUDGET)
 
     def advance(self, first: Sequence, reading: list[Sequence], budget: int) -> int:
         """Compute up to `budget` tokens of `first`, and of any that can share its pass."""
         pieces = self._gather(first, reading, budget)
-        count, began = sum(map(len, pieces.values())), time.perf_counter()
+        count, began = sum(map(len, pieces.values())), work_clock()
         try:
             self._model.read([sequence.state for sequence in pieces], list(pieces.values()))
-            self._adapt(count, time.perf_counter() - began)
+            self._adapt(count, work_clock() - began)
             for sequence in pieces:
                 _finish_piece(sequence)
         except Exception as error:
@@ -62,7 +61,7 @@ class Prefill:
         return len(piece) <= _SHORT_PIECE and copied < self._model.weight_bytes
 
     def _adapt(self, count: int, seconds: float) -> None:
-        fits = count * self._seconds / seconds
+        fits = count * self._seconds / max(seconds, 1e-6)
         if fits >= 2 * self._tokens and count >= self._tokens:
             self._tokens = min(2 * self._tokens, _MAX_BUDGET)
         elif seconds > self._seconds:

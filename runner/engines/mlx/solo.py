@@ -4,12 +4,12 @@ Those are forced tokens, and guesses from the sequence's own past. A batch canno
 share one write position, and each would move by a different number.
 """
 
-import time
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
 from runner.engines.drafts import Drafter, draft_lengths
+from runner.engines.mlx.device import work_clock
 from runner.engines.mlx.model import Model
 from runner.engines.mlx.sequence import Sequence
 
@@ -41,11 +41,11 @@ class Solo:
         tokens, state = sequence.job.tokens, sequence.state
         start, kept = state.length, sequence.backlog + 1
         inputs = tokens[start:] + self._guess(sequence)
-        began = time.perf_counter()
+        began = work_clock()
         logits = self._model.extend(state, inputs)
         mx.eval(logits)
         if sequence.decoding:  # a first pass also waits for the prefix to be copied
-            self._learn(len(inputs), time.perf_counter() - began)
+            self._learn(len(inputs), work_clock() - began)
         while True:
             if start + kept == len(tokens):  # otherwise the next token was forced
                 sequence.sample(logits[kept - 1])

@@ -63,7 +63,7 @@ def chunk(monkeypatch):
     """Fixes the prefill budget, which otherwise follows the clock. Call it to choose another."""
 
     def fix(tokens):
-        monkeypatch.setattr(Prefill, "budget", lambda *_: tokens)
+        monkeypatch.setattr(Prefill, "budget", lambda *_, **__: tokens)
 
     fix(256)
     return fix

@@ -48,8 +48,8 @@ def test_pieces_follow_the_speed_of_the_device(llama, monkeypatch, speed, expect
     monkeypatch.setattr(llama.model, "token_seconds", 0.01)
     pieces = prefill.Prefill(llama.model)
     for _ in range(10):
-        count = pieces.budget(prompts=1, streams=1)
+        count = pieces.budget(prompts=1, streaming=True)
         pieces._adapt(count, count / speed)
-    assert pieces.budget(prompts=1, streams=1) == expected
-    assert pieces.budget(prompts=1, streams=0) == min(8 * expected, 2048)
-    assert pieces.budget(prompts=6, streams=3) == min(2 * expected, 2048)
+    assert pieces.budget(prompts=1, streaming=True) == expected
+    assert pieces.budget(prompts=1, streaming=False) == min(8 * expected, 2048)
+    assert pieces.budget(prompts=2, streaming=True) == min(2 * expected, 2048)

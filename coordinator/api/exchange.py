@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -34,6 +35,11 @@ class Exchange:
     def caller(self) -> Caller:
         return caller_of(self.http.scope)
 
+    @property
+    def _pin(self) -> str:
+        """The only node that may serve the request, if the client names one."""
+        return unquote(self.http.headers.get("x-tutti-node", ""))
+
     def model(self, name: str | None) -> ModelInfo:
         """The name may be left out where only one model can be meant."""
         cluster = self.services.cluster
@@ -54,7 +60,7 @@ class Exchange:
         return model
 
     def submit(self, model: ModelInfo, request: Request) -> Source:
-        return self.services.cluster.submit(self._addressed(model, request), self.caller)
+        return self.services.cluster.submit(self._addressed(model, request), self.caller, self._pin)
 
     def generate(
         self, model: ModelInfo, requests: Sequence[Request], writer: Writer, stream: bool | None
@@ -81,7 +87,7 @@ class Exchange:
         return (await self._ask(model, Request(task=TASK_EMBED, embed=inputs))).embeddings
 
     async def _ask(self, model: ModelInfo, request: Request) -> Update:
-        asking = self.services.cluster.ask(self._addressed(model, request), self.caller)
+        asking = self.services.cluster.ask(self._addressed(model, request), self.caller, self._pin)
         answer = asyncio.ensure_future(asking)
         leaving = asyncio.ensure_future(disconnected(self.http.receive))
         try:

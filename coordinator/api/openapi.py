@@ -15,6 +15,13 @@ from coordinator.api.exchange import Exchange
 from coordinator.errors import ApiError
 
 _JSON = "application/json"
+# Served by `coordinator.admin`, and listed for those who look here for them.
+_STATUS_ROUTES = {
+    "/health": "Answer 200 while the process lives.",
+    "/ready": "Answer 200 once a model can be served, and 503 until then.",
+    "/metrics": "Give Prometheus metrics.",
+    "/api/cluster": "List the nodes, their models and their load.",
+}
 
 
 def document_endpoint(endpoints: tuple[Endpoint, ...]) -> Endpoint:
@@ -39,6 +46,8 @@ def document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
             for name in parameters
         ]
         paths.setdefault(path, {})[endpoint.method.lower()] = operation
+    for path, summary in _STATUS_ROUTES.items():
+        paths[path] = {"get": {"summary": summary, "responses": {"200": {"description": "OK."}}}}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tutti", "version": version("tutti-runner")},

@@ -81,6 +81,17 @@ def test_any_node_name_fits_in_the_header(coordinator, dialect):
     assert unquote(response.headers["x-tutti-node"]) == "Åsa’s Mac 100%"
 
 
+def test_the_header_of_a_reply_pins_a_request_to_its_node(coordinator, worker, dialect):
+    def ask(node):
+        body = body_for(dialect, worker)
+        return coordinator.http.post(dialect.path, json=body, headers={"X-Tutti-Node": node})
+
+    with StandIn(coordinator, "Åsa", name=worker.model):
+        for node in ("%C3%85sa", "mini", "mini", "%C3%85sa"):
+            assert ask(node).headers["x-tutti-node"] == node
+    assert ask("nonesuch").status_code == 404
+
+
 def test_keep_alives_come_before_acceptance_and_in_a_pause(tuned_coordinator, dialect):
     turns = threading.Semaphore(0)
     with StandIn(tuned_coordinator) as worker:

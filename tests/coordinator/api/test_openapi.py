@@ -21,6 +21,9 @@ def test_the_served_document_is_valid_openapi(coordinator):
     served = coordinator.http.get("/openapi.json").json()
     schemathesis.openapi.from_dict(served).validate()
     assert served == document(ENDPOINTS)
+    for path, operations in served["paths"].items():
+        if "get" in operations and "{" not in path:
+            assert coordinator.http.get(path).status_code in (200, 503), path
 
 
 @pytest.mark.parametrize("endpoint", ENDPOINTS, ids=lambda each: f"{each.method} {each.path}")

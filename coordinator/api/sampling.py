@@ -5,7 +5,13 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 
 from coordinator.api.errors import invalid
-from coordinator.api.limits import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS, UINT32_MAX
+from coordinator.api.limits import (
+    MAX_COPIED_BYTES,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOP_LOGPROBS,
+    UINT32_MAX,
+)
 from tutti_proto.generation_pb2 import LoopGuard, Request, Sampling
 
 T = TypeVar("T")
@@ -94,6 +100,8 @@ def ask_for_logprobs(request: Request, wanted: bool | None, alternatives: int | 
 
 def fan_out(request: Request, choices: int) -> list[Request]:
     """One request for each choice. The first keeps the seed, so it equals the reply for n = 1."""
+    if choices > 1:
+        require_room(request.ByteSize(), choices)
     requests = [request]
     for index in range(1, choices):
         copy = Request()
@@ -102,6 +110,12 @@ def fan_out(request: Request, choices: int) -> list[Request]:
             copy.sampling.seed = (request.sampling.seed + index * _SEED_STRIDE) % 2**64
         requests.append(copy)
     return requests
+
+
+def require_room(size: int, copies: int) -> None:
+    if size * copies > MAX_COPIED_BYTES:
+        problem = f"the choices of this request would take over {MAX_COPIED_BYTES >> 20} MiB"
+        raise invalid("n", f"{problem}. Ask for fewer.")
 
 
 def _token(key: str) -> int:

@@ -16,10 +16,11 @@ from coordinator.api.limits import MAX_CHOICES
 from coordinator.api.logprobs import token_logprobs
 from coordinator.api.openai.choices import ChoicesWriter, CompletionUsage, Ending, ending
 from coordinator.api.openai.options import PEER_OPTIONS, CompletionOptions, response_schema
-from coordinator.api.sampling import TopLogprobs, fan_out, new_request
+from coordinator.api.sampling import TopLogprobs, fan_out, new_request, require_room
 from coordinator.api.validation import Lacking
 from coordinator.api.wire import SSE
 from coordinator.events import Event, Output
+from tutti_proto.generation_pb2 import Request
 
 
 class CompletionRequest(CompletionOptions, kw_only=True):
@@ -95,13 +96,15 @@ async def create_completion(exchange: Exchange, body: CompletionRequest) -> Resp
     model = exchange.model(body.model)
     n = body.n or 1
     prompts = raw_prompts(body.prompt, "prompt", MAX_CHOICES // n)
+    shared = new_request(body, body.max_tokens, body.stop)
+    shared.response_schema = response_schema(body.response_format)
+    if body.logprobs is not None:
+        shared.top_logprobs = body.logprobs
+    require_room(sum(shared.ByteSize() + prompt.ByteSize() for prompt in prompts), n)
     requests = []
     for prompt in prompts:
-        request = new_request(body, body.max_tokens, body.stop)
-        request.raw.CopyFrom(prompt)
-        request.response_schema = response_schema(body.response_format)
-        if body.logprobs is not None:
-            request.top_logprobs = body.logprobs
+        request = Request(raw=prompt)
+        request.MergeFrom(shared)
         requests += fan_out(request, n)
     writer = CompletionWriter(body, model.name, len(prompts))
     return exchange.generate(model, requests, writer, body.stream)

@@ -5,7 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 from coordinator.api.anthropic.models import (
-    AnthropicModel,
     AnthropicModels,
     anthropic_model,
     anthropic_models,
@@ -52,9 +51,11 @@ async def list_models(exchange: Exchange) -> ModelList | AnthropicModels:
     return ModelList(data=[_describe(model, loaded) for model in models])
 
 
-async def get_model(exchange: Exchange) -> Model | AnthropicModel:
+async def get_model(exchange: Exchange) -> Struct:
     """Describe one model, by its name or an alias."""
-    model = exchange.present_model(exchange.http.path_params["model"])
+    if not (name := exchange.http.path_params["model"]):
+        return await list_models(exchange)
+    model = exchange.present_model(name)
     if _from_anthropic_client(exchange):
         return anthropic_model(model)
     return _describe(model, exchange.services.cluster.loaded())

@@ -18,6 +18,7 @@ from tests.support.stand_in import StandIn
 def test_openai(scripted):
     models = openai_client(scripted().url).models
     assert {model.id for model in models.list() if model.loaded} == set(FORMATS)
+    assert scripted().http.get("/v1/models/").json()["object"] == "list"
     harmony = models.retrieve("harmony")
     assert harmony.context_length == harmony.max_model_len > 0
     assert harmony.capabilities["reasoning_efforts"] == ["low", "medium", "high"]

@@ -79,6 +79,7 @@ def user(*parts):
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema: "),
         ({"top_logprobs": 2}, "top_logprobs: needs logprobs"),
         ({"n": 0}, "n: expected integer >= 1"),
+        ({"n": 64} | user("x" * 3_000_000), "n: the choices of this request would take over"),
         ({"max_tokens": 0}, "max_tokens: expected integer >= 1"),
     ],
 )

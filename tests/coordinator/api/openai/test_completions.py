@@ -59,6 +59,7 @@ def test_tokenizing_a_conversation_counts_its_prompt(scripted):
         ({}, "prompt: this field is required"),
         ({"prompt": []}, "prompt: expected 1 to 64 items"),
         ({"prompt": ["a"] * 33, "n": 2}, "prompt: expected 1 to 32 items"),
+        ({"prompt": ["a" * 3_000_000] * 2, "n": 32}, "n: the choices of this request"),
         ({"prompt": ["a", 1]}, "prompt[1]: "),
         ({"prompt": [-1]}, "prompt[0]: "),
         ({"prompt": "a", "suffix": "b"}, "suffix: this option is not supported"),

@@ -5,6 +5,7 @@ Runs alternate, one request at a time, without speculation. Each figure is a med
 
 import time
 from collections.abc import Callable
+from itertools import count
 from statistics import mean, median
 from typing import NamedTuple
 from unittest.mock import patch
@@ -18,6 +19,7 @@ from tutti_proto import generation_pb2 as pb
 
 TOKENS = 64
 PROMPT = "Describe a customer's order in great detail."
+_RUNS = count()
 
 
 def _object(**properties: object) -> dict[str, object]:
@@ -45,22 +47,23 @@ KEY_HEAVY = _object(
 
 class Run(NamedTuple):
     tokens: int
-    steps: list[float]  # the seconds of each one after the first token
-    single: list[float]  # those that computed one token and forced none
+    steps: list[float]  # the seconds of each, the prompt's too
+    single: list[float]  # those that computed one token
 
 
 def run(
     local: LocalModel, schema: object, seed: int, limit: int, clock: Callable[[], float]
 ) -> Run:
-    job = local.start(PROMPT, schema, limit, pb.Sampling(temperature=0.7, top_k=40, seed=seed))
-    while not local.engine.step().decoded:
-        pass
+    # Each prompt ends differently, so that no run finds its forced tokens in the cache.
+    job = local.start(
+        f"{PROMPT} {next(_RUNS)}", schema, limit, pb.Sampling(temperature=0.7, top_k=40, seed=seed)
+    )
     steps, single = [], []
     while not job.next.done:
         forced, began = job.next.forced, clock()
-        local.engine.step()
+        report = local.engine.step()
         steps.append(clock() - began)
-        if not forced and not job.next.done:
+        if not (forced or report.prefilled or job.next.done):
             single.append(steps[-1])
     return Run(len(job.tokens) - job.prompt_length, steps, single)
 

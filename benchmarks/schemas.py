@@ -46,8 +46,8 @@ def main(model: str, engine: str, every: int, seeds: int, max_tokens: int, threa
                 invalid += 1
                 print(f"INVALID  {name}: {content!r}: {fault}")
     print(
-        f"{engine}: {len(names) * seeds} replies to {len(names)} schemas; {len(finished)} finished, "
-        f"for {len(set(finished))} schemas; {len(finished) - invalid} of those are valid"
+        f"{engine}: {len(names) * seeds} replies to {len(names)} schemas; "
+        f"{len(finished)} finished, for {len(set(finished))} schemas; {len(finished) - invalid} are valid"
     )
     raise SystemExit(bool(invalid))
 

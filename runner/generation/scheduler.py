@@ -181,14 +181,16 @@ class Scheduler:
         self._backlog = self._engine.prefill_backlog
 
     def _step(self) -> None:
-        began = time.perf_counter()
+        # One reply stands for all: a step may give it several tokens, guessed or forced.
+        watched = next(iter(self._running.values())).tokens
+        began, before = time.perf_counter(), len(watched)
         report = self._engine.step()
         now = time.perf_counter()
         self._steps += 1
         if report.prefilled:
             self._prefill.observe(report.prefilled, now - began)
         elif report.decoded:
-            self._decode.observe(1, now - began)
+            self._decode.observe(max(1, len(watched) - before), now - began)
         self._backlog = self._engine.prefill_backlog
         if now >= self._send_at or self._backlog:
             self._send()

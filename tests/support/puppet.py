@@ -51,8 +51,7 @@ def allowed(mask):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
 
-def play(model, text, *, opening="turn", prompt="", schema=None, budget=None, seed=0, **fields):
-    """A model that writes `text` until it is overruled or runs out, and then anything it may."""
+def start(model, *, opening="turn", prompt="", schema=None, budget=None, **fields):
     request = pb.Request(response_schema="" if schema is None else json.dumps(schema), **fields)
     accepted = pb.Accepted(
         prompt=model.tokenizer.encode([Span(STOP + prompt)]),
@@ -62,6 +61,12 @@ def play(model, text, *, opening="turn", prompt="", schema=None, budget=None, se
     )
     job = Job(model, request, read_demand(request), accepted)
     job.start()
+    return job
+
+
+def play(model, text, *, seed=0, **request):
+    """A model that writes `text` until it is overruled or runs out, and then anything it may."""
+    job = start(model, **request)
     spans = [text] if isinstance(text, str) else text
     wanted = [t for s in spans for t in ([s] if isinstance(s, int) else _encode(model, s))]
     script = b"".join(map(model.piece, wanted))
@@ -76,9 +81,8 @@ def play(model, text, *, opening="turn", prompt="", schema=None, budget=None, se
             fitting = [t for t in choices if rest.startswith(model.piece(t))]
             token = fitting[0] if fitting else _draw(model, choices, dice)
         job.accept(token, Logprobs(0.0, ()))
-    answer = Answer().fold([pb.Update(accepted=accepted), *job.news.take()])
+    answer = Answer().fold(job.news.take())
     answer.said = b"".join(map(model.piece, answer.tokens)).decode(errors="replace")
-    answer.request = request
     return answer
 
 

@@ -29,7 +29,7 @@ def read_schema(text: str, *, arguments: bool = False, lenient: bool = False) ->
         schema["type"] = "object"
     for path, part in walk(schema):
         relax(part, schema, lenient=lenient)
-        for keyword in part.keys() & UNENFORCEABLE:
+        if keyword := next((key for key in part if key in UNENFORCEABLE), None):
             raise fault(keyword, path, "cannot be enforced while text is generated. Remove it")
     if error := _compile_error(schema):
         raise _diagnosis(schema, error)

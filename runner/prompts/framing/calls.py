@@ -19,7 +19,7 @@ class CallSyntax:
 
 
 def _json_call(grammar: Lark, name: str, schema: Schema, key: str = "arguments") -> str:
-    head = rf'/\{{\s{{0,4}}"name": ?/ {literal(literal(name))} /,\s{{0,4}}"{key}": ?/'
+    head = rf'/\{{[ \n]{{0,4}}"name": ?/ {literal(literal(name))} /,[ \n]{{0,4}}"{key}": ?/'
     return f"{head} {grammar.json(schema)}"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 Schema = dict[str, Any]
 
 ANY_TEXT = "/(?s:.*)/"
-# The arguments of a function that is not held to its schema, which may be laid out in any way.
+# With no keys to fast-forward, this one may be laid out as the model likes.
 ANY_OBJECT: Schema = {"type": "object"}
 GAP = r"/[ \n]{1,4}/?"  # white space between the parts of a reply, which must not run on
 
@@ -46,16 +46,20 @@ class Lark:
         The first separator settles the style. From there on, all that lies between two values
         is forced, and can be fast-forwarded; free white space would cost steps at every key.
         """
-        if schema is ANY_OBJECT:
+        if schema == ANY_OBJECT:
             return self.free_json(schema)
-        return either(self.rule(f"%json {_styled(schema, space)}") for space in ("", " "))
+        return either(self._json(schema, _style(space)) for space in ("", " "))
 
     def free_json(self, schema: Schema) -> str:
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': {'coerce_one_of': True}})}")
+        return self._json(schema, {"whitespace_pattern": r"[ \t\r\n]{1,32}"})
 
     def source(self, start: str) -> str:
         rules = {"start": start} | self._definitions
         return "".join(f"{name}: {body}\n" for name, body in rules.items())
+
+    def _json(self, schema: Schema, style: Schema) -> str:
+        options = {"coerce_one_of": True, "json_allow_general_unicode_escapes": True} | style
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
 
 def literal(text: str) -> str:
@@ -70,11 +74,6 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def _styled(schema: Schema, space: str) -> str:
-    style = {
-        "whitespace_flexible": False,
-        "item_separator": "," + space,
-        "key_separator": ":" + space,
-        "coerce_one_of": True,
-    }
-    return json.dumps(schema | {"x-guidance": style})
+def _style(space: str) -> Schema:
+    separators = {"item_separator": "," + space, "key_separator": ":" + space}
+    return separators | {"whitespace_flexible": False}

@@ -2,9 +2,10 @@
 
 import pytest
 
+from runner.engines.interface import ANYTHING
 from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest
-from tests.support.puppet import play, puppet_model
+from tests.support.puppet import play, puppet_model, start
 from tests.support.scheduling import closed, tool
 from tutti_proto import generation_pb2 as pb
 
@@ -32,6 +33,24 @@ def test_text_that_shares_a_token_with_a_spelled_closer_does_not_escape_the_sche
 @pytest.mark.parametrize("text", ['{"city":"Oslo","days":2}', '{"city": "Oslo", "days": 2}'])
 def test_json_may_be_compact_or_spaced(text):
     assert play(think(), text, schema=TRIP).content == text
+
+
+def test_any_object_may_be_laid_out_freely_within_bounds():
+    text = '{\n  "caf\\u00e9": [1,2, 3]\n}'
+    assert play(think(), text, schema={"type": "object"}).content == text
+    assert " " * 33 not in play(think(), "{" + " " * 99, schema={"type": "object"}).content
+
+
+def test_forced_tokens_are_not_sampled():
+    job = start(puppet_model(), schema=closed(a_long_and_certain_key={"type": "boolean"}))
+    assert b"".join(map(puppet_model().piece, job.next.forced)).startswith(b'{"a_long_and_certain')
+    assert job.tokens[job.prompt_length :] == list(job.next.forced)
+
+
+def test_reasoning_has_no_mask():
+    job = start(think(), schema=MOOD)
+    assert job.next.mask is not None
+    assert job.accept(think().tokenizer.markers["<think>"]) == ANYTHING
 
 
 def test_white_space_cannot_run_on():

@@ -51,8 +51,7 @@ def test_at_every_token_with_each_engines_tokenizer_and_lexer(served, scripts, f
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_engines_take_turns_every_few_tokens(served, format_name):
     for name, request, first in first_answers(served, STEERED, format_name):
-        # Off its script a model has only ties, which the engines may break differently.
-        answer, count = first, 0
+        answer = first
         for turn in range(1, 4):
             count = len(answer.tokens) * turn // 4
             later = served(ENGINES[turn % 2], format_name, STEERED).ask(
@@ -62,6 +61,7 @@ def test_engines_take_turns_every_few_tokens(served, format_name):
             answer = later
             assert answer.accepted == first.accepted
             assert answer.finish.completion_tokens == len(answer.tokens)
+            # Off its script a model has only ties, so white space may differ between engines.
             for key in ("reasoning", "content_json", "tool_calls", "finish"):
                 assert answer.seen[key] == first.seen[key], (name, count)
 

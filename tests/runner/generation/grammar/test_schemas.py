@@ -31,7 +31,10 @@ TOLERATED = {
     },
     "draft 4": {
         "$schema": "http://json-schema.org/draft-04/schema#",
-        **{"type": "integer", "minimum": 0, "exclusiveMinimum": True, "maximum": 1},
+        "type": "integer",
+        "minimum": 0,
+        "exclusiveMinimum": True,
+        "maximum": 1,
     },
     "options of ours": closed() | {"x-guidance": {"whitespace_pattern": " {900}"}},
 }

@@ -108,7 +108,7 @@ def test_ollama(runner, expected):
     ("options", "words"),
     [
         ({"input": ["a", ""]}, "empty string"),
-        ({"input": "word " * 600}, "context_length_exceeded"),
+        ({"input": "word " * 600}, "too long: 602 tokens > 512"),
         ({"input": [[10**6]]}, "input"),
         ({"input": "a", "dimensions": 385}, "only 384"),
     ],

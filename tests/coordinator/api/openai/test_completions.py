@@ -3,6 +3,8 @@ import pytest
 from tests.support.asking import ANSWER, chat_body
 from tests.support.dialects import openai_client
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the library, of the whole route
+
 PATH = "/v1/completions"
 CUE = "h-final-only<|end|><|start|>assistant<|channel|>final<|message|>"
 

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from coordinator import admin, api
 from coordinator.browser.routes import routes as browser_routes
 from coordinator.cluster import Cluster
+from coordinator.dashboard.routes import routes as dashboard_routes
 from coordinator.errors import StartupError
 from coordinator.security.access import Access, inside_host, outside_host
 from coordinator.security.gate import Gate
@@ -83,6 +84,7 @@ async def run_coordinator(settings: Settings) -> AsyncIterator[Coordinator]:
 
 def build_app(services: Services, access: Access) -> ASGIApp:
     routes = [*api.routes(services), *admin.routes(services), *browser_routes(services.settings)]
+    routes += dashboard_routes()
     router = Router(routes, redirect_slashes=False)
     gate = Gate(router, OriginPolicy(services.settings), access.keys, services.store)
     if not (origins := services.settings.cors_origins):

@@ -9,13 +9,13 @@ from coordinator.settings import Settings
 from tests.support.site import Site
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def site():
     with Site() as started:
         yield started
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser(site):
     """`browser(name, arguments, visits)` runs a call, in real sidecars that may reach `site`."""
     settings = Settings(Path(), searxng=site.url, browse_hosts=(site.host,))

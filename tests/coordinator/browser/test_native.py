@@ -38,8 +38,8 @@ def test_a_model_follows_links_scrolls_and_goes_back(guide, call):
     assert "Note 199" not in page.text
     assert page.sources == (Source(guide, "Tide guide"),)
 
-    scrolled = call("browser.open", loc=300, num_lines=2).text.splitlines()
-    assert [line[:5] for line in scrolled] == ["[2] T", "**vie", "", "L300:", "L301:"]
+    scrolled = call("browser.open", loc=150, num_lines=2).text.splitlines()
+    assert [line[:5] for line in scrolled] == ["[2] T", "**vie", "", "L150:", "L151:"]
     assert "It pulls." in call("browser.open", cursor=1, id="0").text
     assert call("browser.open", cursor=0, id=0).text.startswith("[4] Tide guide")
 

@@ -1,0 +1,1 @@
+"""Markdown as a tree of elements, which the page builds without ever parsing markup."""

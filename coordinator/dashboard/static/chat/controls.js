@@ -1,0 +1,59 @@
+// The choice of a model, and the controls that its capabilities allow.
+
+import { cluster } from "../cluster/state.js";
+import { h } from "../lib/dom.js";
+import { prefer, preference } from "../lib/preferences.js";
+import { toggle } from "../lib/widgets.js";
+
+const chatModels = () => cluster.models.filter((model) => !model.capabilities.embedding_size);
+
+/** A conversation keeps its model, and has none while that is away: another never stands in. */
+export function modelFor({ model: name, messages }) {
+  const named = (wanted) => chatModels().find(({ id }) => id === wanted);
+  if (messages.length) return named(name);
+  return named(name) ?? named(preference("model")) ?? chatModels()[0];
+}
+
+export function modelPicker(conversation, model) {
+  function onchange({ target }) {
+    conversation.model = target.value;
+    prefer("model", target.value);
+  }
+  const option = ({ id }) => h("option", { value: id, key: id }, id);
+  const groups = Map.groupBy(chatModels(), ({ loaded }) => (loaded ? "Loaded" : "Loads when asked"));
+  const absent = conversation.model ? `${conversation.model} (not available)` : "No model";
+  return h("select", { "aria-label": "Model", value: model?.id ?? "", onchange },
+    !model && h("option", { value: "", disabled: true }, absent),
+    [...groups].map(([label, models]) => h("optgroup", { label, key: label }, models.map(option))));
+}
+
+function reasoningOf({ id, capabilities }) {
+  const { reasoning_efforts: efforts, default_reasoning_effort: usual } = capabilities;
+  const effort = [preference(`effort.${id}`), usual, efforts[0]].find((e) => efforts.includes(e));
+  const switched = preference(`thinking.${id}`) ?? (usual === "none" ? "off" : "on");
+  return { efforts, effort, thinking: capabilities.reasoning_toggleable ? switched === "on" : undefined };
+}
+
+export function requestOptions(model) {
+  const { effort, thinking } = reasoningOf(model);
+  return { reasoning_effort: thinking === false ? undefined : effort, enable_thinking: thinking };
+}
+
+export function controls(conversation, model) {
+  const { efforts, effort, thinking } = reasoningOf(model);
+  const switchThinking = () => prefer(`thinking.${model.id}`, thinking ? "off" : "on");
+  const level = (name) =>
+    h("label", { key: `${model.id} ${name}` },
+      h("input", {
+        type: "radio", name: "effort", class: "unseen", checked: name === effort,
+        onchange: () => prefer(`effort.${model.id}`, name),
+      }),
+      name[0].toUpperCase() + name.slice(1));
+  return h("div", { class: "controls" },
+    thinking !== undefined && toggle("Think", thinking, switchThinking),
+    efforts.length > 0 && thinking !== false &&
+      h("div", { class: "levels", role: "radiogroup", "aria-label": "Reasoning effort", title: "Reasoning effort" },
+        efforts.map(level)),
+    model.capabilities.builtin_tools.length > 0 &&
+      toggle("Browse", Boolean(conversation.browse), () => (conversation.browse = !conversation.browse)));
+}

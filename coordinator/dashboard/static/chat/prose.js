@@ -1,0 +1,76 @@
+// A round's reasoning or answer: Markdown, with citations, copy buttons and the marks of moves.
+
+import { h } from "../lib/dom.js";
+import { hostOf } from "../lib/format.js";
+import { icon } from "../lib/icons.js";
+import { copyButton, externalLink } from "../lib/widgets.js";
+import { Markdown } from "./markdown.js";
+
+// A move passes through the formatter as one of these noncharacters.
+const FIRST_MARK = 0xfdd0;
+const MARKS = /[\ufdd0-\ufdef]/g;
+const SPECIAL = /([\ufdd0-\ufdef]|【\d+†[^】]{0,200}】)/;
+const WORD_END = /\p{L}[.,;!?]?(?= )|\p{Script=Han}(?=\p{L})/gu;
+const LOOK_BACK = 200;
+
+const shown = new WeakMap();
+
+/** `visits` is a function that gives the pages which the text may cite. */
+export function prose(round, field, growing, visits) {
+  const moves = round.moves.filter((move) => move.field === field);
+  if (!shown.has(round)) shown.set(round, {});
+  const state = (shown.get(round)[field] ??= { markdown: new Markdown(), places: [] });
+  const text = round[field];
+  for (const move of moves.slice(state.places.length)) {
+    state.places.push(markPlace(text, move.at));
+    state.markdown.restart();
+  }
+  const decorate = (node) => decorated(node, { moves, visits });
+  const blocks = state.markdown.blocks(withMarks(text, state.places), growing, decorate);
+  return h("div", { class: "markdown" },
+    moves.filter((_, index) => state.places[index] === null).map(moveMark),
+    h("div", { class: "blocks" }, blocks));
+}
+
+/** After a word, where a mark cannot change the Markdown. Null puts it before the text. */
+function markPlace(text, at) {
+  const start = Math.max(at - LOOK_BACK, 0);
+  const last = [...text.slice(start, at + 1).matchAll(WORD_END)].at(-1);
+  if (last) return start + last.index + last[0].length;
+  return start ? at : null;
+}
+
+function withMarks(text, places) {
+  return places.reduceRight((marked, at, index) =>
+    at === null ? marked : marked.slice(0, at) + String.fromCharCode(FIRST_MARK + index) + marked.slice(at),
+  text);
+}
+
+export const moveMark = ({ from, to }) =>
+  h("span", { class: "moved", title: `${from} could not go on, so ${to} took over here.` },
+    icon("moved"), `moved to ${to}`);
+
+function decorated(node, context) {
+  if (typeof node === "string") {
+    return node.split(SPECIAL).map((part, index) => (index % 2 ? special(part, context) : part));
+  }
+  const children = node.children.flatMap((child) => decorated(child, context));
+  if (node.tag === "figure") {
+    const code = () => textOf(node.children[1]).replace(MARKS, "").replace(/\n$/, "");
+    children[0].children.push(copyButton("Copy code", code));
+  }
+  return { ...node, children };
+}
+
+const textOf = (node) => (typeof node === "string" ? node : node.children.map(textOf).join(""));
+
+function special(text, { moves, visits }) {
+  if (text.length === 1) {
+    const move = moves[text.charCodeAt(0) - FIRST_MARK];
+    return move ? moveMark(move) : text;
+  }
+  const visit = visits()[parseInt(text.slice(1))];
+  const url = String(visit?.url ?? "").replace(/^view-source:/, "");
+  if (hostOf(url)) return externalLink(url, { class: "citation", title: visit.title }, hostOf(url));
+  return visit ? h("span", { class: "citation", title: visit.query }, "search") : text;
+}

@@ -1,0 +1,73 @@
+import { h } from "../lib/dom.js";
+import { bytes, count, number, rate } from "../lib/format.js";
+import { icon } from "../lib/icons.js";
+import { problem } from "../lib/widgets.js";
+import { nodeOrder } from "./orders.js";
+import { cluster } from "./state.js";
+
+const ENGINES = { mlx: "MLX", llamacpp: "llama.cpp" };
+const ORDERS = { loaded: "Unload", on_disk: "Load", absent: "Pull" };
+const catalogShown = new Map();
+
+export function nodeCard(node) {
+  const [tone, state] = stateOf(node);
+  const used = node.memory_total - node.memory_free;
+  const onShelf = (offer) => offer.state === "pulling" || offer.error;
+  const offers = [...node.offers, ...node.catalog.filter(onShelf)];
+  const figure = (value, label) => h("div", {}, h("dt", {}, label), h("dd", {}, value));
+  return h("section", { class: "card node", key: node.name, "aria-label": node.name },
+    h("header", {},
+      h("h3", { class: "clipped" }, node.name),
+      h("span", { class: `status ${tone}` }, state),
+      cluster.now.admin && nodeOrder(node, node.draining ? "Resume" : "Drain")),
+    h("p", { class: "muted", title: `Tutti ${node.version}` },
+      h("span", { class: "tag" }, ENGINES[node.engine] ?? node.engine), node.device),
+    h("dl", {},
+      figure(rate(cluster.speeds.get(node.name) ?? 0), "Tokens/s"),
+      figure(node.running, "Running"),
+      figure(node.waiting, "Waiting")),
+    node.memory_total > 0 && h("label", { class: "memory" },
+      h("span", {}, "Memory for models"),
+      h("span", {}, `${bytes(used)} of ${bytes(node.memory_total)}`),
+      h("progress", { value: used / node.memory_total })),
+    h("ul", { class: "models" }, offers.map((offer) => modelRow(node, offer))),
+    catalog(node, node.catalog.filter((offer) => !onShelf(offer)), !offers.length));
+}
+
+function stateOf({ draining, workers, running }) {
+  if (workers.some((worker) => worker.state === "stalled")) return ["bad", "Stalled"];
+  if (draining) return ["warn", running ? "Draining" : "Drained"];
+  return workers.length ? ["good", "Serving"] : ["", "No model loaded"];
+}
+
+function catalog(node, offers, openAtFirst) {
+  const open = catalogShown.get(node.name) ?? openAtFirst;
+  const fitFirst = offers.toSorted((a, b) => b.fits - a.fits);
+  return offers.length > 0 && h("div", { class: "step" },
+    h("button", { "aria-expanded": open, onclick: () => catalogShown.set(node.name, !open) },
+      `${count(offers.length, "model")} to pull`, icon("chevron")),
+    open && h("ul", { class: "models catalog" }, fitFirst.map((offer) => modelRow(node, offer))));
+}
+
+function modelRow(node, offer) {
+  const order = (offer.fits || offer.state === "loaded") && ORDERS[offer.state];
+  const { pulled_bytes: done, pull_total_bytes: total } = offer;
+  return h("li", { key: offer.model, class: offer.state },
+    h("div", {},
+      h("b", { class: "clipped", title: offer.model }, offer.model),
+      h("small", {}, describe(offer, node.workers.find(({ model }) => model === offer.model)))),
+    offer.state === "loading" && h("span", { class: "spinner" }),
+    cluster.now.admin && order && nodeOrder(node, order, offer.model),
+    offer.state === "pulling" &&
+      h("progress", { "aria-label": `Pulling ${offer.model}`, value: total ? done / total : 0 }),
+    offer.error && problem(offer.error));
+}
+
+function describe(offer, worker) {
+  const { state, quantization, memory_need: need, pulled_bytes: done, pull_total_bytes: total } = offer;
+  if (state === "pulling") return total ? `Pulling · ${bytes(done)} of ${bytes(total)}` : "Pulling";
+  const facts = worker
+    ? [`${worker.running} of ${count(worker.slots, "slot")}`, `context ${number(worker.context)}`]
+    : [{ on_disk: "On disk", loading: "Loading" }[state], need && `needs ${bytes(need)}`, !offer.fits && "does not fit"];
+  return [...facts, quantization].filter(Boolean).join(" · ");
+}

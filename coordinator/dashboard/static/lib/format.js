@@ -1,0 +1,21 @@
+export const number = (value) => Math.round(value).toLocaleString("en");
+
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+export const rate = (value) => (value > 0 && value < 100 ? value.toFixed(1) : number(value));
+
+export function duration(seconds) {
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 60) return `${Number(seconds.toFixed(seconds < 10 ? 1 : 0))} s`;
+  if (seconds < 3600) return `${Math.floor(seconds / 60)} min ${Math.floor(seconds % 60)} s`;
+  return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min`;
+}
+
+export const bytes = (value) =>
+  value < 1e9 ? `${number(value / 1e6)} MB` : `${(value / 1e9).toFixed(1)} GB`;
+
+/** The host of a web URL, or null for any other text. */
+export function hostOf(url) {
+  const web = /^https?:\/\//i.test(url) && URL.canParse(url);
+  return web ? new URL(url).hostname.replace(/^www\./, "") : null;
+}

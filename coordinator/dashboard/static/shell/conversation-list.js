@@ -1,0 +1,59 @@
+import { conversations, forget, save } from "../chat/store.js";
+import { isRunning, stop } from "../chat/turn.js";
+import { h } from "../lib/dom.js";
+import { toast } from "../lib/toasts.js";
+import { iconButton } from "../lib/widgets.js";
+
+const PAGE = 60;
+const DAY_MS = 86_400_000;
+let query = "";
+let matches = null;
+let limit = PAGE;
+
+export function conversationList(openId) {
+  const listed = [...conversations.values()].filter(({ id }) => !matches || matches.has(id));
+  listed.sort((a, b) => b.updated - a.updated);
+  const midnight = new Date().setHours(0, 0, 0, 0);
+  const groups = Map.groupBy(listed.slice(0, limit), ({ updated }) => period(midnight - updated));
+  const searchable = conversations.size > 5 || query;
+  return h("div", { class: "conversations" },
+    searchable && h("input", {
+      type: "search", placeholder: "Search", "aria-label": "Search conversations", oninput: search,
+    }),
+    !listed.length && h("p", { class: "muted" },
+      query ? "Nothing matches." : "Conversations are kept in this browser."),
+    h("div", {}, [...groups].map(([name, group]) =>
+      h("section", { key: name },
+        h("h2", {}, name),
+        h("ul", {}, group.map((conversation) => entry(conversation, openId)))))),
+    listed.length > limit && h("button", { class: "quiet", onclick: () => (limit += PAGE) }, "Show more"));
+}
+
+function period(beforeMidnight) {
+  if (beforeMidnight <= 0) return "Today";
+  if (beforeMidnight <= DAY_MS) return "Yesterday";
+  return beforeMidnight <= 7 * DAY_MS ? "Last 7 days" : "Earlier";
+}
+
+function search({ target }) {
+  query = target.value.trim().toLowerCase();
+  const texts = ({ title, messages }) =>
+    [title, ...messages.flatMap((message) => message.rounds ?? message).map((part) => part.content)];
+  const found = (each) => texts(each).some((text) => text.toLowerCase().includes(query));
+  matches = query ? new Set([...conversations.values()].filter(found).map(({ id }) => id)) : null;
+}
+
+function entry(conversation, openId) {
+  const { id, title } = conversation;
+  function remove() {
+    stop(id);
+    forget(id);
+    if (id === openId) location.hash = "#/";
+    toast(`Deleted “${title}”.`, () => save(conversation));
+  }
+  return h("li", { key: id },
+    h("a", { class: "row", href: `#/chat/${id}`, "aria-current": id === openId ? "page" : null },
+      isRunning(id) && h("span", { class: "spinner" }),
+      h("span", { class: "clipped" }, title)),
+    iconButton("trash", `Delete ${title}`, remove));
+}

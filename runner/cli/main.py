@@ -22,6 +22,7 @@ _COMMANDS = {
     "drain": "drain",
     "keys": "keys",
     "shard": "shard",
+    "bench": "bench.command",
 }
 
 

@@ -1,0 +1,118 @@
+"""The rows that run a model. Each starts its own servers, so it can run alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from benchmarks.peers import servers
+from benchmarks.peers.pairing import Rounds, interleave
+from benchmarks.peers.servers import LLAMA, LLAMA_SPECULATING, MLX_LM, TUTTI, Served
+from benchmarks.peers.setup import Setup
+from benchmarks.relay import megabytes
+from runner.cli.bench import workloads
+from runner.cli.bench.endpoint import Endpoint
+from runner.cli.bench.workloads import Figures, Round
+from runner.errors import RunnerError
+from tests.support.models import LONG, script_lengths
+
+Work = Callable[[Endpoint, Round], Figures]
+
+
+def prose(setup: Setup, rounds: int, requests: int) -> Rounds:
+    work = partial(workloads.prose, requests=requests, tokens=setup.size(64))
+    with _on_llamacpp(setup, setup.gguf) as contenders:
+        return _timed(setup, contenders, rounds, work, rehearse=True)
+
+
+def mlx_prose(setup: Setup, rounds: int, requests: int) -> Rounds:
+    work = partial(workloads.prose, requests=requests, tokens=setup.size(32))
+    with (
+        servers.tutti("mlx", setup.mlx_weights, setup.threads) as ours,
+        servers.mlx_lm_server(setup.mlx_weights, setup.threads) as theirs,
+    ):
+        return _timed(setup, {TUTTI: ours, MLX_LM: theirs}, rounds, work, rehearse=True)
+
+
+def edit(setup: Setup, rounds: int) -> Rounds:
+    with _on_llamacpp(setup, setup.gguf) as contenders:
+        return _timed(setup, contenders, rounds, workloads.edit, rehearse=True)
+
+
+def agents(setup: Setup, rounds: int) -> Rounds:
+    work = partial(workloads.agents, count=8, turns=setup.size(4), system_tokens=setup.size(2000))
+    with _on_llamacpp(setup, setup.gguf) as contenders:
+        return _timed(setup, contenders, rounds, work)
+
+
+def cached(setup: Setup, rounds: int) -> Rounds:
+    work = partial(workloads.cached, system_tokens=setup.size(2000))
+    with _on_llamacpp(setup, setup.gguf, speculating=False) as contenders:
+        return _timed(setup, contenders, rounds, work)
+
+
+def pause(setup: Setup, rounds: int) -> Rounds:
+    work = partial(workloads.pause, prompt_tokens=setup.size(4000))
+    with _on_llamacpp(setup, setup.gguf, speculating=False) as contenders:
+        return _timed(setup, contenders, rounds, work)
+
+
+def long_reply(setup: Setup, rounds: int) -> Rounds:
+    [script] = LONG
+    length = script_lengths(script["format"], LONG)[script["id"]]
+
+    def work(endpoint: Endpoint, _: Round) -> Figures:
+        reply = endpoint.chat([{"role": "user", "content": script["id"]}], 2 * length)
+        if reply.content != script["expect"]["content"]:
+            raise RunnerError(f"{endpoint} did not say the script, but {reply.content[:80]!r}")
+        return workloads.totals([reply])
+
+    with _on_llamacpp(setup, setup.scripted) as contenders:
+        return _timed(setup, contenders, rounds, work, rehearse=True)
+
+
+def worker_memory(setup: Setup, rounds: int) -> Rounds:
+    """Resident, after every slot has worked. The worker is all that `runner` has started."""
+
+    def measure(served: Served, number: int) -> Figures:
+        workloads.prose(served.endpoint, Round(setup.seed, number), servers.SLOTS, setup.size(32))
+        parent = megabytes(served.process)
+        children = sum(map(megabytes, served.process.children(recursive=True)))
+        return {"worker_mb": children or parent, "total_mb": parent + children}
+
+    with _on_llamacpp(setup, setup.gguf, speculating=False) as contenders:
+        return interleave(contenders, rounds, measure)
+
+
+@contextmanager
+def _on_llamacpp(
+    setup: Setup, weights: Path, speculating: bool = True
+) -> Iterator[dict[str, Served]]:
+    peer = partial(
+        servers.llama_server, setup.llama_server, weights, setup.threads, *setup.llama_flags
+    )
+    starting = {TUTTI: servers.tutti("llamacpp", weights, setup.threads), LLAMA: peer()}
+    if speculating:
+        starting[LLAMA_SPECULATING] = peer("--spec-default")
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(server) for name, server in starting.items()}
+
+
+def _timed(
+    setup: Setup, contenders: dict[str, Served], rounds: int, work: Work, rehearse: bool = False
+) -> Rounds:
+    """Short work is rehearsed once, as a first pass compiles kernels and touches buffers."""
+
+    def measure(served: Served, number: int) -> Figures:
+        before = served.cpu_seconds()
+        figures = work(served.endpoint, Round(setup.seed, number))
+        spent = served.cpu_seconds() - before
+        return figures | {
+            "cpu_ms_per_token": spent * 1e3 / figures["tokens"],
+            "cpu_ms_per_prompt_token": spent * 1e3 / figures["prompt_tokens"],
+        }
+
+    if rehearse:
+        for served in contenders.values():
+            measure(served, -1)
+    return interleave(contenders, rounds, measure)

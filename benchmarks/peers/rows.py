@@ -1,0 +1,44 @@
+"""Everything that can be measured, by the name that `--only` takes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks.peers import engines, routers
+from benchmarks.peers.pairing import Rounds
+from benchmarks.peers.setup import Setup
+
+
+class Row(NamedTuple):
+    measure: Callable[[Setup, int], Rounds]
+    rounds: int  # by default
+    needs: tuple[str, ...]  # of Setup's properties
+
+
+_LLAMA = ("llama_server", "gguf")
+_MLX = ("mlx_weights",)
+_SGLANG = ("sglang_python", "tokenizer")
+
+ROWS = {
+    "prose-1": Row(partial(engines.prose, requests=1), 15, _LLAMA),
+    "prose-4": Row(partial(engines.prose, requests=4), 9, _LLAMA),
+    "prose-16": Row(partial(engines.prose, requests=16), 6, _LLAMA),
+    "mlx-1": Row(partial(engines.mlx_prose, requests=1), 6, _MLX),
+    "mlx-4": Row(partial(engines.mlx_prose, requests=4), 4, _MLX),
+    "mlx-16": Row(partial(engines.mlx_prose, requests=16), 2, _MLX),
+    "edit": Row(engines.edit, 9, _LLAMA),
+    "agents": Row(engines.agents, 2, _LLAMA),
+    "cached": Row(engines.cached, 4, _LLAMA),
+    "pause": Row(engines.pause, 2, _LLAMA),
+    "long": Row(engines.long_reply, 9, ("llama_server", "scripted")),
+    "relay-256": Row(partial(routers.relay, streams=256), 6, _SGLANG),
+    "relay-1000": Row(partial(routers.relay, streams=1000), 6, _SGLANG),
+    "first-token": Row(routers.first_token, 6, _SGLANG),
+    "memory-worker": Row(engines.worker_memory, 2, _LLAMA),
+    "memory-growth": Row(routers.endurance, 1, ()),
+}
+
+
+def named(wanted: str) -> list[str]:
+    """`prose` stands for `prose-1`, `prose-4` and `prose-16`."""
+    return [name for name in ROWS if f"{name}-".startswith(f"{wanted}-")]

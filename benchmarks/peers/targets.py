@@ -1,0 +1,59 @@
+"""The table's lines. Those without a target show what a target's figure costs, or rests on."""
+
+import math
+
+from benchmarks.peers.lines import Line, Score
+from benchmarks.peers.routers import SGLANG
+from benchmarks.peers.servers import LLAMA, LLAMA_SPECULATING, MLX_LM
+
+_RATE = ("tokens_per_second", "tokens/s")
+_READING = "cpu_ms_per_prompt_token"
+_NONE = -math.inf
+
+
+def _llama_servers(
+    row: str, title: str, figure: str, unit: str, score: Score, plain: float, speculating: float
+) -> list[Line]:
+    goals = {LLAMA: plain, LLAMA_SPECULATING: speculating}
+    return [Line(row, title, figure, unit, peer, score, least) for peer, least in goals.items()]
+
+
+# fmt: off
+LINES = [
+    *(line for n in (1, 4, 16) for line in
+      _llama_servers(f"prose-{n}", f"Prose, {n} at once", *_RATE, Score.RATE, 1, _NONE)),
+    *(Line(f"mlx-{n}", f"Prose on MLX, {n} at once", *_RATE, MLX_LM, Score.RATE, at_least=1)
+      for n in (1, 4, 16)),
+    *_llama_servers("edit", "Code edit", *_RATE, Score.RATE, 1.5, 1),
+    Line("edit", "Code edit, share copied", "copied", "%", LLAMA, Score.OURS, cpu=None),
+    *_llama_servers("agents", "8 agents, 4 turns each", "seconds", "s", Score.COST, 2, _NONE),
+    Line("cached", "First token, cold over cached", "speedup", "×", LLAMA, Score.OURS,
+         at_least=20, cpu=None),
+    Line("cached", "First token, cold", "cold_ms", "ms", LLAMA, Score.COST, cpu=None),
+    Line("cached", "First token, cached", "cached_ms", "ms", LLAMA, Score.COST, cpu=None),
+    Line("pause", "Longest pause beside a long prompt", "pause_ms", "ms", LLAMA, Score.COST,
+         at_least=1, cpu=None),
+    Line("pause", "That prompt's first token", "first_token_ms", "ms", LLAMA, Score.COST,
+         cpu=_READING),
+    *_llama_servers("long", "One fast stream (scripted model)", *_RATE, Score.RATE, 0.9, _NONE),
+    *(line for n in (256, 1000) for line in (
+        Line(f"relay-{n}", f"Coordinator CPU per token, {n:,} streams", "cpu_us_per_token", "µs",
+             SGLANG, Score.COST, at_least=1, cpu=None),
+        Line(f"relay-{n}", f"Relayed, {n:,} streams", *_RATE, SGLANG, Score.RATE, cpu=None),
+    )),
+    Line("first-token", "First token's delay, 256 streams", "short_ms", "ms", SGLANG, Score.OURS,
+         at_most=3, cpu=None),
+    Line("first-token", "The delay at 50,000 tokens", "longest_ms", "ms", SGLANG, Score.COST,
+         cpu=None),
+    Line("first-token", "That delay over a straight line's", "growth", "×", SGLANG, Score.OURS,
+         at_most=1.5, cpu=None),
+    Line("memory-worker", "Worker's memory", "worker_mb", "MB", LLAMA, Score.EXCESS,
+         at_most=150, cpu=None),
+    Line("memory-worker", "Memory with supervisor and coordinator", "total_mb", "MB", LLAMA,
+         Score.EXCESS, cpu=None),
+    Line("relay-1000", "Coordinator's memory, 1,000 streams", "mb", "MB", SGLANG, Score.OURS,
+         at_most=100, cpu=None),
+    Line("memory-growth", "Its growth over 100,000 requests", "grown_mb", "MB", None, Score.OURS,
+         at_most=5, cpu=None),
+]
+# fmt: on

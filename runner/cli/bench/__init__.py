@@ -1,0 +1,1 @@
+"""`runner bench`, and the workloads that it shares with `benchmarks.peers`."""

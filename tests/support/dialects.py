@@ -13,6 +13,7 @@ import openai
 
 from tests.scripted.check import json_or_text
 from tests.support.processes import PATIENCE
+from tests.support.response_streams import final_response
 
 KEY = "a-key-for-the-tests"
 _STRICT = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
@@ -192,4 +193,37 @@ class Ollama:
         return error["error"]
 
 
-DIALECTS = (Chat(), Messages(), Ollama())
+class Responses(Chat):
+    name = "responses"
+    path = "/v1/responses"
+    keep_alive = "event: response.in_progress"
+
+    def translate(self, body):
+        names = {"messages": "input", "max_tokens": "max_output_tokens"}
+        body = {names.get(key, key): value for key, value in body.items()}
+        if wanted := body.pop("response_format", None):
+            body["text"] = {"format": {"type": wanted["type"], **wanted.get("json_schema", {})}}
+        if effort := body.pop("reasoning_effort", None):
+            body["reasoning"] = {"effort": effort}
+        if "tools" in body:
+            body["tools"] = [{"type": "function", **tool["function"]} for tool in body["tools"]]
+        if isinstance(choice := body.get("tool_choice"), dict):
+            body["tool_choice"] = {"type": "function", **choice["function"]}
+        return body
+
+    def ask(self, url, body, stream):
+        reply = openai_client(url).responses.create(stream=stream, extra_body=body)
+        reply = final_response([event.to_dict() for event in reply]) if stream else reply.to_dict()
+        parts = [part for item in reply["output"] for part in item.get("content", ())]
+        calls = [(i["name"], i["arguments"]) for i in reply["output"] if "arguments" in i]
+        return folded(
+            "".join(part["text"] for part in parts if part["type"] == "reasoning_text"),
+            "".join(part["text"] for part in parts if part["type"] == "output_text"),
+            calls,
+            "length" if reply["status"] == "incomplete" else "tool_calls" if calls else "stop",
+            (reply["usage"]["input_tokens"], reply["usage"]["output_tokens"]),
+            reply["tutti"],
+        )
+
+
+DIALECTS = (Chat(), Messages(), Ollama(), Responses())

@@ -1,0 +1,56 @@
+"""OpenAI's Responses API."""
+
+from typing import Literal
+
+from msgspec import Struct
+from starlette.responses import Response
+
+from coordinator.api.endpoint import Endpoint
+from coordinator.api.exchange import Exchange
+from coordinator.api.responses import stored
+from coordinator.api.responses.plan import Plan
+from coordinator.api.responses.request import ResponseRequest
+from coordinator.api.responses.response import ResponseObject
+from coordinator.api.responses.turn import Turn
+from coordinator.api.wire import SSE
+
+_FIELD_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+}
+
+
+class InputTokenCount(Struct, kw_only=True):
+    object: Literal["response.input_tokens"] = "response.input_tokens"
+    input_tokens: int
+
+
+async def create_response(exchange: Exchange, body: ResponseRequest) -> Response:
+    """Answer a conversation, in the Responses dialect."""
+    turn = Turn(exchange, await Plan.of(exchange, body))
+    return exchange.deliver([turn], turn.outbox, body.stream)
+
+
+async def count_input_tokens(exchange: Exchange, body: ResponseRequest) -> InputTokenCount:
+    """Count the tokens in the prompt that a Responses request gives the model."""
+    plan = await Plan.of(exchange, body)
+    rendered = await exchange.render(plan.model, plan.request())
+    return InputTokenCount(input_tokens=len(rendered.tokens))
+
+
+ENDPOINTS = (
+    Endpoint(
+        "POST", "/v1/responses", create_response, ResponseRequest, ResponseObject, SSE, _FIELD_NAMES
+    ),
+    Endpoint(
+        "POST",
+        "/v1/responses/input_tokens",
+        count_input_tokens,
+        ResponseRequest,
+        InputTokenCount,
+        field_names=_FIELD_NAMES,
+    ),
+    *stored.ENDPOINTS,
+)

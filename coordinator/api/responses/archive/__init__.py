@@ -1,0 +1,91 @@
+"""Stored responses: in SQLite, or with several coordinators in Redis."""
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from coordinator.api.responses.archive.record import FORMAT, Lookup, Record, pack, unpack
+from coordinator.api.responses.archive.sqlite import SqliteShelf
+from coordinator.api.responses.items import Item
+from coordinator.api.responses.response import ResponseObject
+from coordinator.api.wire import encode
+from coordinator.errors import ApiError
+from coordinator.security.caller import Caller
+from coordinator.services import Services
+from coordinator.settings import Settings
+
+if TYPE_CHECKING:
+    from coordinator.api.responses.archive.redis import RedisShelf
+
+FILE_NAME = "responses.sqlite3"
+_SWEEP_SECONDS = 3600
+
+
+class Archive:
+    """With Redis, the file holds only what was stored while Redis was down, or before it came."""
+
+    def __init__(self, settings: Settings, shared: "RedisShelf | None") -> None:
+        self._days = settings.response_days
+        self._lifetime = settings.response_days * 86400
+        self._local = SqliteShelf(settings.home / FILE_NAME)
+        self._shared = shared
+        self._sweeper = asyncio.create_task(self._sweep())
+
+    async def put(
+        self, caller: Caller, response: ResponseObject, given: list[Item], seen: dict[str, Lookup]
+    ) -> None:
+        key, now = _key(caller, response.id), time.time()
+        record = Record(FORMAT, now, msgspec.Raw(encode(response)), given, seen)
+        data = await asyncio.to_thread(pack, record)
+        if not (self._shared and await self._shared.put(key, self._lifetime, data)):
+            await self._local.put(key, now, data)
+
+    async def get(self, caller: Caller, response_id: str) -> Record | None:
+        key = _key(caller, response_id)
+        data = await self._local.get(key) or (self._shared and await self._shared.get(key))
+        if not data:
+            return None
+        record = await asyncio.to_thread(unpack, data)
+        return record if record.stored_at >= self._oldest_kept() else None
+
+    async def delete(self, caller: Caller, response_id: str) -> bool:
+        key = _key(caller, response_id)
+        # From both, since a write to Redis may have arrived after we gave up on it.
+        shared = bool(self._shared and await self._shared.delete(key))
+        return await self._local.delete(key, self._oldest_kept()) or shared
+
+    def not_found(self, response_id: str) -> str:
+        return (
+            f"No response {response_id!r:.80} is stored for this key. Responses are kept for "
+            f"{self._days:g} days from their end, unless `store` was false or they failed."
+        )
+
+    def _oldest_kept(self) -> float:
+        return time.time() - self._lifetime
+
+    async def _sweep(self) -> None:
+        while True:
+            with suppress(ApiError):  # which has been logged
+                await self._local.sweep(self._oldest_kept())
+            await asyncio.sleep(min(max(self._lifetime, 1), _SWEEP_SECONDS))
+
+
+@cache
+def archive_for(services: Services) -> Archive:
+    """A coordinator's one archive, which from now on deletes what has expired."""
+    if not services.settings.redis:
+        return Archive(services.settings, None)
+    # The Redis client takes time and memory to import, which one coordinator need not spend.
+    from coordinator.api.responses.archive.redis import RedisShelf
+    from coordinator.store.shared import SharedStore
+
+    assert isinstance(services.store, SharedStore)
+    return Archive(services.settings, RedisShelf(services.store.link))
+
+
+def _key(caller: Caller, response_id: str) -> str:
+    return f"{caller.id}:{response_id[:100]}"

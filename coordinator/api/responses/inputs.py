@@ -1,0 +1,115 @@
+"""Reads a request's `input`, in all of its spellings, into items."""
+
+from typing import Any, cast, get_args
+
+from msgspec import UNSET, Struct
+
+from coordinator.api.conversation import join_parts, not_text, past_call
+from coordinator.api.errors import invalid, required, unsupported
+from coordinator.api.responses import items
+from coordinator.api.responses.specs import ToolSpec
+
+_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+
+
+class InputPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class InputItem(Struct):
+    """The fields of every kind of item, since an unknown kind must be refused by its name."""
+
+    type: str | None = None
+    id: str | None = None
+    role: str | None = None
+    content: str | list[InputPart] | None = None
+    summary: list[InputPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: str | None = None
+    output: str | list[InputPart] | None = None
+    action: items.WebAction | None = None
+    tools: list[ToolSpec] | None = None
+    tool_calls: list[Any] | None = None  # read only to be refused
+
+    @property
+    def kind(self) -> str:
+        is_reference = self.id and self.role is None and self.content is None
+        return self.type or ("item_reference" if is_reference else "message")
+
+
+def read_item(given: InputItem, item_id: str, field: str) -> items.Item:
+    match given.kind:
+        case "message":
+            return _message(given, item_id, field)
+        case "reasoning":
+            return items.ReasoningItem(
+                id=item_id,
+                content=[items.ReasoningText(t) for t in _texts(given.content, f"{field}.content")],
+                summary=[items.SummaryText(t) for t in _texts(given.summary, f"{field}.summary")],
+            )
+        case "function_call" | "custom_tool_call" | "tool_search_call":
+            return _call(given, item_id, field)
+        case "function_call_output" | "custom_tool_call_output" | "tool_search_output":
+            return _result(given, item_id, field)
+        case "web_search_call":
+            return items.WebSearchCall(id=item_id, action=given.action or items.WebAction("search"))
+    raise unsupported(f"{field}.type", f"an item of the type {given.kind!r:.60}")
+
+
+def _message(given: InputItem, item_id: str, field: str) -> items.MessageItem:
+    role = required(given.role, f"{field}.role")
+    if role == "tool" or given.tool_calls:
+        cure = "Send calls and results as function_call and function_call_output items."
+        raise invalid(field, f"this is a Chat Completions message. {cure}")
+    if role not in get_args(items.Role):
+        known = ", ".join(get_args(items.Role))
+        raise invalid(f"{field}.role", f"{role!r:.60} is not one of {known}.")
+    part = items.OutputText if role == "assistant" else items.InputText
+    if role != "assistant":
+        required(given.content, f"{field}.content")
+    parts = [part(text) for text in _texts(given.content, f"{field}.content")]
+    return items.MessageItem(id=item_id, role=cast(items.Role, role), content=parts)
+
+
+def _call(given: InputItem, item_id: str, field: str) -> items.CallItem:
+    call_id = required(given.call_id, f"{field}.call_id")
+    if given.kind == "tool_search_call":
+        return items.ToolSearchCall(id=item_id, call_id=call_id, arguments=given.arguments)
+    name, namespace = required(given.name or None, f"{field}.name"), given.namespace or UNSET
+    if given.kind == "custom_tool_call":
+        return items.CustomCall(
+            id=item_id, call_id=call_id, name=name, namespace=namespace, input=given.input or ""
+        )
+    arguments = past_call(call_id, name, given.arguments).arguments
+    return items.FunctionCall(
+        id=item_id, call_id=call_id, name=name, namespace=namespace, arguments=arguments
+    )
+
+
+def _result(given: InputItem, item_id: str, field: str) -> items.Item:
+    # A result may name its tool instead of its call.
+    call_id = given.call_id or "" if given.name else required(given.call_id, f"{field}.call_id")
+    if given.kind == "tool_search_output":
+        return items.ToolSearchOutput(id=item_id, call_id=call_id, tools=given.tools or [])
+    kind = items.FunctionOutput if given.kind == "function_call_output" else items.CustomOutput
+    text = join_parts(_texts(required(given.output, f"{field}.output"), f"{field}.output"))
+    return kind(id=item_id, call_id=call_id, name=given.name or UNSET, output=text)
+
+
+def _texts(content: str | list[InputPart] | None, field: str) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    return [_text(part, f"{field}[{index}]") for index, part in enumerate(content or ())]
+
+
+def _text(part: InputPart, field: str) -> str:
+    if part.type == "refusal":
+        return required(part.refusal, f"{field}.refusal")
+    if part.type not in _TEXT_PARTS:
+        raise not_text(field, part.type)
+    return required(part.text, f"{field}.text")

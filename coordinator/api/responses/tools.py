@@ -1,0 +1,114 @@
+"""Offers each kind of Responses tool as a plain function, and turns calls back into their kind."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import UNSET
+
+from coordinator.api.conversation import arguments_object
+from coordinator.api.errors import required, unsupported
+from coordinator.api.responses import items
+from coordinator.api.responses.ids import Ids
+from coordinator.api.responses.specs import ToolSpec
+from coordinator.api.tools import Schema, function_tool
+from tutti_proto.generation_pb2 import Tool, ToolCall
+
+TOOL_SEARCH = "tool_search"
+
+
+@dataclass(frozen=True)
+class ClientTool:
+    """A tool that the client runs. `function` is what the model is told of it."""
+
+    kind: str
+    name: str
+    namespace: str
+    function: Tool
+
+
+def flat_name(namespace: str, name: str) -> str:
+    """Not with a dot, which Harmony keeps for its own tools. `functions` is its word for none."""
+    return name if namespace in ("", "functions", name) else f"{namespace.rstrip('_')}__{name}"
+
+
+def names_in(specs: Iterable[ToolSpec]) -> list[str]:
+    return [tool.function.name for spec in specs for tool in client_tools(spec, "input")]
+
+
+def client_tools(spec: ToolSpec, field: str) -> Iterator[ClientTool]:
+    if spec.type == "namespace":
+        namespace = required(spec.name, f"{field}.name")
+        for index, member in enumerate(required(spec.tools, f"{field}.tools")):
+            # Said once, since it may be long and the members stand together.
+            about = spec.description if index == 0 else None
+            yield _client_tool(member, f"{field}.tools[{index}]", namespace, about)
+    elif spec.type == TOOL_SEARCH and spec.execution == "client":
+        function = function_tool(TOOL_SEARCH, spec.description, spec.parameters, strict=False)
+        yield ClientTool(TOOL_SEARCH, TOOL_SEARCH, "", function)
+    else:
+        yield _client_tool(spec, field)
+
+
+def _client_tool(
+    spec: ToolSpec, field: str, namespace: str = "", about: str | None = None
+) -> ClientTool:
+    if spec.type not in ("function", "custom"):
+        cure = "Remove it, or offer a function tool that your client runs."
+        raise unsupported(f"{field}.type", f"the hosted tool {spec.type!r:.60}", cure)
+    name = required(spec.name, f"{field}.name")
+    description = "\n\n".join(text for text in (about, spec.description) if text)
+    parameters, strict = spec.parameters, spec.strict
+    if spec.type == "custom":
+        parameters, strict = _text_parameter(spec, field)
+    function = function_tool(flat_name(namespace, name), description, parameters, strict)
+    return ClientTool(spec.type, name, namespace, function)
+
+
+def _text_parameter(spec: ToolSpec, field: str) -> tuple[Schema, bool]:
+    """A custom tool's free text is the one argument of a function. Only a regex can bind it."""
+    text = {"type": "string", "description": "The tool's whole input, as plain text."}
+    if spec.format and spec.format.type == "grammar":
+        grammar = required(spec.format.definition, f"{field}.format.definition")
+        if required(spec.format.syntax, f"{field}.format.syntax") == "regex":
+            text["pattern"] = f"^(?:{grammar.removeprefix('^').removesuffix('$')})$"
+        else:
+            text["description"] += f" It must follow this Lark grammar:\n{grammar}"
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return schema | {"additionalProperties": False}, "pattern" in text
+
+
+def tool_called(name: str, tools: Sequence[ClientTool]) -> ClientTool | None:
+    """Models also write a member of a namespace with a dot, or bare."""
+    if exact := [tool for tool in tools if tool.function.name == name]:
+        return exact[0]
+    alike = [tool for tool in tools if name in (tool.name, f"{tool.namespace}.{tool.name}")]
+    return alike[0] if len(alike) == 1 else None
+
+
+def call_item(call: ToolCall, tool: ClientTool | None, ids: Ids) -> items.CallItem:
+    """A call to a tool that was never offered is delivered too: the client tells the model so."""
+    name, namespace = (tool.name, tool.namespace or UNSET) if tool else (call.name, UNSET)
+    if tool and tool.kind == TOOL_SEARCH:
+        item_id = ids.item("tool_search_call")
+        return items.ToolSearchCall(id=item_id, call_id=call.id, arguments=arguments_object(call))
+    if tool and tool.kind == "custom":
+        item_id = ids.item("custom_tool_call")
+        return items.CustomCall(
+            id=item_id, call_id=call.id, name=name, namespace=namespace, input=_free_text(call)
+        )
+    item_id = ids.item("function_call")
+    return items.FunctionCall(
+        id=item_id, call_id=call.id, name=name, namespace=namespace, arguments=call.arguments
+    )
+
+
+def _free_text(call: ToolCall) -> str:
+    """Told that a tool takes plain text, a model may skip the JSON or rename its one field."""
+    try:
+        value = msgspec.json.decode(call.arguments)
+    except (msgspec.DecodeError, RecursionError):
+        return call.arguments
+    if isinstance(value, dict):
+        value = next(iter(value.values())) if len(value) == 1 else value.get("input")
+    return value if isinstance(value, str) else call.arguments

@@ -45,10 +45,8 @@ def main(model: str, engine: str, every: int, seeds: int, max_tokens: int, threa
             if fault := _fault(content, SCHEMAS[name]):
                 invalid += 1
                 print(f"INVALID  {name}: {content!r}: {fault}")
-    print(
-        f"{engine}: {len(names) * seeds} replies to {len(names)} schemas; "
-        f"{len(finished)} finished, for {len(set(finished))} schemas; {len(finished) - invalid} are valid"
-    )
+    print(f"{engine}: {len(names) * seeds} replies to {len(names)} schemas")
+    print(f"{len(finished)} finished, for {len(set(finished))} schemas; {invalid} are invalid")
     raise SystemExit(bool(invalid))
 
 

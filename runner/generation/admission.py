@@ -75,10 +75,11 @@ class Admission:
         accepted, generated = request.resume.accepted, request.resume.generated
         for tokens in (accepted.prompt, accepted.sampling.logit_bias):
             self._check_ids(tokens, "resume")
+        length = len(accepted.prompt) + len(generated)
+        if length > self._model.context or len(generated) < accepted.max_tokens:
+            self._check_room(length, "messages")
         job = Job(self._model, request, demand, accepted)
         job.start(generated)
-        if not job.next.done:
-            self._check_room(len(job.tokens), "messages")
         return job
 
     def _chat_renderer(self, request: pb.Request) -> Renderer:

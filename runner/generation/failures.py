@@ -8,7 +8,7 @@ from tutti_proto import generation_pb2 as pb
 log = logging.getLogger(__name__)
 
 
-def failure_of(error: Exception) -> pb.Failure:
+def failure_of(error: BaseException) -> pb.Failure:
     if isinstance(error, InvalidRequest):
         too_long = isinstance(error, PromptTooLong)
         kind = pb.FAILURE_KIND_TOO_LONG if too_long else pb.FAILURE_KIND_INVALID

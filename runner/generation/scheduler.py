@@ -138,7 +138,7 @@ class Scheduler:
                 accepted, job = self._admission.job(request)
                 updates = [pb.Update(id=ticket.id, accepted=accepted), *job.news.take()]
                 work = None if job.next.done else job
-        except Exception as error:
+        except BaseException as error:  # a Rust panic too, or the request would never be answered
             updates = [pb.Update(id=ticket.id, failure=failure_of(error))]
         with self._changed:
             if ticket.cancelled:

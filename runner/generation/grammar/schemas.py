@@ -53,7 +53,13 @@ def _parse(text: str) -> Schema:
 
 def _compile_error(schema: Schema) -> str:
     grammar = Lark({})
-    error = LLMatcher.validate_grammar(grammar.source(grammar.free_json(schema)), limits=LIMITS)
+    source = grammar.source(grammar.free_json(schema))
+    try:
+        error = LLMatcher.validate_grammar(source, limits=LIMITS)
+    except BaseException as panic:  # as when it cuts a wrong value mid-character, to quote it
+        if type(panic).__name__ != "PanicException":  # which cannot be imported
+            raise
+        error = "not what this keyword takes"
     return error.partition("\n")[0].rpartition("JSON schema: ")[2][:200].rstrip(".: ")
 
 

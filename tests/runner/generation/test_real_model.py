@@ -6,7 +6,7 @@ import jsonschema
 
 from benchmarks.schema_set import SCHEMAS
 from tests.support.models import SMOLLM
-from tests.support.scheduling import Served, hub_model
+from tests.support.scheduling import Served, chat, hub_model, tool
 from tutti_proto import generation_pb2 as pb
 
 NAMES = ("pydantic-owner", "pydantic-matrix", "pydantic-union", "pydantic-enum")
@@ -26,3 +26,13 @@ def test_replies_validate(engine_name):
         answers = {name: worker.submit(request_for(name)) for name in NAMES}
         for name, answer in answers.items():
             jsonschema.validate(json.loads(answer.whole().content), SCHEMAS[name])
+
+
+def test_a_model_with_no_call_format_can_be_made_to_call():
+    schema = SCHEMAS["pydantic-owner"]
+    forced = {"tool_choice": pb.TOOL_CHOICE_REQUIRED, "tool_name": "adopt"}
+    with Served("llamacpp", hub_model(SMOLLM, "llamacpp")) as worker:
+        answer = worker.ask(chat("A cat.", temperature=1, tools=[tool("adopt", schema)], **forced))
+    [call] = answer.seen["tool_calls"]
+    assert (call["name"], answer.content) == ("adopt", "")
+    jsonschema.validate(call["arguments"], schema)

@@ -76,3 +76,10 @@ def test_a_seeded_reply_draws_the_same_tokens(served):
     assert second.tokens == first.tokens[10:]
     assert second.content == first.content
     assert len(second.logprobs) <= len(second.tokens)
+
+
+def test_a_reply_too_long_for_this_worker_is_left_to_another(served):
+    worker = served("llamacpp", "think", STEERED)
+    accepted = pb.Accepted(prompt=[1] * (worker.engine.context - 5), max_tokens=100)
+    answer = worker.ask(pb.Request(resume=pb.Resume(accepted=accepted, generated=[1] * 10)))
+    assert answer.failure.kind == pb.FAILURE_KIND_TOO_LONG

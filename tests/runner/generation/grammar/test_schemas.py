@@ -66,6 +66,7 @@ def test_random_choices_within_the_masks_validate(name):
         ({"type": "object", "required": "a"}, "`required` at"),
         ({"type": "object", "properties": []}, "`properties` at"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "minimum"),
+        ({"type": "object", "required": {"ka": "é" * 200}}, "`required` at"),
         ({"enum": []}, "`enum` at"),
         ({"$ref": "#/properties/a"}, "`$ref`"),
         ({"$ref": "#"}, "`$ref`"),

@@ -163,7 +163,7 @@ def _likely(weights: Floats, top_p: float, min_p: float) -> Ids:
     total = float(np.einsum("i->", weights))  # twice as fast as sum
     wanted = top_p * total
     if wanted <= 1:
-        return weights.argmax(keepdims=True)
+        return np.array([weights.argmax()])
     # Sort only a head that holds enough. All that lies under the last floor holds under 1 - top_p.
     last_floor = max(min_p, (total - wanted) / len(weights) / 2)
     for floor in (max(1e-3, last_floor), last_floor):

@@ -4,7 +4,7 @@ import numpy as np
 
 from runner.engines.interface import Next
 from runner.engines.llamacpp import native
-from runner.engines.llamacpp.context import DRAFT_ROWS, Context, Run
+from runner.engines.llamacpp.context import BATCH_ROWS, DRAFT_ROWS, Context, Run
 from runner.engines.llamacpp.model import read_weights
 from runner.engines.llamacpp.offload import Placement
 from tests.support.jobs import PlainJob, mask_of
@@ -18,11 +18,13 @@ class ColdModel:
         native.start()
         self.context = Context(read_weights(path, [], Placement(), False), 4096, 1, threads=1)
 
-    def logprobs(self, tokens):
-        """A row for what follows each token."""
+    def logprobs(self, tokens, first):
+        """A row for what follows each token, from the one at `first`."""
         self.context.truncate(0, 0)
+        for start in range(0, first, BATCH_ROWS):
+            assert self.context.evaluate([Run(0, start, tokens[:first][start:][:BATCH_ROWS], 0)])
         rows = []
-        for start in range(0, len(tokens), DRAFT_ROWS):
+        for start in range(first, len(tokens), DRAFT_ROWS):
             part = tokens[start : start + DRAFT_ROWS]
             assert self.context.evaluate([Run(0, start, part, len(part))])
             rows.append(self.context.logits(len(part)).copy())
@@ -33,7 +35,7 @@ class ColdModel:
         """Each token has its cold probability; unsteered and greedy, it is the likeliest too."""
         for job in jobs:
             assert job.error is None
-            rows = self.logprobs(job.tokens)[job.prompt_length - 1 : -1]
+            rows = self.logprobs(job.tokens, job.prompt_length - 1)[:-1]
             chosen = rows[np.arange(len(rows)), job.reply]
             reported = [logprobs.chosen for logprobs in job.logprobs]
             np.testing.assert_allclose(reported, chosen, atol=ROUNDING, rtol=0)

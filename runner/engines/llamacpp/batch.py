@@ -14,7 +14,7 @@ from runner.engines.sampling import Sampler
 # Seconds that a batch should take: while streams wait on it, and while only new prompts might.
 _PAUSE, _QUIET_PAUSE = 0.1, 2.0
 # Forced tokens up to this many are evaluated at once. More count as prefill.
-_FORCED_ROWS = 32
+FORCED_ROWS = 32
 # In a mixed batch, a whole tile of rows attends to each stream's context. Past this many tokens
 # of that, a second batch is cheaper.
 _MIXED_CONTEXT = 512
@@ -31,15 +31,11 @@ class Slot:
     sampler: Sampler
     drafter: Drafter = field(default_factory=Drafter)
     marks: set[int] = field(default_factory=set)  # lengths at which to take a checkpoint
-    decoding: bool = False
+    prefilling: bool = True
 
     @property
     def pending(self) -> int:
         return len(self.job.tokens) - len(self.cached.tokens)
-
-    @property
-    def prefilling(self) -> bool:
-        return not self.decoding or self.pending > _FORCED_ROWS
 
 
 class Entry(NamedTuple):
@@ -53,10 +49,12 @@ class BatchPlanner:
         self._rows = rows
         self._costs = costs
         self._recurrent = recurrent
+        self._streaming = False  # some reply waits on this step
 
     def groups(self, slots: list[Slot]) -> list[list[Slot]]:
         """The batches of one step."""
         prefilling = [slot for slot in slots if slot.prefilling]
+        self._streaming = len(prefilling) < len(slots)
         if not prefilling:
             return [slots]
         decoding = [slot for slot in slots if not slot.prefilling]
@@ -65,60 +63,62 @@ class BatchPlanner:
         unshared = sum(len(tokens) - common_length(tokens, prompt) for tokens in contexts)
         return [slots] if unshared <= _MIXED_CONTEXT else [prefilling, decoding]
 
-    def plan(self, slots: list[Slot], speculate: bool, streaming: bool) -> list[Entry]:
-        """`slots` is in order of arrival. `streaming` says that some reply waits on this step."""
-        decoding: list[Slot] = []
+    def plan(self, group: list[Slot], speculate: bool) -> list[Entry]:
+        """`group` is in order of arrival."""
+        entries: list[Entry] = []
         prefilling: list[Slot] = []
-        spare = self._rows - len(slots)
-        for slot in slots:
-            if not slot.prefilling and slot.pending <= spare + 1:
-                decoding.append(slot)
-                spare -= slot.pending - 1
-            else:
+        spare = self._rows - len(group)
+        for slot in group:
+            if slot.prefilling or (pending := slot.pending) > spare + 1:
                 prefilling.append(slot)
-        drafts = self._drafts(decoding, spare if speculate and not prefilling else 0)
-        entries = [
-            Entry(slot, _run(slot, slot.pending, draft), prefill=False)
-            for slot, draft in zip(decoding, drafts, strict=True)
-        ]
+            else:
+                entries.append(Entry(slot, _run(slot, pending), False))
+                spare -= pending - 1
         if prefilling:
-            taken = sum(slot.pending for slot in decoding)
-            entries += _share_prefill(prefilling, self._batch_rows(taken, streaming) - taken)
+            taken = sum(len(entry.run.tokens) for entry in entries)
+            entries += _share_prefill(prefilling, self._batch_rows(taken) - taken)
+        elif speculate:
+            self._add_guesses(entries, min(spare, DRAFT_ROWS))
         return entries
 
     def record(self, entries: list[Entry], seconds: float) -> None:
-        rows = sum(len(entry.run.tokens) for entry in entries)
-        if any(entry.prefill for entry in entries):
+        rows = sum([len(entry.run.tokens) for entry in entries])
+        if entries[-1].prefill:
             self._costs.record_prefill(rows, seconds)
         else:
             self._costs.record_decoding(len(entries), min(rows - len(entries), DRAFT_ROWS), seconds)
 
-    def _batch_rows(self, taken: int, streaming: bool) -> int:
-        in_time = int((_PAUSE if streaming else _QUIET_PAUSE) / self._costs.prefill_row_seconds)
+    def _batch_rows(self, taken: int) -> int:
+        pause = _PAUSE if self._streaming else _QUIET_PAUSE
+        in_time = int(pause / self._costs.prefill_row_seconds)
         least = taken + TILE // 2
         return min(self._rows, TILE * max(in_time // TILE, -(-least // TILE)))
 
-    def _drafts(self, slots: list[Slot], rows: int) -> list[list[int]]:
-        if rows <= 0:
-            return [[] for _ in slots]
-        for slot in slots:
+    def _add_guesses(self, entries: list[Entry], rows: int) -> None:
+        costs, streams, surest = self._costs, len(entries), 0.0
+        for slot, _, _ in entries:
             slot.drafter.follow(slot.job.tokens)
-        drafters = [slot.drafter for slot in slots]
+            surest = max(surest, slot.drafter.chance(0))
+        if surest < streams / (costs.overhead + streams) / 2:
+            return  # as in most steps of prose
         lengths = draft_lengths(
-            drafters,
-            [self._most_guesses(slot) for slot in slots],
-            min(rows, DRAFT_ROWS),
-            self._costs.overhead,
-            partial(self._costs.correction, len(slots)),
+            [entry.slot.drafter for entry in entries],
+            [self._most_guesses(entry.slot) for entry in entries],
+            rows,
+            costs.overhead,
+            partial(costs.correction, streams),
         )
-        return [drafter.guess(n) for drafter, n in zip(drafters, lengths, strict=True)]
+        for index, ((slot, run, _), count) in enumerate(zip(entries, lengths, strict=True)):
+            if count:
+                tokens = [*run.tokens, *slot.drafter.guess(count)]
+                entries[index] = Entry(slot, run._replace(tokens=tokens, outputs=1 + count), False)
 
     def _most_guesses(self, slot: Slot) -> int:
         room = slot.job.limit - len(slot.job.tokens) - 1
         if not self._recurrent:
             return room
         sure = slot.pending == 1 and slot.drafter.chance(0) >= _RECURRENT_CHANCE
-        return min(room, _FORCED_ROWS // 2) if sure else 0
+        return min(room, FORCED_ROWS // 2) if sure else 0
 
 
 def _share_prefill(slots: list[Slot], rows: int) -> list[Entry]:
@@ -130,7 +130,7 @@ def _share_prefill(slots: list[Slot], rows: int) -> list[Entry]:
         if slot is oldest:
             reserved = 0
         if count := min(_until_mark(slot), rows - reserved):
-            entries.append(Entry(slot, _run(slot, count, []), prefill=True))
+            entries.append(Entry(slot, _run(slot, count), prefill=True))
             rows -= count
     return entries
 
@@ -140,7 +140,7 @@ def _until_mark(slot: Slot) -> int:
     return min([slot.pending, *(mark - held for mark in slot.marks if mark > held)])
 
 
-def _run(slot: Slot, count: int, draft: list[int]) -> Run:
-    held = len(slot.cached.tokens)
-    outputs = 1 + len(draft) if count == slot.pending else 0
-    return Run(slot.cached.id, held, slot.job.tokens[held : held + count] + draft, outputs)
+def _run(slot: Slot, count: int) -> Run:
+    tokens, held = slot.job.tokens, len(slot.cached.tokens)
+    end = held + count
+    return Run(slot.cached.id, held, tokens[held:end], int(end == len(tokens)))

@@ -12,7 +12,8 @@ _FIRST_ROW_SECONDS = 1 / 128
 _TILE_DISCOUNT = -0.25
 _LEARNING_RATE = 0.15
 _LARGEST_SURPRISE = 0.4  # more than this in one step is another program's doing
-_MEMORY = 0.998  # old lessons fade, or a size that once seemed dear would never be tried again
+# Old lessons fade, or a size that once seemed dear would never be tried again.
+_FADING_STEPS, _FADING = 50, 0.9
 _BANDS = DRAFT_ROWS.bit_length() + 2
 
 
@@ -25,6 +26,7 @@ class StepCosts:
         # Logarithms of the cost over the straight line's, by band of streams and of guesses.
         self._lessons: defaultdict[int, list[float]] = defaultdict(lambda: [0.0] * _BANDS)
         self._last = (0, 0, 0.0)
+        self._steps = 0
 
     def correction(self, streams: int, guesses: int) -> float:
         """The factor on `overhead + streams + guesses`."""
@@ -40,7 +42,9 @@ class StepCosts:
         last_streams, last_guesses, last_seconds = self._last
         self._last = (streams, guesses, seconds)
         lessons = self._lessons[streams.bit_length()]
-        lessons[:] = [lesson * _MEMORY for lesson in lessons]
+        self._steps += 1
+        if self._steps % _FADING_STEPS == 0:
+            lessons[:] = [lesson * _FADING for lesson in lessons]
         if streams != last_streams or _band(guesses) == _band(last_guesses):
             return
         expected = self._cost(streams, guesses) / self._cost(streams, last_guesses)

@@ -4,7 +4,7 @@ import time
 from itertools import pairwise
 
 from runner.engines.interface import Job, StepReport
-from runner.engines.llamacpp.batch import BatchPlanner, Entry, Slot
+from runner.engines.llamacpp.batch import FORCED_ROWS, BatchPlanner, Entry, Slot
 from runner.engines.llamacpp.context import Context
 from runner.engines.llamacpp.costs import StepCosts
 from runner.engines.llamacpp.prefixes import (
@@ -35,10 +35,11 @@ class Decoder:
 
     @property
     def prefill_backlog(self) -> int:
-        return sum(
-            len(job.tokens) if slot is None else slot.pending if slot.prefilling else 0
-            for job, slot in self._jobs.items()
-        )
+        backlog = 0
+        for job, slot in self._jobs.items():
+            if slot is None or slot.prefilling:
+                backlog += slot.pending if slot else len(job.tokens)
+        return backlog
 
     def add(self, job: Job) -> None:
         if not job.next.done:
@@ -52,12 +53,11 @@ class Decoder:
             self._full = False
 
     def step(self) -> StepReport:
-        self._start_waiting_jobs()
-        running = self._running()
-        streaming = any(not slot.prefilling for slot in running)
+        if not self._full and None in self._jobs.values():
+            self._start_waiting_jobs()
         prefilled = decoded = 0
-        for group in self._planner.groups(running):
-            entries, logits = self._evaluate(group, streaming)
+        for group in self._planner.groups(self._running()):
+            entries, logits = self._evaluate(group)
             for slot, run, prefill in entries:
                 slot.cached.tokens += run.tokens
                 if prefill:
@@ -74,8 +74,6 @@ class Decoder:
         return [slot for slot in self._jobs.values() if slot]
 
     def _start_waiting_jobs(self) -> None:
-        if self._full:
-            return
         for job in [job for job, slot in self._jobs.items() if slot is None]:
             match = self._cache.match(job.tokens)
             if self._awaits_prefix(job, match):
@@ -88,7 +86,7 @@ class Decoder:
     def _awaits_prefix(self, job: Job, match: Match) -> bool:
         """Whether a running job is about to compute much more of this prompt than is cached."""
         for slot in self._running():
-            if not slot.decoding:
+            if slot.prefilling:
                 shared = min(common_length(slot.job.tokens, job.tokens), len(job.tokens) - 1)
                 if shared >= match.length + _WORTH_SHARING and shared > len(slot.cached.tokens):
                     if self._context.forgets:
@@ -115,17 +113,20 @@ class Decoder:
             if match.branch >= match.length + _WORTH_SHARING:
                 slot.marks.add(match.branch)
 
-    def _evaluate(self, group: list[Slot], streaming: bool) -> tuple[list[Entry], Floats]:
+    def _evaluate(self, group: list[Slot]) -> tuple[list[Entry], Floats]:
         """Compute a batch. For room, give up idle sequences, then guesses, then the newest jobs."""
         speculate = self._speculate
         while group := [slot for slot in group if self._jobs.get(slot.job) is slot]:
-            entries = self._planner.plan(group, speculate, streaming)
+            entries = self._planner.plan(group, speculate)
             began = time.perf_counter()
+            runs, outputs = [], 0
             for slot, run, _ in entries:
+                runs.append(run)
+                outputs += run.outputs
                 if run.outputs > 1:
                     self._cache.prepare_rewind(slot.cached)
-            if self._context.evaluate(entry.run for entry in entries):
-                logits = self._context.logits(sum(entry.run.outputs for entry in entries))
+            if self._context.evaluate(runs):
+                logits = self._context.logits(outputs)
                 self._planner.record(entries, time.perf_counter() - began)
                 return entries, logits
             if not self._cache.evict():
@@ -147,21 +148,21 @@ class Decoder:
     def _deliver(self, slot: Slot, logits: Floats) -> None:
         """Sample from each row whose tokens the job has turned out to hold, and drop the rest."""
         job, held = slot.job, slot.cached.tokens
-        slot.decoding = True
         length = len(held) - len(logits)
-        for row in logits:
+        for row in range(len(logits)):
             if job.tokens[length] != held[length]:
                 break
             length += 1
             if length == len(job.tokens):  # otherwise the next token is forced
                 try:
-                    sampled = slot.sampler.sample(row)
+                    sampled = slot.sampler.sample(logits[row])
                 except Exception as error:
                     return self._fail(slot, error)
                 if job.accept(*sampled).done:
                     break
         if len(logits) > 1:
             self._cache.rewind(slot.cached, length)
+        slot.prefilling = slot.pending > FORCED_ROWS
         if job.next.done:
             self.drop(job)
 

@@ -28,6 +28,8 @@ def connect(addresses: Sequence[str]) -> list[device.Processor]:
     if not addresses:
         return []
     rpc.require_rpc()
+    # A shard claims to have every kernel, and AMD's and older NVIDIA cards lack this one.
+    os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"
     endpoints = [_endpoint(address) for address in addresses]
     if len(set(endpoints)) < len(endpoints):
         raise RunnerError("--shards names one shard twice: list each once")

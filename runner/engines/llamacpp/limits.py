@@ -42,12 +42,13 @@ def choose_limits(settings: EngineSettings, model: Footprint, room: Room) -> Lim
 
     if settings.cache_bytes is None:
         least = settings.context or min(wanted, _LEAST_CONTEXT)
-        cells = max(least, min(affordable, _useful_cells(wanted, slots, affordable, room)))
-        available = room.total - model.weights if settings.context else None
+        cells = min(affordable, _useful_cells(wanted, slots, affordable, room))
+        available = max(budget, room.total - model.weights) if settings.context else None
     else:
         least = settings.context or min(wanted, _CELL_BLOCK)
-        cells = max(least, min(affordable // _CELL_BLOCK * _CELL_BLOCK, sequences * wanted))
+        cells = min(affordable, sequences * wanted)
         available = budget
+    cells = max(least, cells // _CELL_BLOCK * _CELL_BLOCK)
     needed = model.cache_bytes(least, sequences)
     if available is not None and needed > available:
         raise RunnerError(
@@ -60,7 +61,8 @@ def choose_limits(settings: EngineSettings, model: Footprint, room: Room) -> Lim
 
 def _budget(model: Footprint, room: Room, cpu_moe: int) -> int:
     """Memory that other programs also use gives half of what the weights leave; a card, all."""
-    fast = room.offloaded + (0 if room.local else room.host)
+    # Apple's GPU tells its limit, and not what other programs have left of the memory.
+    fast = room.offloaded if room.dedicated else sum(room.remote) + min(room.host, room.here)
     spare = fast - model.weights
     if room.dedicated:
         spare += sum(layer.experts for layer in model.layers[: cpu_moe if cpu_moe >= 0 else None])

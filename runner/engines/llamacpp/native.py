@@ -85,12 +85,6 @@ cpu_buffer_type = bind("ggml_backend_cpu_buffer_type", c_void_p)
 tensor_bytes = bind("ggml_nbytes", c_size_t, c_void_p)
 tensor_data = bind("ggml_get_data", c_void_p, c_void_p)
 attach_thread_pool = bind("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
-free_thread_pool = bind("ggml_threadpool_free", None, c_void_p)
-
-
-def thread_pool(threads: int) -> int:
-    options = bind("ggml_threadpool_params_default", _ThreadPoolOptions, c_int)(threads)
-    return int(bind("ggml_threadpool_new", c_void_p, POINTER(_ThreadPoolOptions))(options))
 
 
 def cache_tensors(memory: int) -> list[int]:
@@ -101,6 +95,22 @@ def cache_tensors(memory: int) -> list[int]:
         return []
     count = (vector.end - vector.begin) // ctypes.sizeof(c_void_p)
     return list((c_void_p * count).from_address(vector.begin))
+
+
+def thread_pool(threads: int) -> int:
+    options = bind("ggml_threadpool_params_default", _ThreadPoolOptions, c_int)(threads)
+    return int(_on_cpu(b"ggml_threadpool_new", c_void_p, POINTER(_ThreadPoolOptions))(options))
+
+
+def free_thread_pool(pool: int) -> None:
+    _on_cpu(b"ggml_threadpool_free", None, c_void_p)(pool)
+
+
+def _on_cpu(name: bytes, result: Any, *arguments: Any) -> Any:
+    """A function of the CPU's back end, which some builds load only at run time."""
+    backend = bind("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"CPU")
+    find = bind("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    return ctypes.CFUNCTYPE(result, *arguments)(find(backend, name))
 
 
 def tensor_sizes(path: bytes) -> dict[str, int]:

@@ -5,7 +5,7 @@ output matrix as one more layer at the end. A layer's KV cache lives where the l
 """
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from runner.engines.interface import EngineSettings
@@ -31,8 +31,15 @@ class Room:
         return sum(self.devices)
 
     @property
+    def here(self) -> int:
+        """On this machine's fastest processors."""
+        return sum(self.local) or self.host
+
+    @property
     def total(self) -> int:
-        return self.host + (self.offloaded if self.dedicated else sum(self.remote))
+        if self.dedicated:
+            return self.host + self.offloaded
+        return max(self.host, self.here) + sum(self.remote)
 
     def shrunk(self, share: float) -> "Room":
         def scale(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -81,8 +88,8 @@ def place(settings: EngineSettings, model: Footprint, cache_bytes: int, room: Ro
         layers = layers if sum(layers) <= wanted else _divide(costs, room.remote)
     elif sum(layers) < wanted:
         layers = layers if settings.gpu_layers is None else _divide(costs, room.devices)
-    elif room.remote and sum(costs) * 5 < room.offloaded * 4:
-        layers = _divide(costs, room.devices)  # with room to spare, every member takes a share
+    elif room.remote and _fits(shares := _divide(costs, room.devices), costs, room.devices):
+        layers = shares  # with room to spare, every member takes a share
     return Placement(layers, cpu_moe, output_on_host)
 
 
@@ -95,6 +102,11 @@ def _fill(costs: list[int], rooms: tuple[int, ...]) -> tuple[int, ...]:
             room -= left.pop()
         counts.append(before - len(left))
     return tuple(reversed(counts))
+
+
+def _fits(counts: tuple[int, ...], costs: list[int], rooms: tuple[int, ...]) -> bool:
+    spans = pairwise(accumulate(counts, initial=0))
+    return all(sum(costs[a:b]) <= room for (a, b), room in zip(spans, rooms, strict=True))
 
 
 def _divide(costs: list[int], rooms: tuple[int, ...]) -> tuple[int, ...]:

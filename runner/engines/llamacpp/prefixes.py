@@ -96,10 +96,12 @@ class PrefixCache:
     def rewind(self, cached: Cached, length: int) -> None:
         """Take back wrong guesses. A model that forgets may have to go back further."""
         if length < len(cached.tokens):
-            cached.checkpoints |= cached.before_guesses
+            lasting = cached.checkpoints
+            cached.checkpoints = cached.before_guesses | lasting
             self._branch(cached, cached, self._reusable(cached, length))
-            for guessed_at in cached.before_guesses:
-                cached.checkpoints.pop(guessed_at, None)
+            cached.checkpoints = {
+                n: saved for n, saved in lasting.items() if n <= len(cached.tokens)
+            }
         cached.before_guesses = {}
 
     def checkpoint(self, cached: Cached) -> None:

@@ -66,9 +66,18 @@ def test_a_stop_among_right_guesses_ends_the_reply_there(architecture, load, col
     cold(architecture).check(job, following)
 
 
+def test_a_wrong_first_guess_leaves_the_prompts_checkpoint(load, rows):
+    engine, prompt = load("mamba"), SOURCE[:100] + SOURCE[:60]
+    steer = saying([SOURCE[60], 256, 256])
+    run(engine, PlainJob(prompt, 30, steer=steer, checkpoints=[len(prompt)]))
+    run(engine, following := PlainJob([*prompt, 256, 1], 1))
+    assert max(rows[2:]) > 2, "nothing was guessed"
+    assert following.cached_tokens == len(prompt)
+
+
 def slot(id, length, held):
     job = PlainJob(text(id, length), 9)
-    return Slot(job, Cached(id, job.tokens[:held]), Sampler(job), decoding=held == length - 1)
+    return Slot(job, Cached(id, job.tokens[:held]), Sampler(job), prefilling=not held)
 
 
 @pytest.mark.parametrize(
@@ -82,5 +91,7 @@ def test_prefill_comes_in_whole_tiles_that_keep_pauses_short(
     for _ in range(20):
         costs.record_prefill(TILE, TILE / tokens_per_second)
     slots = [slot(0, 4000, 0), *[slot(1, 50, 49)] * streaming]
-    entries = BatchPlanner(BATCH_ROWS, costs, recurrent=False).plan(slots, True, streaming)
+    planner = BatchPlanner(BATCH_ROWS, costs, recurrent=False)
+    [group] = planner.groups(slots)
+    entries = planner.plan(group, speculate=True)
     assert sum(len(entry.run.tokens) for entry in entries) == expected

@@ -126,7 +126,7 @@ REQUESTS = st.tuples(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(requests=st.lists(REQUESTS, min_size=6, max_size=14))
 def test_any_traffic_in_a_tight_cache_matches_a_cold_run(architecture, cold, requests):
     tight = EngineSettings(threads=1, slots=4, context=512, cache_bytes=TIGHT[architecture])

@@ -127,6 +127,13 @@ def test_the_pool_is_sized_by_memory_and_not_by_slots(gigabytes):
     assert DENSE.weights + many.cells * DENSE.per_token < gigabytes * GB
 
 
+def test_a_busy_mac_keeps_every_layer_on_its_gpu_and_takes_a_smaller_pool():
+    idle, busy = (plan(DENSE, Room(free * GB, (23 * GB,))) for free in (28, 7))
+    assert idle[1] == busy[1] == Placement((33,))
+    assert busy[0].cells * DENSE.per_token < 2 * GB < idle[0].cells * DENSE.per_token
+    assert plan(DENSE, Room(3 * GB, (23 * GB,)), context=32768)[0].context == 32768
+
+
 def test_large_windows_get_fewer_slots():
     assert 1 < plan(WINDOWED, card(24))[0].slots < 16
 

@@ -20,7 +20,7 @@ def prefilled(reports):
 def test_a_rewind_past_the_window_is_silently_wrong_without_a_checkpoint(cold):
     """The fault that the other tests guard against can be seen with this model."""
     model = cold("gpt-oss")
-    expected = model.logprobs(SYSTEM)[300]
+    expected = model.logprobs(SYSTEM, 300)[0]
     model.context.truncate(0, 300)
     assert model.context.evaluate([Run(0, 300, SYSTEM[300:301], 1)])
     logits = model.context.logits(1)[0]

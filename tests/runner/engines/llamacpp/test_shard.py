@@ -1,10 +1,12 @@
 """A model split over processes, through a real coordinator."""
 
 import json
+import os
 import re
 import socket
 from contextlib import ExitStack
 from signal import SIGSTOP
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -31,6 +33,13 @@ def shard():
         process.wait_for_output("On the head")
         process.address = re.search(r"Shard on (\S+),", process.output)[1]
         yield process
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """A head sets a variable that would last into other tests' engines."""
+    with patch.dict(os.environ):
+        yield
 
 
 def test_a_shard_listens_on_loopback_alone_by_default(shard):

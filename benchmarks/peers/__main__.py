@@ -53,7 +53,6 @@ def _rows(_: click.Context, __: click.Parameter, text: str | None) -> list[str]:
 @click.option("--smoke", is_flag=True, help="One round at a tenth of the size, to try the tools.")
 @click.option("--isolate/--no-isolate", default=True, help="Keep the servers off the network.")
 def main(only: list[str], out: Path, redraw: bool, **flags: Any) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     try:
         results = Results.load(out / "results.json")
         out.mkdir(parents=True, exist_ok=True)
@@ -71,6 +70,7 @@ def main(only: list[str], out: Path, redraw: bool, **flags: Any) -> None:
 
 def _measure(names: list[str], results: Results, path: Path, flags: dict[str, Any]) -> list[str]:
     """Returns the rows that failed."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     if is_busy():
         click.echo("This machine is busy, so wall times will be noisy.", err=True)
     program = flags["llama_server"] and flags["llama_server"].absolute()

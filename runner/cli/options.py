@@ -59,6 +59,8 @@ _OPTIONS = [
     option("--join-token", metavar="TOKEN", callback=_token,
            help="Needed to join a coordinator that is not on loopback."),
     option("--name", callback=_name, help="The node's name.  [default: HOSTNAME-ENGINE]"),
+    option("--probe-port", type=click.IntRange(1, 65535),
+           help="Answer /health and /ready for this node, on --host."),
     option("--slots", type=_COUNT, help="Requests that each model decodes at once."),
     option("--context", type=_COUNT, help="The most tokens in one request."),
     option("--threads", type=_COUNT, help="Compute threads for each model."),

@@ -26,6 +26,7 @@ from runner.models.spec import ModelSpec, parse_spec
 from runner.node.membership import Invitation
 from runner.node.naming import default_name
 from runner.node.pipe import Ready
+from runner.node.probes import serving_probes
 from runner.node.shelf import Shelf
 from runner.node.supervisor import Node, NodeSettings
 from runner.node.tasks import finish_unless, in_background, running
@@ -38,6 +39,10 @@ async def serve(flags: dict[str, Any], stopping: asyncio.Event) -> None:
     async with AsyncExitStack() as stack:
         engine = choose_engine(flags["engine"])
         engine_settings = engine_settings_from(flags, engine)
+        node: Node | None = None
+        if port := flags["probe_port"]:
+            probes = serving_probes(flags["host"], port, lambda: bool(node and node.is_ready))
+            await stack.enter_async_context(probes)
         coordinator = None
         if not flags["join"]:
             coordinator = await stack.enter_async_context(run_coordinator(settings_from(flags)))
@@ -62,6 +67,7 @@ async def serve(flags: dict[str, Any], stopping: asyncio.Event) -> None:
             if not await finish_unless(stopping, asyncio.create_task(shelf.add(spec))):
                 return
         node = Node(settings, shelf, invitation)
+        stack.push_async_callback(node.close)
 
         async def announce() -> None:
             loaded = [ready for spec in specs if (ready := await node.start(spec.name))]

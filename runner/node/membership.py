@@ -63,6 +63,10 @@ class Membership:
                 task.cancel()
             await asyncio.wait(tasks)
 
+    @property
+    def is_joined(self) -> bool:
+        return any(link.stream for link in self._links.values())
+
     def report_soon(self) -> None:
         for link in self._links.values():
             if link.stream:

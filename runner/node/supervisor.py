@@ -44,14 +44,23 @@ class Node:
         self._keepers: dict[str, Keeper] = {}
         self._making_room = asyncio.Lock()
 
+    @property
+    def is_ready(self) -> bool:
+        """In a cluster, taking requests, and with a model loaded."""
+        loaded = any(keeper.ready for keeper in self._keepers.values())
+        return loaded and self._membership.is_joined and not self._orders.draining
+
     async def run(self) -> None:
-        """Stay in the cluster until cancelled, then end every worker."""
+        """Stay in the cluster until cancelled. Raises RunnerError if it is refused."""
         watching = asyncio.create_task(self._shelf.watch(self._membership.report_soon))
         try:
             await self._membership.run()
         finally:
             watching.cancel()
-            await asyncio.gather(*(keeper.retire(0) for keeper in self._keepers.values()))
+
+    async def close(self) -> None:
+        """End every worker at once."""
+        await asyncio.gather(*(keeper.retire(0) for keeper in self._keepers.values()))
 
     async def start(self, name: str) -> pipe.Ready | None:
         """Load a model whatever it needs. Raises RunnerError if that fails."""

@@ -17,7 +17,7 @@ class ContentPart(Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
-    thinking: "str | list[ContentPart] | None" = None
+    thinking: "str | list[str | ContentPart] | None" = None
 
 
 class PastFunction(Struct):

@@ -16,7 +16,6 @@ from typing import Any
 from unittest.mock import patch
 
 import click
-import llama_cpp
 
 from runner.engines import load_engine
 from runner.engines.interface import Engine, EngineSettings
@@ -85,7 +84,7 @@ def serve(engine: Engine, profile: Profile, requests: list[pb.Request]) -> Resul
             scheduler.stop()
 
     with (
-        patch.object(llama_cpp, "llama_process", timed(llama_cpp.llama_process)),
+        patch.object(native, "process", timed(native.process)),
         patch.object(native, "get_logits", timed(native.get_logits)),  # where a GPU is waited for
     ):
         for request in requests:

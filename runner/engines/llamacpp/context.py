@@ -81,7 +81,7 @@ class Context:
                 native.batch_set_position(batch, row, position)
             for output in range(run.outputs):
                 native.batch_set_output(batch, row - output, True)
-        status = llama_cpp.llama_process(self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
+        status = native.process(self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
         if status not in (0, _KV_FULL):
             raise RuntimeError(f"llama.cpp failed with status {status}: {native.last_failure()}")
         return bool(status == 0)

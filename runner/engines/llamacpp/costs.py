@@ -8,7 +8,7 @@ from runner.engines.llamacpp.context import DRAFT_ROWS
 # The CPU's fast attention kernel needs this many rows, and works in tiles of that size.
 TILE = 64
 
-_FIRST_ROW_SECONDS = 1 / 128
+_FIRST_ROW_SECONDS = 1 / 32
 _TILE_DISCOUNT = -0.25
 _LEARNING_RATE = 0.15
 _LARGEST_SURPRISE = 0.4  # more than this in one step is another program's doing
@@ -35,7 +35,7 @@ class StepCosts:
 
     def record_prefill(self, rows: int, seconds: float) -> None:
         if rows >= TILE:
-            self.prefill_row_seconds = (self.prefill_row_seconds + seconds / rows) / 2
+            self.prefill_row_seconds = math.sqrt(self.prefill_row_seconds * seconds / rows)
 
     def record_decoding(self, streams: int, guesses: int, seconds: float) -> None:
         """Only successive steps are compared, as the context's length and the load both drift."""

@@ -67,6 +67,7 @@ batch_add = _quick("llama_batch_ext_add_token", c_int32, c_void_p, c_int32, c_in
 batch_set_position = _quick("llama_batch_ext_set_pos", c_bool, c_void_p, c_int32, POINTER(c_int32))
 batch_set_output = _quick("llama_batch_ext_set_output_logits", c_bool, c_void_p, c_int32, c_bool)
 sequence_remove = _quick("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
+process = bind("llama_process", c_int32, c_void_p, c_int, c_void_p)
 get_logits = bind("llama_get_logits", c_void_p, c_void_p)
 
 device_count = bind("ggml_backend_dev_count", c_size_t)

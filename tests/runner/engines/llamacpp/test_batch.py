@@ -71,7 +71,7 @@ def test_a_wrong_first_guess_leaves_the_prompts_checkpoint(load, rows):
     steer = saying([SOURCE[60], 256, 256])
     run(engine, PlainJob(prompt, 30, steer=steer, checkpoints=[len(prompt)]))
     run(engine, following := PlainJob([*prompt, 256, 1], 1))
-    assert max(rows[2:]) > 2, "nothing was guessed"
+    assert any(2 < size <= 17 for size in rows), "nothing was guessed"
     assert following.cached_tokens == len(prompt)
 
 

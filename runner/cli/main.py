@@ -20,8 +20,11 @@ _COMMANDS = {
     "show": "catalog",
     "status": "status",
     "drain": "drain",
+    "doctor": "doctor",
+    "config": "config",
     "keys": "keys",
     "shard": "shard",
+    "service": "service.command",
     "bench": "bench.command",
 }
 

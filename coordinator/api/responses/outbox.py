@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from coordinator.api.delivery import MAX_CHUNK_TEXT, split_text
 from coordinator.api.errors import openai_error
 from coordinator.api.responses.response import ResponseObject, failure_of
 from coordinator.api.wire import SSE, one_line, sse_event
@@ -17,7 +18,7 @@ _DELTA = (
 
 
 class Outbox:
-    """The dialect's Writer. A response is built as it is read, since it is stored before it ends."""
+    """The dialect's Writer. A response is built as it is read, to be stored before it ends."""
 
     media_type = SSE
 
@@ -46,10 +47,15 @@ class Outbox:
 
     def put_delta(self, text: str, logprobs: Sequence[object] = ()) -> None:
         # This runs for every token.
-        if self._stream:
-            written = one_line(logprobs) if logprobs else b"[]"
-            self._pending += self._delta % (self._sequence, one_line(text), written)
-            self._sequence += 1
+        if not self._stream:
+            return
+        if len(text) > MAX_CHUNK_TEXT:
+            *earlier, text = split_text(text)
+            for part in earlier:
+                self.put_delta(part)
+        written = one_line(logprobs) if logprobs else b"[]"
+        self._pending += self._delta % (self._sequence, one_line(text), written)
+        self._sequence += 1
 
     def write(self, event: Event, choice: int) -> bytes:
         pending, self._pending = self._pending, b""

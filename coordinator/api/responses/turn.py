@@ -53,10 +53,7 @@ class Turn:
             event = None
             try:
                 async for event in self._submit():
-                    if type(event) is Output:
-                        self._add(event)
-                        yield event
-                    elif self._note(event):
+                    if self._take(event):
                         yield event
             except ApiError as error:
                 if error.code != "context_length_exceeded":
@@ -97,8 +94,11 @@ class Turn:
             else:
                 self._draft.add_call(call_item(call, tool, self._plan.ids))
 
-    def _note(self, event: Event) -> bool:
+    def _take(self, event: Event) -> bool:
         """Returns whether the event has given the client any news."""
+        if type(event) is Output:
+            self._add(event)
+            return True
         if isinstance(event, Finished):
             self._draft.close_text("incomplete" if event.reason in _CUT_SHORT else "completed")
             self._finished = _summed(self._finished, event)

@@ -15,6 +15,7 @@ fi
 command -v google-chrome >/dev/null 2>&1 || need chromium chromium
 need ip iproute2
 need nft nftables
+need systemd-analyze systemd
 [ -n "$missing" ] || exit 0
 
 if ! command -v apt-get >/dev/null 2>&1; then

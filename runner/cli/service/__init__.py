@@ -1,0 +1,1 @@
+"""`runner service`: keep a node or a coordinator running, under launchd or systemd."""

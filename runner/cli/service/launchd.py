@@ -1,0 +1,55 @@
+"""A launchd agent for the current user."""
+
+import os
+import plistlib
+from pathlib import Path
+
+from runner.cli.service.job import Job
+
+# `bootout` can return while the agent is still draining, and fails if it is not loaded.
+_UNLOAD = (
+    'launchctl bootout "$0" 2>/dev/null; '
+    'while launchctl print "$0" >/dev/null 2>&1; do sleep 1; done'
+)
+
+
+class Launchd:
+    def __init__(self, name: str) -> None:
+        library = Path.home() / "Library"
+        self._label = f"local.{name}"
+        self._domain = f"gui/{os.getuid()}"
+        self._agent = library / "LaunchAgents" / f"{self._label}.plist"
+        self._log = library / "Logs" / f"{name}.log"
+
+    @property
+    def files(self) -> list[Path]:
+        return [self._agent]
+
+    def render(self, job: Job) -> dict[Path, bytes]:
+        agent = {
+            "Label": self._label,
+            "ProgramArguments": job.command,
+            "EnvironmentVariables": job.environment,
+            "RunAtLoad": True,
+            "KeepAlive": {"SuccessfulExit": False},
+            "ExitTimeOut": job.stop_seconds,
+            # Any other type has its CPU and disk throttled.
+            "ProcessType": "Interactive",
+            "StandardOutPath": str(self._log),
+            "StandardErrorPath": str(self._log),
+        }
+        return {self._agent: plistlib.dumps(agent)}
+
+    def start_commands(self) -> list[list[str]]:
+        # launchd keeps an agent's old flags until it is unloaded, and refuses to load it twice.
+        return [self.stop_command(), ["launchctl", "bootstrap", self._domain, str(self._agent)]]
+
+    def stop_command(self) -> list[str]:
+        return ["sh", "-c", _UNLOAD, f"{self._domain}/{self._label}"]
+
+    def log_command(self) -> list[str]:
+        return ["tail", "-f", str(self._log)]
+
+    def prepare(self) -> None:
+        for path in (self._agent, self._log):
+            path.parent.mkdir(parents=True, exist_ok=True)

@@ -74,8 +74,8 @@ def _measure(names: list[str], results: Results, path: Path, flags: dict[str, An
     if is_busy():
         click.echo("This machine is busy, so wall times will be noisy.", err=True)
     program = flags["llama_server"] and flags["llama_server"].absolute()
-    settings = (flags[name] for name in ("threads", "quant", "seed", "smoke"))
-    setup = Setup(*settings, program, tuple(shlex.split(flags["llama_flags"])))
+    extra = tuple(shlex.split(flags["llama_flags"]))
+    setup = Setup(flags["threads"], flags["quant"], flags["seed"], flags["smoke"], program, extra)
     ready = [name for name in names if _install(name, setup)]
     if flags["isolate"]:
         _leave_the_network()

@@ -1,7 +1,7 @@
 """The rows that run a model. Each starts its own servers, so it can run alone."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from runner.errors import RunnerError
 from tests.support.models import LONG, script_lengths
 
 Work = Callable[[Endpoint, Round], Figures]
+
+_SMALL_POOL = 2048
 
 
 def prose(setup: Setup, rounds: int, requests: int) -> Rounds:
@@ -72,30 +74,41 @@ def long_reply(setup: Setup, rounds: int) -> Rounds:
 
 
 def worker_memory(setup: Setup, rounds: int) -> Rounds:
-    """Resident, after every slot has worked. The worker is all that `runner` has started."""
+    """The pool is small enough to be filled, since Tutti's is not resident until it is used."""
 
     def measure(served: Served, number: int) -> Figures:
-        workloads.prose(served.endpoint, Round(setup.seed, number), servers.SLOTS, setup.size(32))
+        for half in (2 * number, 2 * number + 1):
+            this = Round(setup.seed, half)
+            workloads.prose(served.endpoint, this, servers.SLOTS, setup.size(48))
         parent = megabytes(served.process)
         children = sum(map(megabytes, served.process.children(recursive=True)))
         return {"worker_mb": children or parent, "total_mb": parent + children}
 
-    with _on_llamacpp(setup, setup.gguf, speculating=False) as contenders:
-        return interleave(contenders, rounds, measure)
+    with (
+        servers.tutti("llamacpp", setup.gguf, setup.threads, _SMALL_POOL) as ours,
+        # Without its second cache, which would hold up to 8 GB beyond the pool.
+        _llama_server(setup, setup.gguf, _SMALL_POOL, "--cache-ram", "0") as theirs,
+    ):
+        return interleave({TUTTI: ours, LLAMA: theirs}, rounds, measure)
 
 
 @contextmanager
 def _on_llamacpp(
     setup: Setup, weights: Path, speculating: bool = True
 ) -> Iterator[dict[str, Served]]:
-    peer = partial(
-        servers.llama_server, setup.llama_server, weights, setup.threads, *setup.llama_flags
-    )
+    peer = partial(_llama_server, setup, weights, servers.POOL)
     starting = {TUTTI: servers.tutti("llamacpp", weights, setup.threads), LLAMA: peer()}
     if speculating:
         starting[LLAMA_SPECULATING] = peer("--spec-default")
     with ExitStack() as stack:
         yield {name: stack.enter_context(server) for name, server in starting.items()}
+
+
+def _llama_server(
+    setup: Setup, weights: Path, pool: int, *flags: str
+) -> AbstractContextManager[Served]:
+    program = setup.llama_server
+    return servers.llama_server(program, weights, setup.threads, pool, *flags, *setup.llama_flags)
 
 
 def _timed(

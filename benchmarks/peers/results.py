@@ -52,7 +52,7 @@ def conditions(setup: Setup) -> str:
         f"{datetime.now(UTC):%Y-%m-%d}",
         f"{_processor()} with {usable_cores()} cores",
         f"{platform.system()}, Python {platform.python_version()}",
-        f"{setup.threads} threads, {setup.quant}, seed {setup.seed}",
+        f"threads {setup.threads}, {setup.quant}, seed {setup.seed}",
         ", ".join([*map(_release, ("llama-cpp-python", "mlx-lm")), SGLANG_ROUTER]),
     ]
     if setup.llama_flags:

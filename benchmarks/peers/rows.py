@@ -20,8 +20,8 @@ _MLX = ("mlx_weights",)
 _SGLANG = ("sglang_python", "tokenizer")
 
 ROWS = {
-    "prose-1": Row(partial(engines.prose, requests=1), 15, _LLAMA),
-    "prose-4": Row(partial(engines.prose, requests=4), 9, _LLAMA),
+    "prose-1": Row(partial(engines.prose, requests=1), 12, _LLAMA),
+    "prose-4": Row(partial(engines.prose, requests=4), 6, _LLAMA),
     "prose-16": Row(partial(engines.prose, requests=16), 6, _LLAMA),
     "mlx-1": Row(partial(engines.mlx_prose, requests=1), 6, _MLX),
     "mlx-4": Row(partial(engines.mlx_prose, requests=4), 4, _MLX),

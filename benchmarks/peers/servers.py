@@ -20,8 +20,8 @@ LLAMA_SPECULATING = "llama-server, n-gram"
 MLX_LM = "mlx_lm.server"
 
 SLOTS = 16
-CONTEXT = 8192
-POOL = 3 * CONTEXT  # tokens of KV cache: enough for eight agents that share none of it
+POOL = 24_576  # tokens of KV cache: enough for eight agents that share none of it
+_CONTEXT = 8192
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 # The servers' defaults differ.
 _SAMPLING = {"top_k": 40, "min_p": 0.0}
@@ -39,10 +39,10 @@ class Served:
 
 
 @contextmanager
-def tutti(engine: str, weights: Path, threads: int) -> Iterator[Served]:
-    flags: list[object] = ["--threads", threads, "--slots", SLOTS, "--context", CONTEXT]
+def tutti(engine: str, weights: Path, threads: int, pool: int = POOL) -> Iterator[Served]:
+    flags: list[object] = ["--threads", threads, "--slots", SLOTS, "--context", min(pool, _CONTEXT)]
     if engine == "llamacpp":
-        flags += ["--cache-memory", f"{POOL * _kv_bytes_per_token(weights) // 1024}K"]
+        flags += ["--cache-memory", f"{pool * _kv_bytes_per_token(weights) // 1024}K"]
     with (
         Runner(engine, {"bench": weights}, *flags, env=OFFLINE) as runner,
         _served(runner, runner.port, "bench") as served,
@@ -51,13 +51,15 @@ def tutti(engine: str, weights: Path, threads: int) -> Iterator[Served]:
 
 
 @contextmanager
-def llama_server(program: Path, weights: Path, threads: int, *extra: str) -> Iterator[Served]:
+def llama_server(
+    program: Path, weights: Path, threads: int, pool: int, *extra: str
+) -> Iterator[Served]:
     port = free_port()
     flags = (
         *("--model", weights, "--port", port, "--offline", "--threads", threads),
         # Naming a number of slots would otherwise turn its default, one shared pool, off.
-        *("--parallel", SLOTS, "--kv-unified", "--ctx-size", POOL),
-        *("--kv-unified-per-slot", CONTEXT),
+        *("--parallel", SLOTS, "--kv-unified", "--ctx-size", pool),
+        *("--kv-unified-per-slot", min(pool, _CONTEXT)),
     )
     with Process(program, *flags, *extra) as process, _served(process, port, "bench") as served:
         yield served

@@ -21,6 +21,7 @@ from tests.support.models import MINILM
 TEXTS = [
     "The cat sat on the mat.",
     "a",
+    "Ünaffable naïve cafés, 你好: 3.14!",
     "Café déjà vu in Zürich, 東京 and Αθήνα!",
     "def add(x, y):\n\treturn x + y  # 42%",
     "Clusters of unlike machines serve one model. " * 12,

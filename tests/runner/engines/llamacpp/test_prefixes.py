@@ -11,6 +11,7 @@ from tests.support.random_gguf import WINDOW
 
 # Longer than all of a sliding window's cells, so that the first of them have been recycled.
 SYSTEM = text(1, 1800)
+RECYCLED = 1400  # the same, for an engine with at most two slots
 
 
 def prefilled(reports):
@@ -38,9 +39,9 @@ def test_the_next_turn_goes_on_from_the_reply(architecture, load, cold):
 
 def test_turns_that_drop_long_reasoning_reuse_the_prompt_before_it(architecture, load, cold):
     engine = load(architecture, slots=2)
-    prompt, reusable = SYSTEM, 0
+    prompt, reusable = SYSTEM[:100], 0
     for turn in range(3):
-        job = checked_job([*prompt, 7, 8], 700 if turn == 0 else 9, checkpoints=[len(prompt)])
+        job = checked_job([*prompt, 7, 8], RECYCLED if turn == 0 else 9, checkpoints=[len(prompt)])
         run(engine, job)
         assert job.cached_tokens == reusable
         cold(architecture).check(job)
@@ -65,7 +66,7 @@ def test_requests_that_arrive_together_compute_their_system_prompt_once(architec
 
 def test_a_place_where_one_prompt_branched_off_serves_the_next(architecture, load, cold):
     engine = load(architecture, slots=1)
-    jobs = [checked_job(SYSTEM[:400] + text(seed, 900), 5) for seed in range(3)]
+    jobs = [checked_job(SYSTEM[:400] + text(seed, RECYCLED), 5) for seed in range(3)]
     for job in jobs:
         run(engine, job)
     assert jobs[2].cached_tokens == 400

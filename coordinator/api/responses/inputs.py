@@ -56,6 +56,8 @@ def read_item(given: InputItem, item_id: str, field: str) -> items.Item:
             return _call(given, item_id, field)
         case "function_call_output" | "custom_tool_call_output" | "tool_search_output":
             return _result(given, item_id, field)
+        case "additional_tools":
+            return items.AdditionalTools(id=item_id, tools=given.tools or [])
         case "web_search_call":
             return items.WebSearchCall(id=item_id, action=given.action or items.WebAction("search"))
     raise unsupported(f"{field}.type", f"an item of the type {given.kind!r:.60}")

@@ -89,6 +89,11 @@ class ToolSearchOutput(_Item, tag="tool_search_output", kw_only=True):
     tools: list[ToolSpec]
 
 
+class AdditionalTools(_Item, tag="additional_tools", kw_only=True):
+    role: Literal["developer"] = "developer"
+    tools: list[ToolSpec]
+
+
 class WebSource(Struct, tag="url"):
     url: str
 
@@ -109,4 +114,4 @@ class WebSearchCall(Struct, tag="web_search_call", kw_only=True):
 
 CallItem = FunctionCall | CustomCall | ToolSearchCall
 OutputItem = MessageItem | ReasoningItem | CallItem | WebSearchCall
-Item = OutputItem | FunctionOutput | CustomOutput | ToolSearchOutput
+Item = OutputItem | FunctionOutput | CustomOutput | ToolSearchOutput | AdditionalTools

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from coordinator import browser
 from coordinator.api.errors import invalid, required, unsupported
-from coordinator.api.responses.items import Item, ToolSearchOutput
+from coordinator.api.responses.items import AdditionalTools, Item, ToolSearchOutput
 from coordinator.api.responses.specs import ToolChoice, ToolSpec
 from coordinator.api.responses.tools import ClientTool, client_tools, flat_name, tool_called
 from coordinator.api.tools import ToolMode, offer_tools, require_offered
@@ -21,23 +21,42 @@ class Toolbox:
         self.client: list[ClientTool] = []
         self.searches = False
         self.warnings: list[str] = []
+        self._hosted = hosted
         for index, spec in enumerate(specs):
-            if spec.type.startswith(_WEB_SEARCH):
-                self._add_search(spec, f"tools[{index}]", hosted)
-                continue
-            self.client += client_tools(spec, f"tools[{index}]")
+            tools = self._read(spec, f"tools[{index}]")
+            self.client += tools
             if spec.type == "namespace":
-                spec = replace(spec, description=spec.description or "")
-            self.specs.append(spec)
-        self._add_found(history)
+                self.specs.append(replace(spec, description=spec.description or ""))
+            elif tools:
+                self.specs.append(spec)
+        self._add_from(history)
 
-    def _add_search(self, spec: ToolSpec, field: str, hosted: bool) -> None:
+    def _add_from(self, history: Iterable[Item]) -> None:
+        """Tools that came in the input stay on offer, each in its latest form."""
+        added = {
+            tool.function.name: tool
+            for item in history
+            if isinstance(item, ToolSearchOutput | AdditionalTools)
+            for index, spec in enumerate(item.tools)
+            for tool in self._read(spec, f"input.tools[{index}]")
+        }
+        for tool in self.client:
+            added.pop(tool.function.name, None)
+        self.client += added.values()
+
+    def _read(self, spec: ToolSpec, field: str) -> list[ClientTool]:
+        if not spec.type.startswith(_WEB_SEARCH):
+            return list(client_tools(spec, field))
+        self._add_search(spec, field)
+        return []
+
+    def _add_search(self, spec: ToolSpec, field: str) -> None:
         # Codex sends this unasked, so a refusal would turn away every Codex that is not set up.
         if spec.external_web_access is False:
             why = "external_web_access is false, and Tutti has no offline index"
             self.warnings.append(f"{field}: web_search was left out, because {why}.")
             return
-        if not hosted:
+        if not self._hosted:
             cure = (
                 "Start the coordinator with --hosted-search, or remove the tool "
                 '(in Codex, set web_search = "disabled").'
@@ -47,14 +66,6 @@ class Toolbox:
             raise unsupported(f"{field}.filters", "a filter on domains")
         self.searches = True
         self.specs.append(spec)
-
-    def _add_found(self, history: Iterable[Item]) -> None:
-        """What a tool search has found stays on offer."""
-        specs = [s for item in history if isinstance(item, ToolSearchOutput) for s in item.tools]
-        found = {t.function.name: t for spec in specs for t in client_tools(spec, "input")}
-        for tool in self.client:
-            found.pop(tool.function.name, None)
-        self.client += found.values()
 
     def offer(
         self, request: Request, choice: ToolMode | ToolChoice, parallel: bool | None, web: bool

@@ -56,13 +56,8 @@ class Turn:
                     if self._take(event):
                         yield event
             except ApiError as error:
-                if error.code != "context_length_exceeded":
-                    raise
-                if self._shorten():
+                if error.code == "context_length_exceeded" and self._shorten():
                     continue
-                if self._is_for_codex():
-                    self.outbox.report_progress()
-                    yield Idle()
                 raise
             if not isinstance(event, Finished):
                 return
@@ -117,13 +112,6 @@ class Turn:
         if shortened and _TRUNCATED not in self._response.warnings:
             self._response.warnings.append(_TRUNCATED)
         return shortened
-
-    def _is_for_codex(self) -> bool:
-        """It takes an overflow's 400 for any other, and compacts only if a stream fails with it."""
-        headers = self._exchange.http.headers
-        return any(
-            "codex" in headers.get(name, "").lower() for name in ("originator", "user-agent")
-        )
 
     async def _search(self, call: ToolCall) -> AsyncIterator[Event]:
         item = pending(call, self._plan.ids.item("web_search_call"))

@@ -21,14 +21,16 @@ _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 
 @click.command()
 @engine_option
-@click.option("--model", help="Try only this model, loading it if need be.  [default: all loaded]")
+@option("--model", help="Try only this model, loading it if need be.  [default: all loaded]")
 @option("--node", help="Try only this node's workers.")
 @with_client
 def doctor(client: Client, engine: str, model: str | None, node: str | None) -> None:
     """Check the install and the device, then run a tool loop through each API on each worker."""
-    home = click.get_current_context().params["home"]
+    context = click.get_current_context()
+    if context.get_parameter_source("model") is click.core.ParameterSource.ENVIRONMENT:
+        model = None  # on a node, TUTTI_MODEL is the source to serve, not a served name
     counts: Counter[str] = Counter()
-    for finding in _findings(client, engine, home, model, node):
+    for finding in _findings(client, engine, context.params["home"], model, node):
         counts[finding.level] += 1
         level = click.style(finding.level.ljust(4), fg=_COLOURS[finding.level])
         click.echo(f"{level}  {printable(f'{finding.subject}: {finding.text}')}")

@@ -35,7 +35,7 @@ class LocalModel:
 
 
 def outcome(job: Job) -> tuple[str, pb.Finish]:
-    updates = job.news.take()
+    updates = job.take_news()
     if updates[-1].HasField("failure"):
         raise RuntimeError(updates[-1].failure.message)
     return "".join(update.content for update in updates), updates[-1].finish

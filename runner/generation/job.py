@@ -58,6 +58,10 @@ class Job:
         self._stops = model.stop_tokens(request.stop if raw else ())
         self._guard = LoopGuard(request.loop_guard)
         self._loops = 0
+        # A step leaves the CPU's caches cold, so text is cheaper to parse a message at a time.
+        self._patient = not (request.stop or request.single_call) and self.top_logprobs is None
+        self._markers = model.marker_ids
+        self._unread: list[int] = []
 
     def start(self, generated: Sequence[int] = ()) -> None:
         """Replay what another worker generated, if any. Raises InvalidRequest."""
@@ -83,19 +87,37 @@ class Job:
 
     def fail(self, error: Exception) -> None:
         if not self.next.done:
+            self._unread.clear()
             self.news.end(failure_of(error))
             self.next = DONE
+
+    def take_news(self) -> list[pb.Update]:
+        self._catch_up()
+        return self.news.take()
 
     def _take(self, token: int, logprobs: Logprobs | None) -> None:
         reply, steering = self._reply, self._steering
         self.tokens.append(token)
         self.news.tokens.append(token)
+        if self._patient and not steering.active and token not in self._markers and reply.flowing:
+            self._unread.append(token)
+            looping = self._guard.feed(token)
+            if looping or len(self.tokens) >= self.limit:
+                self._catch_up()
+                self._check_end(looping)
+            return
+        self._catch_up()
         events = reply.flush(cut=False) if token in self._stops else reply.read(token, logprobs)
         if steering.active:
             events = steering.follow(token, events)
         if events:
             reply.deliver(events)
         self._check_end(self._guard.feed(token))
+
+    def _catch_up(self) -> None:
+        for token in self._unread:
+            self._reply.deliver(self._reply.read(token, None))
+        self._unread.clear()
 
     def _check_end(self, looping: bool = False) -> None:
         reply = self._reply

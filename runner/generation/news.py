@@ -12,7 +12,7 @@ class News:
         self._reasoning = self._content = ""
         self._calls: list[pb.ToolCall] = []
         self._logprobs: list[pb.TokenLogprob] = []
-        self._spoken = False
+        self.spoken = False
         self.tokens: list[int] = []
         self.urgent = False  # holds the first text or the end, which must not wait
 
@@ -20,8 +20,8 @@ class News:
         if self._content or self._calls:
             self._seal()
         self._reasoning += text
-        if not self._spoken:
-            self._spoken = self.urgent = True
+        if not self.spoken:
+            self.spoken = self.urgent = True
 
     def add_content(self, text: str, logprobs: list[pb.TokenLogprob] | None) -> None:
         if self._calls:
@@ -29,8 +29,8 @@ class News:
         self._content += text
         if logprobs:
             self._logprobs += logprobs
-        if not self._spoken:
-            self._spoken = self.urgent = True
+        if not self.spoken:
+            self.spoken = self.urgent = True
 
     def add_call(self, name: str, arguments: str) -> None:
         self._calls.append(pb.ToolCall(name=name, arguments=arguments))

@@ -11,6 +11,8 @@ from runner.generation.stop_strings import StopStrings
 from runner.prompts.framing.demand import Function
 from tutti_proto import generation_pb2 as pb
 
+_TEXT = (Phase.REASONING, Phase.CONTENT)
+
 
 class Reply:
     def __init__(
@@ -40,6 +42,11 @@ class Reply:
     def in_reasoning(self) -> bool:
         """A header belongs to the message before it, until it is known what it opens."""
         return self._body is Phase.REASONING
+
+    @property
+    def flowing(self) -> bool:
+        """Whether the first text is out, and only a marker can end the reply."""
+        return self.news.spoken and self.phase in _TEXT
 
     def read(self, token: int, logprobs: Logprobs | None) -> list[Event]:
         events = self._feed(token)

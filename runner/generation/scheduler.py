@@ -136,7 +136,7 @@ class Scheduler:
                 work = self._admission.embedding(request)
             else:
                 accepted, job = self._admission.job(request)
-                updates = [pb.Update(id=ticket.id, accepted=accepted), *job.news.take()]
+                updates = [pb.Update(id=ticket.id, accepted=accepted), *job.take_news()]
                 work = None if job.next.done else job
         except BaseException as error:  # a Rust panic too, or the request would never be answered
             updates = [pb.Update(id=ticket.id, failure=failure_of(error))]
@@ -204,7 +204,7 @@ class Scheduler:
         self._send_at = time.perf_counter() + _SEND_EVERY
         batches: dict[Outbox, list[pb.Update]] = {}
         for ticket, job in list(self._running.items()):
-            if not ticket.cancelled and (updates := job.news.take()):
+            if not ticket.cancelled and (updates := job.take_news()):
                 batches.setdefault(ticket.outbox, []).extend(updates)
             if job.next.done:
                 del self._running[ticket]

@@ -81,7 +81,7 @@ def play(model, text, *, seed=0, **request):
             fitting = [t for t in choices if rest.startswith(model.piece(t))]
             token = fitting[0] if fitting else _draw(model, choices, dice)
         job.accept(token, Logprobs(0.0, ()))
-    answer = Answer().fold(job.news.take())
+    answer = Answer().fold(job.take_news())
     answer.said = b"".join(map(model.piece, answer.tokens)).decode(errors="replace")
     return answer
 

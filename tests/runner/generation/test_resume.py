@@ -33,7 +33,7 @@ def go_on(admission, request, first, count):
         token = first.tokens[len(job.tokens) - job.prompt_length]
         assert job.next.mask is None or token in allowed(job.next.mask)
         job.accept(token)
-    return Answer().fold(job.news.take())
+    return Answer().fold(job.take_news())
 
 
 @pytest.mark.parametrize(("scripts", "format_name"), SETS)

@@ -1,4 +1,4 @@
-"""markdown-it's tokens as elements. No tag and no attribute comes from the text, but a link's URL."""
+"""markdown-it's tokens as elements. The text never chooses a tag or an attribute's name."""
 
 import re
 from collections.abc import Iterable

@@ -2,8 +2,12 @@
 
 import { cluster } from "../cluster/state.js";
 import { h } from "../lib/dom.js";
+import { icon } from "../lib/icons.js";
 import { prefer, preference } from "../lib/preferences.js";
 import { toggle } from "../lib/widgets.js";
+import { change } from "./store.js";
+
+const EFFORT = "Reasoning effort";
 
 const chatModels = () => cluster.models.filter((model) => !model.capabilities.embedding_size);
 
@@ -16,14 +20,14 @@ export function modelFor({ model: name, messages }) {
 
 export function modelPicker(conversation, model) {
   function onchange({ target }) {
-    conversation.model = target.value;
+    change(conversation, { model: target.value });
     prefer("model", target.value);
   }
   const option = ({ id }) => h("option", { value: id, key: id }, id);
   const groups = Map.groupBy(chatModels(), ({ loaded }) => (loaded ? "Loaded" : "Loads when asked"));
   const absent = conversation.model ? `${conversation.model} (not available)` : "No model";
   return h("select", { "aria-label": "Model", value: model?.id ?? "", onchange },
-    !model && h("option", { value: "", disabled: true }, absent),
+    !model && h("option", { value: "", disabled: true, selected: true }, absent),
     [...groups].map(([label, models]) => h("optgroup", { label, key: label }, models.map(option))));
 }
 
@@ -42,6 +46,7 @@ export function requestOptions(model) {
 export function controls(conversation, model) {
   const { efforts, effort, thinking } = reasoningOf(model);
   const switchThinking = () => prefer(`thinking.${model.id}`, thinking ? "off" : "on");
+  const switchBrowsing = () => change(conversation, { browse: !conversation.browse });
   const level = (name) =>
     h("label", { key: `${model.id} ${name}` },
       h("input", {
@@ -52,8 +57,8 @@ export function controls(conversation, model) {
   return h("div", { class: "controls" },
     thinking !== undefined && toggle("Think", thinking, switchThinking),
     efforts.length > 0 && thinking !== false &&
-      h("div", { class: "levels", role: "radiogroup", "aria-label": "Reasoning effort", title: "Reasoning effort" },
-        efforts.map(level)),
+      h("div", { class: "levels", role: "radiogroup", "aria-label": EFFORT, title: EFFORT },
+        icon("thought"), efforts.map(level)),
     model.capabilities.builtin_tools.length > 0 &&
-      toggle("Browse", Boolean(conversation.browse), () => (conversation.browse = !conversation.browse)));
+      toggle("Browse", Boolean(conversation.browse), switchBrowsing));
 }

@@ -35,7 +35,7 @@ export class Markdown {
     if (!this.#busy && this.#stale) this.#catchUp();
     const blocks = [...this.#settled, ...this.#open];
     const waiting = this.#late ? text.slice(this.#formatted) : "";
-    return waiting ? withEnding(blocks, waiting) : blocks;
+    return waiting ? withEnding(blocks, decorate(h("span", { class: "unformatted" }, waiting))) : blocks;
   }
 
   /** The next text differs before its end. What is shown stays until that is formatted. */
@@ -90,8 +90,8 @@ export class Markdown {
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-function withEnding(children, text) {
+function withEnding(children, ending) {
   const last = children.at(-1);
-  if (!CONTAINERS.has(last?.tag)) return [...children, h("span", { class: "unformatted" }, text)];
-  return [...children.slice(0, -1), { ...last, children: withEnding(last.children, text) }];
+  if (!CONTAINERS.has(last?.tag)) return [...children, ending];
+  return [...children.slice(0, -1), { ...last, children: withEnding(last.children, ending) }];
 }

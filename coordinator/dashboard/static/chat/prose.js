@@ -1,15 +1,15 @@
 // A round's reasoning or answer: Markdown, with citations, copy buttons and the marks of moves.
 
 import { h } from "../lib/dom.js";
-import { hostOf } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { copyButton, externalLink } from "../lib/widgets.js";
 import { Markdown } from "./markdown.js";
+import { CITATION, citedBy } from "./sources.js";
 
 // A move passes through the formatter as one of these noncharacters.
 const FIRST_MARK = 0xfdd0;
 const MARKS = /[\ufdd0-\ufdef]/g;
-const SPECIAL = /([\ufdd0-\ufdef]|【\d+†[^】]{0,200}】)/;
+const SPECIAL = new RegExp(`(${MARKS.source}|${CITATION.source})`);
 const WORD_END = /\p{L}[.,;!?]?(?= )|\p{Script=Han}(?=\p{L})/gu;
 const LOOK_BACK = 200;
 
@@ -69,8 +69,8 @@ function special(text, { moves, visits }) {
     const move = moves[text.charCodeAt(0) - FIRST_MARK];
     return move ? moveMark(move) : text;
   }
-  const visit = visits()[parseInt(text.slice(1))];
-  const url = String(visit?.url ?? "").replace(/^view-source:/, "");
-  if (hostOf(url)) return externalLink(url, { class: "citation", title: visit.title }, hostOf(url));
-  return visit ? h("span", { class: "citation", title: visit.query }, "search") : text;
+  const page = citedBy(text, visits());
+  if (!page) return text;
+  const attrs = { class: "citation", title: page.title };
+  return page.host ? externalLink(page.url, attrs, page.host) : h("span", attrs, "search");
 }

@@ -5,7 +5,7 @@ import { icon } from "../lib/icons.js";
 import { copyButton, iconButton, problem } from "../lib/widgets.js";
 import { answerOf } from "./conversation.js";
 import { prose } from "./prose.js";
-import { sourceList } from "./sources.js";
+import { portableAnswer, sourceList } from "./sources.js";
 import { callStep, reasoningStep } from "./steps.js";
 
 const ENDINGS = {
@@ -27,7 +27,7 @@ export function replyView(reply, { running, retry, visits }) {
     reply.error && problem(reply.error),
     !running && sourceList(reply),
     h("footer", {},
-      !running && answerOf(reply) && copyButton("Copy reply", () => answerOf(reply)),
+      !running && answerOf(reply) && copyButton("Copy reply", () => portableAnswer(reply, visits())),
       !running && retry && iconButton("retry", "Retry", retry),
       last?.node && account(reply)));
 }

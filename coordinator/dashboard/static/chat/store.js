@@ -30,6 +30,12 @@ export function save(conversation) {
   return write(conversation.id, (table) => table.put(conversation), conversation);
 }
 
+/** Saves it too, unless it has not begun or has been deleted. */
+export function change(conversation, fields) {
+  Object.assign(conversation, fields);
+  if (conversations.has(conversation.id)) save(conversation);
+}
+
 export function forget(id) {
   conversations.delete(id);
   return write(id, (table) => table.delete(id));

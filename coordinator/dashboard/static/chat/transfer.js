@@ -2,8 +2,8 @@
 
 import { count } from "../lib/format.js";
 import { toast } from "../lib/toasts.js";
-import { answerOf, isConversation, newId, VERSION } from "./conversation.js";
-import { sourcesOf } from "./sources.js";
+import { isConversation, newId, VERSION, visitsOf } from "./conversation.js";
+import { portableAnswer, sourcesOf } from "./sources.js";
 import { conversations, save } from "./store.js";
 
 const FORMAT = "tutti-conversations";
@@ -17,7 +17,8 @@ export function exportMarkdown({ title, messages }) {
   const sections = messages.map((message) => {
     if (message.role === "user") return `## You\n\n${message.content}`;
     const sources = sourcesOf(message).map(({ url }) => `- <${url}>`).join("\n");
-    return [`## ${message.model}`, answerOf(message), sources].filter(Boolean).join("\n\n");
+    const answer = portableAnswer(message, visitsOf(messages));
+    return [`## ${message.model}`, answer, sources].filter(Boolean).join("\n\n");
   });
   const name = title.replace(/[^\p{L}\p{N}]+/gu, " ").trim() || "conversation";
   download(`${name}.md`, `# ${title}\n\n${sections.join("\n\n")}\n`);

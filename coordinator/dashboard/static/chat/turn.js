@@ -4,7 +4,7 @@ import { call, stream } from "../lib/api.js";
 import { redraw } from "../lib/dom.js";
 import { newRound, visitsOf } from "./conversation.js";
 import { historyOf } from "./history.js";
-import { conversations, save } from "./store.js";
+import { change, save } from "./store.js";
 
 const SAVE_MS = 2000;
 const MAX_CALLS = 8;
@@ -23,8 +23,7 @@ export async function answer(conversation, model, options) {
   Object.assign(conversation, { model: model.id, updated: Date.now() });
   running.set(conversation.id, stopper);
   save(conversation);
-  const saveUnlessDeleted = () => conversations.has(conversation.id) && save(conversation);
-  const saving = setInterval(saveUnlessDeleted, SAVE_MS);
+  const saving = setInterval(() => change(conversation, {}), SAVE_MS);
   try {
     await runRounds({ conversation, reply, model, options, signal: stopper.signal });
     reply.state = "done";
@@ -34,7 +33,7 @@ export async function answer(conversation, model, options) {
   }
   clearInterval(saving);
   running.delete(conversation.id);
-  saveUnlessDeleted();
+  change(conversation, { updated: Date.now() });
   redraw();
 }
 

@@ -11,7 +11,7 @@ import { modelFor, modelPicker, requestOptions } from "./controls.js";
 import { newConversation, titleFor, visitsOf } from "./conversation.js";
 import { follow, toEnd } from "./follow.js";
 import { replyView } from "./reply.js";
-import { conversations, save } from "./store.js";
+import { change, conversations } from "./store.js";
 import { exportMarkdown } from "./transfer.js";
 import { answer, isRunning } from "./turn.js";
 
@@ -78,8 +78,7 @@ function welcome(model) {
 function settings(conversation) {
   const field = (name) => ({
     value: conversation[name],
-    oninput: ({ target }) => (conversation[name] = target.value),
-    onchange: () => conversation !== blank && save(conversation),
+    oninput: ({ target }) => change(conversation, { [name]: target.value }),
   });
   return h("div", { id: "settings", class: "card", popover: "auto" },
     h("label", {}, "Title", h("input", field("title"))),

@@ -44,7 +44,8 @@ function search({ target }) {
 }
 
 function entry(conversation, openId) {
-  const { id, title } = conversation;
+  const { id } = conversation;
+  const title = conversation.title || "Untitled";
   function remove() {
     stop(id);
     forget(id);

@@ -1,0 +1,47 @@
+"""Playwright's event loop bars any other in its thread, so it lasts for one module at a time."""
+
+import pytest
+
+from tests.support.backstage import Backstage
+from tests.support.chromium import LAN_NAME, Dashboard, launch
+from tests.support.processes import Coordinator
+from tests.support.site import Site
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with launch() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Site() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def coordinator(site):
+    flags = ("--searxng", site.url, "--browse-host", site.host, "--allow-host", LAN_NAME)
+    with Coordinator(*flags) as started:
+        yield started
+
+
+@pytest.fixture
+def backstage(coordinator):
+    with Backstage(coordinator) as started:
+        yield started
+
+
+@pytest.fixture
+def visit(chromium, coordinator):
+    """`visit(path)` opens a tab. A test's tabs share their storage, and must log no fault."""
+    tabs = []
+    with chromium.new_context() as context:
+
+        def open_tab(path="/", origin=coordinator.url):
+            tabs.append(Dashboard(context, origin + path))
+            return tabs[-1]
+
+        yield open_tab
+        assert [fault for tab in tabs for fault in tab.faults] == []

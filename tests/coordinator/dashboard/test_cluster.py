@@ -1,0 +1,121 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.backstage import Backstage
+from tests.support.processes import Coordinator
+from tests.support.puppets import offer
+from tutti_proto import cluster_pb2 as wire
+
+KEY, ADMIN_KEY = "user-key", "admin-key"
+GB = 10**9
+
+
+@pytest.fixture(scope="module")
+def coordinator():
+    with Coordinator("--api-key", KEY, "--admin-key", ADMIN_KEY, key=ADMIN_KEY) as started:
+        yield started
+
+
+def sign_in(tab, key):
+    tab.page.get_by_label("Key").fill(key)
+    tab.page.get_by_label("Key").press("Enter")
+    return tab
+
+
+def test_signing_in_with_a_key(backstage, visit):
+    worker = backstage.worker("node")
+    tab = visit()
+    for wrong in ("wrong", "ключ"):
+        expect(sign_in(tab, wrong).page.get_by_role("alert")).to_contain_text("not right")
+    sign_in(tab, f" {KEY} ").send("Hello")
+    worker.answer(content="**Hi**")
+    expect(tab.answer.locator("strong")).to_have_text("Hi")
+    assert KEY not in tab.page.evaluate("JSON.stringify(localStorage) + location + document.cookie")
+
+    tab.page.reload()
+    tab.page.get_by_role("link", name="Cluster").click()
+    expect(tab.page.locator(".page")).to_contain_text("Sign in with the admin key")
+    expect(tab.button("Drain node")).to_have_count(0)
+
+    tab.button("Sign out").click()
+    tab.page.get_by_label("Remember").check()
+    expect(sign_in(tab, ADMIN_KEY).button("Drain node")).to_be_visible()
+    expect(visit().message).to_be_visible()
+
+
+def test_the_empty_page_leads_to_a_first_model(coordinator, backstage, visit):
+    tab = sign_in(visit(), ADMIN_KEY)
+    expect(tab.page.locator(".command")).to_have_text(f"runner --join {coordinator.address}")
+
+    absent = wire.OFFER_STATE_ABSENT
+    catalog = [offer("small", state=absent), offer("huge", state=absent, fits=False)]
+    node = backstage.node(
+        "rack/1", device="Some GPU", memory_total=24 * GB, memory_free=20 * GB, catalog=catalog
+    )
+    tab.page.get_by_role("link", name="Choose one to pull").click()
+    card = tab.page.get_by_role("region", name="rack/1")
+    expect(card).to_contain_text(re.compile(r"Some GPU.*4\.0 GB of 24\.0 GB.*hugedoes not fit"))
+    expect(tab.button("Pull huge on rack/1")).to_have_count(0)
+
+    tab.button("Pull small on rack/1").click()
+    node.settle(node.commands(), error="the disk is full")
+    expect(tab.page.get_by_role("status")).to_contain_text("the disk is full")
+    tab.button("Pull small on rack/1").click()
+    assert (command := node.commands()).pull == "small"
+    pulling = {"state": wire.OFFER_STATE_PULLING, "pulled_bytes": GB, "pull_total_bytes": 4 * GB}
+    node.state.catalog[0].CopyFrom(offer("small", **pulling))
+    node.settle(command)
+    expect(card.get_by_label("Pulling small")).to_have_js_property("value", 0.25)
+
+
+def test_requests_show_without_their_text_are_charted_and_can_be_cancelled(backstage, visit):
+    worker = backstage.worker("node")
+    chat = sign_in(visit(), KEY)
+    admin = sign_in(visit("/#/cluster"), ADMIN_KEY)
+    expect(admin.page.get_by_text("No request is running")).to_be_visible()
+    chat.send("A private question")
+    request = worker.accept()
+    worker.say(request, tokens=[1] * 70, reasoning="A private thought")
+
+    cells = admin.page.locator(".requests tbody td")
+    expect(cells).to_contain_text(["reasoning", "m", "node", "3", "70"])
+    assert "private" not in admin.page.locator("main").inner_html()
+    expect(admin.page.locator(".chart .bars")).to_be_attached()
+    heights = re.findall(r",([\d.]+)", admin.page.locator(".chart .line").get_attribute("d"))
+    assert min(map(float, heights)) < 100
+
+    cells.get_by_role("button", name="Cancel").click()
+    assert worker.cancels() == request.id
+    expect(chat.reply.get_by_role("alert")).to_contain_text("cancel")
+
+
+def test_a_lost_coordinator_is_reported_and_the_reply_is_kept(visit):
+    with Coordinator() as doomed:
+        backstage = Backstage(doomed).__enter__()
+        worker = backstage.worker("node")
+        tab = visit(origin=doomed.url)
+        tab.send("Hello")
+        worker.say(worker.accept(), tokens=[1], content="Half")
+        expect(tab.answer).to_have_text("Half")
+        doomed.kill()
+    expect(tab.reply).to_contain_text("HalfThe connection to the coordinator was lost.")
+    expect(tab.page.locator(".banner")).to_contain_text("cannot be reached")
+    with Coordinator(port=doomed.port):
+        expect(tab.page.locator(".banner")).to_have_count(0)
+        expect(tab.message).to_have_attribute("placeholder", re.compile("No node has m now"))
+
+
+def test_only_the_pages_own_files_are_public(coordinator):
+    def get(path, **headers):
+        return coordinator.http.get(path, headers={"Authorization": "none", **headers})
+
+    page = get("/")
+    assert "default-src 'none'" in page.headers["content-security-policy"]
+    assert get("/", **{"If-None-Match": page.headers["etag"]}).status_code == 304
+    assert get("/static/%2e%2e/routes.py").status_code == 404
+    for path in ("/api/browser/tools", "/api/browser/call", "/api/dashboard/markdown"):
+        assert get(path).status_code == 401
+    bad = coordinator.http.post("/api/browser/call", json={"name": "x", "visits": [{"kind": "?"}]})
+    assert "visits[0].kind" in bad.json()["error"]["message"]

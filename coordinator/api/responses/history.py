@@ -1,5 +1,7 @@
 """All that comes before a response: earlier responses, referenced items and the request's input."""
 
+from contextlib import suppress
+
 from msgspec import Struct
 
 from coordinator.api.errors import invalid, required
@@ -33,40 +35,48 @@ async def read_history(
     if (count := len(history.items) + len(given)) > MAX_MESSAGES:
         raise invalid("input", f"expected at most {MAX_MESSAGES} items in all, got {count}.")
 
-    stored = await _stored_items(archive, caller, given, history)
+    earlier = _Earlier(archive, caller, history)
+    # The latest first: its record tends to hold all that came before.
+    for index, each in reversed(list(enumerate(given))):
+        if each.kind == "item_reference":
+            await earlier.find(required(each.id, f"input[{index}].id"))
+            if each.id not in earlier.items:
+                problem = f"no item {each.id!r:.80} is stored for this key. Send the item itself."
+                raise invalid(f"input[{index}].id", problem)
+        elif each.kind == "web_search_call" and each.id:
+            with suppress(ApiError):  # the request can do without what the search found
+                await earlier.find(each.id)
+
     taken = {item.id for item in history.items}
     for index, each in enumerate(given):
-        field = f"input[{index}]"
         if each.kind == "item_reference":
-            item = stored.get(required(each.id, f"{field}.id"))
-            if item is None:
-                problem = f"no item {each.id!r:.80} is stored for this key. Send the item itself."
-                raise invalid(f"{field}.id", problem)
+            item = earlier.items[each.id or ""]
         else:
             # Some clients give all items one id, and pages of them are found by id.
             own = each.id if each.id and each.id not in taken else ids.item(each.kind)
-            item = read_item(each, own, field)
+            item = read_item(each, own, f"input[{index}]")
+        if item.id in earlier.lookups:
+            history.lookups[item.id] = earlier.lookups[item.id]
         taken.add(item.id)
         history.items.append(item)
     return history
 
 
-async def _stored_items(
-    archive: Archive, caller: Caller, given: list[InputItem], history: History
-) -> dict[str, Item]:
-    """The items that `given` refers to. What its searches found is added to `history`."""
-    wanted = {e.id for e in given if e.id and e.kind in ("item_reference", "web_search_call")}
-    found = {item.id: item for item in history.items if item.id in wanted}
-    tried = set()
-    # The latest first: its record tends to hold all that came before.
-    for each in reversed(given):
-        if each.id is None or each.id not in wanted or each.id in found:
-            continue
-        if (response_id := response_of(each.id)) is None or response_id in tried:
-            continue
-        tried.add(response_id)
-        record = await archive.get(caller, response_id)
-        if record is not None:
-            found |= {item.id: item for item in record.items() if item.id in wanted}
-            history.lookups |= {key: v for key, v in record.lookups.items() if key in wanted}
-    return found
+class _Earlier:
+    """The items and search results of the stored responses that have been read so far."""
+
+    def __init__(self, archive: Archive, caller: Caller, history: History) -> None:
+        self.items = {item.id: item for item in history.items}
+        self.lookups: dict[str, Lookup] = {}
+        self._archive = archive
+        self._caller = caller
+        self._read: set[str] = set()
+
+    async def find(self, item_id: str) -> None:
+        response_id = response_of(item_id)
+        if item_id in self.items or response_id is None or response_id in self._read:
+            return
+        self._read.add(response_id)
+        if record := await self._archive.get(self._caller, response_id):
+            self.items |= {item.id: item for item in record.items()}
+            self.lookups |= record.lookups

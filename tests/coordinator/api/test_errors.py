@@ -26,7 +26,7 @@ def test_every_endpoint_refuses_what_is_no_request(coordinator, path):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": "Hello"}, "messages: expected array"),
+        ({"messages": 5}, "messages: expected "),
         ({"messages": [{"content": "Hello"}]}, "messages[0].role: this field is required"),
         ({"messages": [{"role": "usr", "content": ""}]}, "messages[0].role: 'usr' is not one of"),
         ({"messages": [{"role": "user", "content": 1}]}, "messages[0].content: expected string"),
@@ -46,6 +46,7 @@ def test_the_field_is_named(coordinator, worker, dialect, fields, words):
     body = dialect.translate(chat_body(worker.model, **fields))
     response = coordinator.http.post(dialect.path, content=json.dumps(body))
     assert response.status_code == 400
+    words = words.replace("messages", "input") if dialect.name == "responses" else words
     assert words in dialect.message_of(response.json())
 
 

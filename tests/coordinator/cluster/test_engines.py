@@ -187,13 +187,13 @@ async def test_drain_and_status_commands(pair):
 
 @in_loop
 async def test_sigterm_hands_a_reply_over_and_exits(pair):
-    node = pair.nodes["llamacpp"]
+    node = pair.nodes["mlx"]
 
     async with pair.stage() as stage:
-        await assert_long_reply_moves(stage, "llamacpp", "mlx", node.popen.terminate)
+        await assert_long_reply_moves(stage, "mlx", "llamacpp", node.popen.terminate)
         assert await stage.metric("failovers_total", cause="drain") == 1
         assert await asyncio.to_thread(node.exit_status) == 0
-    pair.start("llamacpp")
+    pair.start("mlx")
 
 
 @in_loop

@@ -15,6 +15,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _LAYOUT = 1
+_LOCK_SECONDS = 30  # another process may hold the file, such as a backup
 _SWEEP_ROWS = 200  # at a time, so that requests get a turn in between
 # A commit is in the log before it returns, which a kill cannot undo, and waits for no disk.
 _SETUP = f"""
@@ -94,7 +95,7 @@ def _connect(path: Path) -> sqlite3.Connection:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not path.exists():
         path.touch(mode=0o600)  # SQLite gives its log the same mode
-    connection = sqlite3.connect(path, isolation_level=None)
+    connection = sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None)
     try:
         if (layout := connection.execute("PRAGMA user_version").fetchone()[0]) > _LAYOUT:
             raise sqlite3.DatabaseError(f"a newer Tutti wrote it, in format {layout}")

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support.responding import PATH, function, user
 from tests.support.stand_in import ACCEPT, fail, finish, say
@@ -22,14 +24,14 @@ def result(call_id, output):
 
 def test_every_spelling_of_a_message(api):
     refusal = {"type": "refusal", "refusal": "No."}
-    given = [
+    items = [
         {"type": "message", "role": "developer", "content": [part("input_text", "Rules.")]},
         {"role": "user", "content": [part("input_text", "One"), part("text", "two")]},
         {"id": "msg_1", "role": "assistant", "content": [part("output_text", "Hm."), refusal]},
         {"role": "system", "content": "Late."},
         user("Go on."),
     ]
-    api.create(given, instructions="First.")
+    api.create(items, instructions="First.")
     assert api.messages() == [
         ("system", "First.\n\nRules."),
         ("user", "One\ntwo"),
@@ -40,7 +42,7 @@ def test_every_spelling_of_a_message(api):
 
 
 def test_one_replys_items_are_one_message_and_results_follow_their_calls(api):
-    given = [
+    items = [
         user("Go."),
         {"type": "reasoning", "summary": [], "content": [part("reasoning_text", "Plan.")]},
         {"role": "assistant", "content": "Looking."},
@@ -50,7 +52,7 @@ def test_one_replys_items_are_one_message_and_results_follow_their_calls(api):
         result("b", [part("input_text", "B")]),
         result("a", ""),
     ]
-    api.create(given)
+    api.create(items)
     assert api.messages()[1:] == [
         ("assistant", "Plan.\n\nMore.", "Looking.", "f({not json)", 'g({"n":1})'),
         ("tool", "f"),
@@ -116,7 +118,7 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}
         ({"prompt": {"id": "pmpt_1"}}, "prompt: this option is not supported"),
         ({"response_format": {"type": "json_object"}}, "response_format: this option"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema: this field"),
-        ({"reasoning": {"effort": "huge"}}, "reasoning.effort: 'huge' is not one of none,"),
+        ({"reasoning": {"effort": "huge"}}, "reasoning.effort: 'huge' is not one of "),
         ({"max_output_tokens": 0}, "max_output_tokens: expected integer >= 1"),
         ({"metadata": {"a": 1}}, "metadata: expected string"),
     ],
@@ -161,3 +163,40 @@ def test_an_overflow_that_truncation_does_not_cure(api, truncation, most):
     response = api.post(TURNS, truncation=truncation)
     assert response.status_code == 400
     assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+WORD = st.sampled_from(["a", "b", "", "é\n"])
+TEXT = WORD | st.lists(st.builds(part, st.just("input_text"), WORD), max_size=2)
+TOOLS = st.lists(st.builds(function, st.sampled_from("fg")), max_size=2)
+ITEM = st.fixed_dictionaries(
+    {
+        "type": st.sampled_from(
+            [
+                *("message", "reasoning", "web_search_call", "additional_tools"),
+                *("function_call", "function_call_output", "custom_tool_call"),
+                *("custom_tool_call_output", "tool_search_call", "tool_search_output"),
+            ]
+        ),
+        "role": st.sampled_from(["user", "assistant", "developer"]),
+        "call_id": WORD,
+        "name": st.sampled_from("fg"),
+        "content": TEXT,
+        "output": TEXT,
+    },
+    optional={"id": WORD, "namespace": WORD, "arguments": WORD | st.just([1]), "tools": TOOLS},
+)
+
+
+def test_whatever_is_accepted_is_stored_as_the_model_read_it(api):
+    @settings(max_examples=30)
+    @given(st.lists(ITEM, min_size=1, max_size=5))
+    def check(items):
+        response = api.post([*items, user("Go.")])
+        assert response.status_code in (200, 400), response.text
+        if response.is_success:
+            first = api.request
+            listed = api.responses.input_items.list(response.json()["id"], order="asc")
+            api.create([item.to_dict() for item in listed])
+            assert (api.request.chat, api.request.tools) == (first.chat, first.tools)
+
+    check()

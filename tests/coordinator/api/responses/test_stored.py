@@ -158,6 +158,8 @@ def test_coordinators_share_responses_and_outlast_redis(shared, redis):
         try:
             meanwhile = other.create("Three")
             assert other.responses.retrieve(meanwhile["id"]).store
+            searched = {"type": "web_search_call", "id": first["output"][0]["id"]}
+            assert other.post([user("Go."), searched], store=False).status_code == 200
             away = other.server.http.get(f"{PATH}/{first['id']}")
             assert (away.status_code, away.json()["error"]["code"]) == (503, "store_unavailable")
         finally:

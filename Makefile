@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: run setup test lint proto bench
 
 run: .venv/.installed
-	@exec $(BIN)/runner --ask "What is the capital of France?" $(ARGS)
+	@exec $(BIN)/runner $(or $(ARGS),--ask "What is the capital of France?")
 
 setup: | $(BIN)/pip
 	@$(BIN)/python scripts/bootstrap.py $(EXTRAS)

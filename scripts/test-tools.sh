@@ -13,9 +13,12 @@ if [ "$(uname)" = Darwin ]; then
     exit
 fi
 command -v google-chrome >/dev/null 2>&1 || need chromium chromium
+need curl curl
+need openssl openssl
 need ip iproute2
 need nft nftables
 need systemd-analyze systemd
+ldconfig -p | grep -q libopenblas || missing="$missing libopenblas0-pthread"
 [ -n "$missing" ] || exit 0
 
 if ! command -v apt-get >/dev/null 2>&1; then

@@ -37,4 +37,4 @@ def test_a_build_sees_what_the_wheel_needs_and_nothing_else():
     packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     needed = [*(path.split("/")[0] for path in packages), PROJECT["project"]["readme"]]
     assert rules[0] == "*"
-    assert set(allowed) == {*needed, "pyproject.toml", "LICENSE*", "scripts/llamacpp.cmake"}
+    assert set(allowed) == {*needed, "pyproject.toml", "scripts/llamacpp.cmake"}

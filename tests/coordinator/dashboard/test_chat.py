@@ -96,7 +96,8 @@ def test_a_reply_streams_stops_fails_and_is_retried_by_keyboard(worker, visit):
     expect(tab.reply.get_by_role("alert")).to_contain_text("No good")
 
     tab.button("Retry").press("Enter")
-    assert said(request := worker.accept()) == ["a\nb"]
+    request = worker.accept()
+    assert said(request) == ["a\nb"]
     worker.say(request, tokens=[1], content="Again and again")
     worker.finish(request, pb.FINISH_REASON_REPETITION, cached_tokens=2)
     expect(tab.reply).to_contain_text(re.compile("repeating itself.*2 of 3 cached"))

@@ -63,7 +63,8 @@ def test_the_empty_page_leads_to_a_first_model(coordinator, backstage, visit):
     node.settle(node.commands(), error="the disk is full")
     expect(tab.page.get_by_role("status")).to_contain_text("the disk is full")
     tab.button("Pull small on rack/1").click()
-    assert (command := node.commands()).pull == "small"
+    command = node.commands()
+    assert command.pull == "small"
     pulling = {"state": wire.OFFER_STATE_PULLING, "pulled_bytes": GB, "pull_total_bytes": 4 * GB}
     node.state.catalog[0].CopyFrom(offer("small", **pulling))
     node.settle(command)

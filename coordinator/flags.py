@@ -8,7 +8,9 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
-    variable = "TUTTI_" + flag.split("/")[0].removeprefix("--").replace("-", "_").upper()
+def option(
+    flag: str, *names: str, prefix: str = "TUTTI_", **settings: Any
+) -> Callable[[Command], Command]:
+    variable = prefix + flag.split("/")[0].removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", True)
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)

@@ -11,21 +11,17 @@ from runner.engines import choose_engine
 
 @click.command()
 # These have variables of their own: a node's TUTTI_HOST must never expose a shard.
-@click.option(
+@option(
     "--host",
     default="127.0.0.1",
-    envvar="TUTTI_SHARD_HOST",
-    show_envvar=True,
-    show_default=True,
+    prefix="TUTTI_SHARD_",
     help="One of this machine's IPv4 addresses, on a network that you trust.",
 )
-@click.option(
+@option(
     "--port",
     type=click.IntRange(0, 65535),
     default=50052,
-    envvar="TUTTI_SHARD_PORT",
-    show_envvar=True,
-    show_default=True,
+    prefix="TUTTI_SHARD_",
     help="The port to listen on; 0 picks a free one.",
 )
 @option("--threads", type=click.IntRange(1, 512), help="Compute threads.  [default: one per core]")

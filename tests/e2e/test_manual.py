@@ -18,11 +18,12 @@ HOST, JOIN, CHAT = re.findall(r"(?m)^\w+\$ (.*)", README)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def make(command, *arguments, **options):
+def make(command, *arguments, **settings):
     """In the environment that runs the tests, which is already set up."""
     program, *words = shlex.split(command)
     done = ("--old-file=.venv/.installed", "--old-file=.venv/.developing", f"BIN={BIN}")
-    return Process(shutil.which(program), "-C", ROOT, *done, *words, *arguments, **options)
+    settings |= {"MAKEFLAGS": "", "ARGS": ""}  # those of the `make` that runs this test
+    return Process(shutil.which(program), "-C", ROOT, *done, *words, *arguments, env=settings)
 
 
 def ports():
@@ -31,8 +32,8 @@ def ports():
 
 def test_the_first_command_answers_and_goes_on_serving():
     # Bare `runner` would choose a larger model, where one is on disk.
-    settings = ports() | {"TUTTI_MODEL": "SmolLM2-135M-Instruct", "MAKEFLAGS": ""}
-    with make(RUN, env=settings) as running:
+    settings = ports() | {"TUTTI_MODEL": "SmolLM2-135M-Instruct"}
+    with make(RUN, **settings) as running:
         running.wait_for_output("Still serving")
         assert "Paris" in running.output
         curl = shlex.split(CURL.replace("8000", settings["TUTTI_PORT"]))
@@ -40,7 +41,7 @@ def test_the_first_command_answers_and_goes_on_serving():
 
 
 def test_the_second_command_runs_the_tests_and_is_what_ci_runs():
-    with make(TEST, "ARGS=tests/proto", env={"MAKEFLAGS": ""}) as testing:
+    with make(TEST, "ARGS=tests/proto") as testing:
         assert testing.exit_status() == 0
         assert " passed" in testing.output
     assert TEST in (ROOT / ".ci" / "run").read_text().splitlines()

@@ -6,11 +6,13 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
+from coordinator.flags import option
 from coordinator.lifecycle import print_lines
 from coordinator.options import settings_from
 from coordinator.security.access import Access
@@ -24,6 +26,7 @@ from runner.errors import RunnerError
 from tutti_proto.joining import is_loopback, split_address
 
 _FLAGS = ServiceFlags()
+_option = partial(option, prefix="TUTTI_SERVICE_")
 
 
 def _label(_: click.Context, __: click.Parameter, text: str | None) -> str:
@@ -32,7 +35,7 @@ def _label(_: click.Context, __: click.Parameter, text: str | None) -> str:
     return f"tutti-{text}" if text else "tutti"
 
 
-_label_option = click.option(
+_label_option = _option(
     "--label", "service", callback=_label, help="Tells several services on one machine apart."
 )
 
@@ -43,8 +46,8 @@ def service() -> None:
 
 
 @service.command(params=[*_FLAGS.options])
-@click.option("--now", is_flag=True, help="Also start the service, or restart it.")
-@click.option("--coordinator", "alone", is_flag=True, help="Run a coordinator without a node.")
+@_option("--now", is_flag=True, help="Also start the service, or restart it.")
+@_option("--coordinator", "alone", is_flag=True, help="Run a coordinator without a node.")
 @_label_option
 @click.pass_context
 def install(context: click.Context, /, service: str, now: bool, alone: bool, **flags: Any) -> None:

@@ -6,7 +6,9 @@ from tests.scripted.check import request_for
 from tests.support.dialects import DIALECTS
 from tests.support.models import CASES, script_lengths
 
-SHARED = ("reasoning", "content", "tool_calls", "finish", "usage")
+EXACT = ("reasoning", "content", "tool_calls", "finish", "usage")
+# A grammar can push a model off its script. Its logits then tie, and rounding picks the spelling.
+MEANING = ("reasoning", "content_json", "tool_calls", "finish")
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if "expect" in c], ids=lambda case: case["id"])
@@ -20,6 +22,8 @@ def test_the_dialects_agree(scripted, case):
     }
     first = replies["chat", False]
     assert {key: first[key] for key in case["expect"]} == case["expect"]
+    shared = MEANING if {"tool_choice", "response_format"} & chat_body.keys() else EXACT
     for way, reply in replies.items():
-        keys = (*SHARED, "stop_reason") if reply["tutti"] else SHARED
+        keys = (*shared, "stop_reason") if reply["tutti"] else shared
+        assert reply["usage"][0] == first["usage"][0], way
         assert {key: reply[key] for key in keys} == {key: first[key] for key in keys}, way

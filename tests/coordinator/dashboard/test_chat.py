@@ -112,7 +112,7 @@ def test_a_move_is_marked_in_place_and_is_not_copied_even_on_a_lan(
     tab.send("Code")
     text = "Intro\n\n```python\nfor word in words:\n\tprint(word)\n```"
     worker.say(worker.accept(), tokens=[1], content=text[:27])
-    expect(tab.answer).to_contain_text("for word in")
+    expect(tab.answer).to_contain_text("for word i")
     spare = backstage.worker("spare", **GPT_OSS)
     worker.die()
     spare.answer(content=text)

@@ -22,7 +22,8 @@ def local():
 @pytest.fixture(scope="module")
 def keyed():
     keys = ("--api-key", "plain", "--api-key", "slow:2", "--admin-key", "root")
-    with Coordinator(*keys, "--cors", ORIGIN, "--allow-host", "*.lan") as coordinator:
+    flags = ("--cors", ORIGIN, "--allow-host", "*.lan", "--queue-timeout", 0.1)
+    with Coordinator(*keys, *flags) as coordinator:
         yield coordinator
 
 

@@ -21,7 +21,8 @@ from tutti_proto import generation_pb2 as pb
 
 Outbox = Callable[[list[pb.Update]], None]
 
-_SEND_EVERY = 0.01  # seconds; faster steps share a message
+# Seconds; faster steps share a message. On a CPU, each message stops all of the compute threads.
+_SEND_EVERY, _SEND_EVERY_ON_CPU = 0.01, 0.05
 _MIN_WAITING = 4  # the waiting line is half of the slots, and at least this
 _MAX_RENDERS = 64
 _PREPARERS = 4  # so that one slow schema or prompt does not hold up the next request
@@ -57,6 +58,7 @@ class Scheduler:
         self._running: dict[_Ticket, Job] = {}
         self._embeddings: deque[tuple[_Ticket, Embedding]] = deque()
         self._send_at = 0.0
+        self._send_every = _SEND_EVERY_ON_CPU if engine.device == "CPU" else _SEND_EVERY
         self._steps = self._backlog = 0
         self._prefill, self._decode = Speed(), Speed()
 
@@ -201,7 +203,7 @@ class Scheduler:
                 return
 
     def _send(self) -> None:
-        self._send_at = time.perf_counter() + _SEND_EVERY
+        self._send_at = time.perf_counter() + self._send_every
         batches: dict[Outbox, list[pb.Update]] = {}
         for ticket, job in list(self._running.items()):
             if not ticket.cancelled and (updates := job.take_news()):

@@ -16,7 +16,9 @@ ROUNDING = 0.02
 class ColdModel:
     def __init__(self, path):
         native.start()
-        self.context = Context(read_weights(path, [], Placement(), False), 4096, 1, threads=1)
+        self.context = Context(
+            read_weights(path, [], Placement(), False, False), 4096, 1, threads=1
+        )
 
     def logprobs(self, tokens, first):
         """A row for what follows each token, from the one at `first`."""

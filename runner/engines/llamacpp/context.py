@@ -1,8 +1,8 @@
 """One llama.cpp context: evaluating batches, and editing the sequences in its KV cache."""
 
 import ctypes
-import mmap
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.engines.llamacpp import native
+from runner.engines.llamacpp import native, pages
 
 # A batch is computed in one piece. In a second piece, a sliding window could overwrite cells that
 # are needed again once a wrong guess in the first is taken back.
@@ -135,8 +135,17 @@ class Context:
         self.recurrent |= not native.sequence_remove(self.memory, 0, 1, -1)
         if on_host and sys.platform == "linux":
             for tensor in native.cache_tensors(self.memory):
-                _release_pages(native.tensor_data(tensor), native.tensor_bytes(tensor))
+                pages.release(native.tensor_data(tensor), native.tensor_bytes(tensor))
         self.truncate(0, 0)
+
+    def seconds_for(self, rows: int) -> float:
+        """Time a step of one sequence, in a cache that is empty."""
+        began = time.perf_counter()
+        self.evaluate([Run(0, 0, [row % self.vocabulary for row in range(rows)], rows)])
+        self.logits(rows)
+        seconds = time.perf_counter() - began
+        self.truncate(0, 0)
+        return seconds
 
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
@@ -152,11 +161,3 @@ def _floats_at(address: int, rows: int, columns: int) -> NDArray[np.float32]:
 
 def _bytes(array: State) -> object:
     return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-
-
-def _release_pages(address: int, size: int) -> None:
-    """llama.cpp zeroes the whole pool, which makes it resident. Linux can zero it on first use."""
-    skipped = -address % mmap.PAGESIZE
-    if (size := (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
-        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)

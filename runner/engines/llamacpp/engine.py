@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from runner.engines.interface import Engine, EngineSettings, Job, StepReport
 from runner.engines.llamacpp import device, group, native
 from runner.engines.llamacpp.context import Context, Run
-from runner.engines.llamacpp.costs import StepCosts
+from runner.engines.llamacpp.costs import StepCosts, time_steps
 from runner.engines.llamacpp.decoder import Decoder
 from runner.engines.llamacpp.footprint import Footprint
 from runner.engines.llamacpp.limits import Limits, choose_limits
 from runner.engines.llamacpp.model import measure, read_weights
 from runner.engines.llamacpp.offload import Placement, place
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
-from runner.engines.machine import usable_cores
+from runner.engines.machine import host_memory, usable_cores
 from runner.engines.tokenizer import Tokenizer
 from runner.errors import InvalidRequest, RunnerError
 
@@ -28,8 +28,7 @@ log = logging.getLogger(__name__)
 
 # If an allocation fails, plan again for these shares of the memory that seemed free.
 _ROOM_SHARES = (1.0, 0.85, 0.7, 0.5, 0.25)
-# A step's fixed cost in rows, until steps have been timed. It decides how sure a guess must be.
-_CPU_OVERHEAD, _GPU_OVERHEAD = 3.0, 8.0
+_UNTIMED = {1: 1.0, 2: 1.25}  # only guesses go by these costs
 
 
 def load(path: Path, settings: EngineSettings) -> Engine:
@@ -78,7 +77,8 @@ class LlamaEngine:
         threads = settings.threads or usable_cores()
         handles = [processor.handle for processor in processors]
         with ExitStack() as stack:
-            self._model = read_weights(path, handles, placement, split=bool(settings.shards))
+            roomy = 2 * (model.input + model.weights) <= host_memory()[1]
+            self._model = read_weights(path, handles, placement, bool(settings.shards), roomy)
             stack.callback(llama_cpp.llama_model_free, self._model)
             self._context = Context(
                 self._model, limits.cells, limits.sequences, threads, model.embedding
@@ -89,8 +89,8 @@ class LlamaEngine:
             self.tokenizer: Tokenizer = LlamaTokenizer(self._model)
             self._resources = stack.pop_all()
 
-        all_on_gpu = sum(placement.layers) > len(model.layers) and not placement.cpu_moe
-        costs = StepCosts(_GPU_OVERHEAD if all_on_gpu else _CPU_OVERHEAD)
+        speculates = settings.speculate and not model.embedding
+        costs = StepCosts(time_steps(self._context.seconds_for) if speculates else _UNTIMED)
         self._decoder = Decoder(self._context, limits.checkpoint_bytes, costs, settings.speculate)
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 
 import llama_cpp
 
-from runner.engines.llamacpp import native
+from runner.engines.llamacpp import native, pages
 from runner.engines.llamacpp.context import Context
 from runner.engines.llamacpp.footprint import Footprint, Layer
 from runner.engines.llamacpp.offload import Placement
@@ -55,8 +55,14 @@ def measure(path: Path) -> Footprint:
     return Footprint(layers, outside, output, *costs, trained_context, embedding, tied)
 
 
-def read_weights(path: Path, devices: Sequence[int], placement: Placement, split: bool) -> int:
-    """Raises LoadError. `devices` matches `placement.layers`."""
+def read_weights(
+    path: Path, devices: Sequence[int], placement: Placement, split: bool, roomy: bool
+) -> int:
+    """Raises LoadError. `devices` matches `placement.layers`.
+
+    A mapped file cannot have huge pages, but it can be paged out. So only a `roomy` host reads it.
+    """
+    huge = roomy and not devices and pages.has_huge_pages()
     used = [(device, n) for device, n in zip(devices, placement.layers, strict=True) if n]
     params = llama_cpp.llama_model_default_params()
     params.n_gpu_layers = sum(placement.layers)
@@ -64,7 +70,7 @@ def read_weights(path: Path, devices: Sequence[int], placement: Placement, split
         params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(
             *(n for _, n in used)
         )
-    if split:  # mapping would read the shards' layers into this process too
+    if huge or split:  # mapping would read the shards' layers into this process too
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
 
     on_host = [rf"^blk\.{layer}{_EXPERTS}" for layer in range(placement.cpu_moe)]
@@ -75,7 +81,10 @@ def read_weights(path: Path, devices: Sequence[int], placement: Placement, split
     )
     params.tensor_buft_overrides = ctypes.addressof(overrides)
     # With nothing offloaded, a GPU still speeds up prefill.
-    return _read(path, params, [device for device, _ in used] or (() if split else devices))
+    model = _read(path, params, [device for device, _ in used] or (() if split else devices))
+    for address, size in native.weight_buffers(model) if huge else ():
+        pages.make_huge(address, size)
+    return model
 
 
 def _read(path: Path, params: Any, devices: Sequence[int]) -> int:

@@ -47,6 +47,16 @@ class _PointerVector(ctypes.Structure):
     _fields_ = (("begin", c_void_p), ("end", c_void_p), ("capacity", c_void_p))
 
 
+class _TensorHead(ctypes.Structure):
+    _fields_ = (("type", c_int), ("buffer", c_void_p))
+
+
+class _NamedTensor(ctypes.Structure):
+    """std::pair<std::string, ggml_tensor *>, as libstdc++ lays it out."""
+
+    _fields_ = (("name", c_void_p * 4), ("tensor", POINTER(_TensorHead)))
+
+
 class _ThreadPoolOptions(ctypes.Structure):
     _fields_ = (
         ("cpumask", c_bool * 512),
@@ -96,6 +106,20 @@ def cache_tensors(memory: int) -> list[int]:
         return []
     count = (vector.end - vector.begin) // ctypes.sizeof(c_void_p)
     return list((c_void_p * count).from_address(vector.begin))
+
+
+def weight_buffers(model: int) -> list[tuple[int, int]]:
+    """The address and size of each allocation that holds weights."""
+    name = "_Z29llama_internal_get_tensor_mapB5cxx11PK11llama_model"
+    if not hasattr(_LIBRARY, name):  # built with another C++ library
+        return []
+    vector = bind(name, POINTER(_PointerVector), c_void_p)(model).contents
+    count = (vector.end - vector.begin) // ctypes.sizeof(_NamedTensor)
+    tensors = (_NamedTensor * count).from_address(vector.begin)
+    buffers = {entry.tensor.contents.buffer for entry in tensors}
+    base = bind("ggml_backend_buffer_get_base", c_void_p, c_void_p)
+    size = bind("ggml_backend_buffer_get_size", c_size_t, c_void_p)
+    return [(base(buffer), size(buffer)) for buffer in buffers if buffer]
 
 
 def thread_pool(threads: int) -> int:

@@ -114,7 +114,7 @@ def test_a_draining_worker_takes_nothing_new(worker, monkeypatch):
 
 
 def test_fast_steps_share_a_message(worker, monkeypatch):
-    monkeypatch.setattr("runner.generation.scheduler._SEND_EVERY", 3600)
+    monkeypatch.setattr(worker.scheduler, "_send_every", 3600)
     answer = worker.ask(chat("endless", max_tokens=300))
     assert len(answer.tokens) == 300
     assert answer.messages <= 4  # accepted, the first token, the first text, and the end

@@ -26,6 +26,7 @@ def rows(monkeypatch):
         return evaluate(context, runs)
 
     monkeypatch.setattr(Context, "evaluate", counted)
+    monkeypatch.setattr(Context, "seconds_for", lambda _, rows: 3 + rows)
     monkeypatch.setattr(StepCosts, "record_decoding", lambda *_: None)
     return sizes
 
@@ -87,7 +88,7 @@ def slot(id, length, held):
 def test_prefill_comes_in_whole_tiles_that_keep_pauses_short(
     tokens_per_second, streaming, expected
 ):
-    costs = StepCosts(2)
+    costs = StepCosts({1: 1, 4: 2})
     for _ in range(20):
         costs.record_prefill(TILE, TILE / tokens_per_second)
     slots = [slot(0, 4000, 0), *[slot(1, 50, 49)] * streaming]

@@ -20,10 +20,10 @@ _MLX = ("mlx_weights",)
 _SGLANG = ("sglang_python", "tokenizer")
 
 ROWS = {
-    "prose-1": Row(partial(engines.prose, requests=1), 12, _LLAMA),
-    "prose-4": Row(partial(engines.prose, requests=4), 6, _LLAMA),
+    "prose-1": Row(partial(engines.prose, requests=1), 30, _LLAMA),
+    "prose-4": Row(partial(engines.prose, requests=4), 12, _LLAMA),
     "prose-16": Row(partial(engines.prose, requests=16), 6, _LLAMA),
-    "mlx-1": Row(partial(engines.mlx_prose, requests=1), 6, _MLX),
+    "mlx-1": Row(partial(engines.mlx_prose, requests=1), 10, _MLX),
     "mlx-4": Row(partial(engines.mlx_prose, requests=4), 4, _MLX),
     "mlx-16": Row(partial(engines.mlx_prose, requests=16), 2, _MLX),
     "edit": Row(engines.edit, 9, _LLAMA),

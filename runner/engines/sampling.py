@@ -89,7 +89,7 @@ def choose(logits: Floats, mask: Mask | None, settings: Sampling, position: int)
 
 def _draw(ids: Ids | None, logits: Floats, peak: np.float32, settings: Sampling, draw: Race) -> int:
     """`logits` are those of `ids`, or of the whole vocabulary."""
-    if settings.top_k:
+    if ranked := 0 < settings.top_k < len(logits):
         ids, logits = _narrowed(ids, logits, _largest(logits, settings.top_k))
     elif settings.temperature < 1:
         # When cold, few tokens count, and exp takes ten times as long on those that underflow.
@@ -97,7 +97,10 @@ def _draw(ids: Ids | None, logits: Floats, peak: np.float32, settings: Sampling,
         if np.count_nonzero(counts) < len(logits) // 8:
             ids, logits = _narrowed(ids, logits, counts.nonzero()[0])
     weights = _weights(logits, peak, settings.temperature)
-    if settings.top_p < 1 or settings.min_p:
+    if ranked and ids is not None:
+        count = _likely_count(weights, settings.top_p, settings.min_p)
+        ids, weights = ids[:count], weights[:count]
+    elif settings.top_p < 1 or settings.min_p:
         ids, weights = _narrowed(ids, weights, _likely(weights, settings.top_p, settings.min_p))
     if ids is not None and len(ids) == 1:
         return int(ids[0])
@@ -129,7 +132,6 @@ def logprobs(logits: Floats, token: int, alternatives: int) -> Logprobs:
     peak = logits.max()
     total = float(peak) + math.log(_weights(logits, peak, 1.0).sum())
     top = _largest(logits, alternatives).tolist() if alternatives else []
-    top.sort(key=lambda id: -logits[id])
     return Logprobs(float(logits[token]) - total, [(id, float(logits[id]) - total) for id in top])
 
 
@@ -143,21 +145,26 @@ def _weights(logits: Floats, peak: np.float32, temperature: float) -> Floats:
 
 
 def _largest(values: Floats, count: int) -> Ids:
-    """The places of the `count` largest values, ascending. Ties go to the lower place."""
-    if count >= len(values):
-        return np.arange(len(values))
-    # A sample's cut-off is no higher than the true one, and spares partitioning the whole row.
-    sample = values[::32] if len(values) > 64 * count else values
-    places = np.flatnonzero(values >= np.partition(sample, -count)[-count])
-    values = values[places]
-    cutoff = np.partition(values, -count)[-count]
-    kept = values > cutoff
-    kept[np.flatnonzero(values == cutoff)[: count - np.count_nonzero(kept)]] = True
-    return places.compress(kept)
+    """The places of the `count` largest values, largest first. Ties go to the lower place."""
+    # A sample's cut-off is no higher than the true one, and spares sorting the whole row.
+    sample = (values[::8] if len(values) > 64 * count else values).copy()
+    rank = max(len(sample) - count, 0)
+    sample.partition(rank)
+    places = (values >= sample[rank]).nonzero()[0]
+    return places[(-values[places]).argsort(kind="stable")[:count]]
+
+
+def _likely_count(ranked: Floats, top_p: float, min_p: float) -> int:
+    """How many pass top-p and min-p, of weights that are in descending order."""
+    count = len(ranked)
+    if top_p < 1:
+        held = ranked.cumsum(dtype=np.float64)
+        count = int(held.searchsorted(top_p * held[-1])) + 1
+    return min(count, np.count_nonzero(ranked >= min_p)) if min_p else count
 
 
 def _likely(weights: Floats, top_p: float, min_p: float) -> Ids:
-    """The places that pass top-p and min-p, ascending."""
+    """The places that pass top-p and min-p."""
     if top_p >= 1:
         return (weights >= min_p).nonzero()[0]
     total = float(np.einsum("i->", weights))  # twice as fast as sum

@@ -5,6 +5,7 @@ upper bound, which includes the mock's and this client's own work.
 """
 
 import asyncio
+import random
 import statistics
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -63,10 +64,10 @@ async def token_cost(
 async def first_token_delay(port: int, prompt_tokens: int, probes: int) -> float:
     """The median, in milliseconds."""
     connection = await Connection.to(port)
-    delays = []
+    delays, dice = [], random.Random(0)
     for probe in range(probes):
-        await asyncio.sleep(0.017)  # out of step with the worker
-        body = chat(MODEL, f"{probe:4}" + "text" * prompt_tokens, max_tokens=1)
+        await asyncio.sleep(dice.uniform(0, 0.025))  # at any moment of the worker's step
+        body = chat(MODEL, f"{probe:4}" + "text" * prompt_tokens, max_tokens=2)
         response = await connection.post(body)
         assert response.finished, response
         delays.append(response.first_token)

@@ -14,6 +14,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from coordinator import admin, api
+from coordinator.api.outlet import HttpProtocol
 from coordinator.browser.routes import routes as browser_routes
 from coordinator.cluster import Cluster
 from coordinator.dashboard.routes import routes as dashboard_routes
@@ -104,7 +105,7 @@ class _HttpServer(uvicorn.Server):
 def _http_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=HttpProtocol,
         ws="none",
         lifespan="off",
         interface="asgi3",

@@ -20,6 +20,7 @@ from tests.support.models import ROOT
 from tests.support.processes import Coordinator, Process, free_port
 
 SGLANG = "sglang-router"
+DIRECT = "no router"
 _SLOTS = 2048
 _STREAM_SPEED = 40
 _SHORT, _QUARTER, _LONGEST = 10, 12_500, 50_000  # tokens of prompt
@@ -38,7 +39,7 @@ def relay(setup: Setup, rounds: int, streams: int) -> Rounds:
             memory = megabytes(router.process)
         return {"cpu_us_per_token": cost, "tokens_per_second": rate, "mb": memory}
 
-    return _paired(setup, rounds, measure)
+    return _paired(setup, rounds, measure, {})
 
 
 def first_token(setup: Setup, rounds: int) -> Rounds:
@@ -51,7 +52,8 @@ def first_token(setup: Setup, rounds: int) -> Rounds:
         growth = growth_of(short, quarter, longest)
         return {"short_ms": short, "quarter_ms": quarter, "longest_ms": longest, "growth": growth}
 
-    return _paired(setup, rounds, measure)
+    with _mock_server() as direct:
+        return _paired(setup, rounds, measure, {DIRECT: direct})
 
 
 def growth_of(short: float, quarter: float, longest: float) -> float:
@@ -79,14 +81,19 @@ def endurance(setup: Setup, rounds: int) -> Rounds:
     return measured
 
 
-def _paired(setup: Setup, rounds: int, measure: Callable[[_Router], Awaitable[Figures]]) -> Rounds:
+def _paired(
+    setup: Setup,
+    rounds: int,
+    measure: Callable[[_Router], Awaitable[Figures]],
+    others: dict[str, _Router],
+) -> Rounds:
     async def settled(router: _Router) -> Figures:
         figures = await measure(router)
         await asyncio.sleep(0.3)  # for its streams to be cancelled
         return figures
 
     with _coordinator() as ours, _sglang_router(setup) as theirs:
-        contenders = {TUTTI: ours, SGLANG: theirs}
+        contenders = {TUTTI: ours, SGLANG: theirs, **others}
         return interleave(contenders, rounds, lambda router, _: uvloop.run(settled(router)))
 
 
@@ -97,18 +104,25 @@ def _coordinator() -> Iterator[_Router]:
 
 
 @contextmanager
+def _mock_server() -> Iterator[_Router]:
+    port = free_port()
+    mock = ("-m", "benchmarks.peers.mock_http", port, _SLOTS, _STREAM_SPEED)
+    with Process("python", *mock, env={"PYTHONPATH": str(ROOT)}) as server:
+        wait_until_healthy(server, port)
+        yield _Router(port, psutil.Process(server.popen.pid))
+
+
+@contextmanager
 def _sglang_router(setup: Setup) -> Iterator[_Router]:
-    port, worker_port = free_port(), free_port()
-    mock = ("-m", "benchmarks.peers.mock_http", worker_port, _SLOTS, _STREAM_SPEED)
-    flags = (
-        *("-m", "sglang_router.launch_router", "--host", "127.0.0.1", "--port", port),
-        *("--worker-urls", f"http://127.0.0.1:{worker_port}", "--log-level", "warn"),
-        *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
-        *("--tokenizer-path", setup.tokenizer),
-    )
-    with Process("python", *mock, env={"PYTHONPATH": str(ROOT)}) as worker:
-        wait_until_healthy(worker, worker_port)
-        direct = OFFLINE | {"NO_PROXY": "127.0.0.1"}
-        with Process(setup.sglang_python, *flags, env=direct) as router:
+    with _mock_server() as worker:
+        port = free_port()
+        flags = (
+            *("-m", "sglang_router.launch_router", "--host", "127.0.0.1", "--port", port),
+            *("--worker-urls", f"http://127.0.0.1:{worker.port}", "--log-level", "warn"),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+            *("--tokenizer-path", setup.tokenizer),
+        )
+        unproxied = OFFLINE | {"NO_PROXY": "127.0.0.1"}
+        with Process(setup.sglang_python, *flags, env=unproxied) as router:
             wait_until_healthy(router, port, "/readiness")
             yield _Router(port, psutil.Process(router.popen.pid))

@@ -3,7 +3,7 @@
 import math
 
 from benchmarks.peers.lines import Line, Score
-from benchmarks.peers.routers import SGLANG
+from benchmarks.peers.routers import DIRECT, SGLANG
 from benchmarks.peers.servers import LLAMA, LLAMA_SPECULATING, MLX_LM
 
 _RATE = ("tokens_per_second", "tokens/s")
@@ -41,8 +41,10 @@ LINES = [
              SGLANG, Score.COST, at_least=1, cpu=None),
         Line(f"relay-{n}", f"Relayed, {n:,} streams", *_RATE, SGLANG, Score.RATE, cpu=None),
     )),
-    Line("first-token", "First token's delay, 256 streams", "short_ms", "ms", SGLANG, Score.OURS,
+    Line("first-token", "First token's delay, 256 streams", "short_ms", "ms", DIRECT, Score.EXCESS,
          at_most=3, cpu=None),
+    Line("first-token", "First token's delay, 256 streams", "short_ms", "ms", SGLANG, Score.COST,
+         cpu=None),
     Line("first-token", "The delay at 50,000 tokens", "longest_ms", "ms", SGLANG, Score.COST,
          cpu=None),
     Line("first-token", "That delay over a straight line's", "growth", "×", SGLANG, Score.OURS,

@@ -1,4 +1,4 @@
-"""Carries replies to the client, streamed or whole. Raw ASGI, since this runs for every token."""
+"""Carries replies to the client, streamed or whole. Raw ASGI, to be cheap for each token."""
 
 import asyncio
 import string
@@ -11,7 +11,9 @@ from starlette.types import Receive, Scope, Send
 
 from coordinator.api.errors import as_api_error, error_response, renamed
 from coordinator.api.fold import joined
+from coordinator.api.outlet import outlet_for
 from coordinator.api.wire import json_response
+from coordinator.cluster import Reply
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Idle, Output, Started
 
@@ -65,7 +67,7 @@ class Delivery(Response):
         watcher = asyncio.ensure_future(self._cancel_on_disconnect(receive))
         try:
             if self._stream:
-                await self._send_stream(send)
+                await self._send_stream(scope, send)
             else:
                 await (await self._whole())(scope, receive, send)
         except Exception as caught:
@@ -92,7 +94,7 @@ class Delivery(Response):
         await _together([_collect(s, into) for s, into in zip(self._sources, replies, strict=True)])
         return json_response(self._writer.whole(replies), headers=_node_header(replies[0][0]))
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, scope: Scope, send: Send) -> None:
         streams = [aiter(source) for source in self._sources]
         first = await anext(streams[0], None)
         if first is None:
@@ -107,6 +109,9 @@ class Delivery(Response):
         self._headers_sent = True
         opening = self._writer.write(first, 0)
         await send({"type": "http.response.body", "body": opening, "more_body": True})
+        for choice, source in enumerate(self._sources):
+            if isinstance(source, Reply):
+                source.divert(outlet_for(scope, self._writer.write, choice, MAX_CHUNK_TEXT))
         await _together([self._pump(events, i, send) for i, events in enumerate(streams)])
         await send({"type": "http.response.body"})
 

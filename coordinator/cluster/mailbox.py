@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
 from coordinator.errors import ApiError
 from coordinator.events import Event, Output
@@ -19,27 +20,27 @@ class Pacer:
     """
 
     def __init__(self) -> None:
-        self._waiters: deque[asyncio.Future[None]] = deque()
+        self._due: deque[Mailbox] = deque()
 
-    def wake(self, waiter: asyncio.Future[None]) -> None:
-        if not self._waiters:
-            waiter.get_loop().call_soon(self._turn)
-        self._waiters.append(waiter)
+    def add(self, mailbox: "Mailbox") -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._turn)
+        self._due.append(mailbox)
 
     def _turn(self) -> None:
-        waiters = self._waiters
-        for _ in range(min(len(waiters), _WAKES_PER_TURN)):
-            waiter = waiters.popleft()
-            if not waiter.done():
-                waiter.set_result(None)
-        if waiters:
-            waiters[0].get_loop().call_soon(self._turn)
+        due = self._due
+        for _ in range(min(len(due), _WAKES_PER_TURN)):
+            due.popleft().flush()
+        if due:
+            asyncio.get_running_loop().call_soon(self._turn)
 
 
 class Mailbox:
     def __init__(self, pacer: Pacer) -> None:
         self.idle_seconds = 0.0
+        self.outlet: Callable[[Output], bool] | None = None
         self._pacer = pacer
+        self._due = False  # it is in the pacer's line
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event] = deque()
         self._waiter: asyncio.Future[None] | None = None
@@ -103,12 +104,28 @@ class Mailbox:
                 "went unread. Read the stream as it arrives.",
                 code="slow_reader",
             )
-        waiter = self._waiter
-        if waiter is not None and self._paced:
-            self._waiter = None
-            self._pacer.wake(waiter)
-        elif not self._paced:
+        if not self._paced:
             self._paced = True
+            self._wake()
+        elif self._waiter is not None and not self._due:
+            self._due = True
+            self._pacer.add(self)
+
+    def flush(self) -> None:
+        """Hand a lone output to the outlet, or else wake the reader. Never raises."""
+        self._due = False
+        output, waiter = self._open, self._waiter
+        if output is None or waiter is None or waiter.done():
+            return
+        try:
+            taken = self.outlet and len(self._events) == 1 and self.outlet(output)
+        except Exception as error:
+            waiter.set_exception(error)
+            return
+        if taken:
+            self._events.clear()
+            self._open, self._unread_bytes, self.idle_seconds = None, 0, 0.0
+        else:
             self._wake()
 
     def close(self, error: ApiError | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,10 @@ class Reply(Ticket):
 
     def __anext__(self) -> Awaitable[Event]:
         return self._mailbox.get()
+
+    def divert(self, outlet: Callable[[Output], bool]) -> None:
+        """While the reader waits, offer output to `outlet`. The reader gets what that declines."""
+        self._mailbox.outlet = outlet
 
     def cancel(self) -> None:
         super().cancel()

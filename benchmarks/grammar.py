@@ -70,7 +70,7 @@ def run(
 
 @click.command(help=__doc__)
 @click.option("--model", default=SMOLLM)
-@click.option("--rounds", default=7)
+@click.option("--rounds", default=25)
 @click.option("--threads", type=int)
 def main(model: str, rounds: int, threads: int | None) -> None:
     settings = EngineSettings(slots=1, context=1024, threads=threads, speculate=False)

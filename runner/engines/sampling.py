@@ -150,8 +150,8 @@ def _largest(values: Floats, count: int) -> Ids:
     sample = (values[::8] if len(values) > 64 * count else values).copy()
     rank = max(len(sample) - count, 0)
     sample.partition(rank)
-    places = (values >= sample[rank]).nonzero()[0]
-    return places[(-values[places]).argsort(kind="stable")[:count]]
+    places: Ids = (values >= sample[rank]).nonzero()[0]
+    return places.take((-values[places]).argsort(kind="stable")[:count])
 
 
 def _likely_count(ranked: Floats, top_p: float, min_p: float) -> int:
@@ -160,7 +160,7 @@ def _likely_count(ranked: Floats, top_p: float, min_p: float) -> int:
     if top_p < 1:
         held = ranked.cumsum(dtype=np.float64)
         count = int(held.searchsorted(top_p * held[-1])) + 1
-    return min(count, np.count_nonzero(ranked >= min_p)) if min_p else count
+    return min(count, int(np.count_nonzero(ranked >= min_p))) if min_p else count
 
 
 def _likely(weights: Floats, top_p: float, min_p: float) -> Ids:

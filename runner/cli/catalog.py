@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import click
 
 from coordinator.flags import option
 from coordinator.logs import printable
+from runner.cli.table import print_table
 from runner.engines import ENGINES, choose_engine, probe_device
 from runner.errors import RunnerError
 from runner.models.card import Card
@@ -57,7 +58,7 @@ def models(engine: str, cards: Path | None) -> None:
                 spec.card.description if spec.card else "",
             )
         )
-    _print_table(rows)
+    print_table(rows)
     click.echo(f"\n{engine} on {device.name}, with {format_size(device.memory_total)} of memory")
 
 
@@ -102,9 +103,9 @@ def show(model: str, engine: str, cards: Path | None) -> None:
         heading += [("path", "not on disk, so this is only what its card and family say")]
     if need := known_need(spec):
         heading += [("memory", format_size(need))]
-    _print_table(heading)
+    print_table(heading)
     click.echo()
-    _print_table([("SETTING", "VALUE", "FROM"), *_settings(profile)])
+    print_table([("SETTING", "VALUE", "FROM"), *_settings(profile)])
 
 
 def _catalog(folder: Path | None) -> Catalog:
@@ -137,10 +138,3 @@ def _word(value: object) -> str:
     if isinstance(value, tuple):
         value = " ".join(value)
     return "-" if value in (None, "") else str(value)
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -9,6 +9,7 @@ import click
 from coordinator.flags import option
 from coordinator.logs import printable
 from runner.cli.client import Client, with_client
+from runner.cli.table import print_table
 
 _HEADINGS = ("NODE", "ENGINE", "DEVICE", "FREE GiB", "MODEL", "STATE", "REQUESTS", "TOKENS/S")
 _GIB = 1 << 30
@@ -23,18 +24,12 @@ def status(client: Client, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(cluster, indent=2))
         return
-    for line in (*_table(cluster["nodes"]), *_remarks(cluster)):
+    if nodes := cluster["nodes"]:
+        print_table([_HEADINGS, *(row for node in nodes for row in _rows(node))])
+    else:
+        click.echo("No node has joined. `runner keys` prints the line that adds one.")
+    for line in _remarks(cluster):
         click.echo(printable(line))
-
-
-def _table(nodes: list[Any]) -> Iterator[str]:
-    if not nodes:
-        yield "No node has joined. `runner keys` prints the line that adds one."
-        return
-    rows = [_HEADINGS, *(row for node in nodes for row in _rows(node))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
 def _rows(node: Any) -> Iterator[tuple[str, ...]]:

@@ -66,15 +66,20 @@ class Inliner:
     def _target(self, ref: Any) -> Json | None:
         if not isinstance(ref, str) or not (ref == "#" or ref.startswith("#/")):
             return None
-        node: Any = self._root
-        for step in unquote(ref).split("/")[1:]:
-            if isinstance(node, dict):
-                node = node.get(step.replace("~1", "/").replace("~0", "~"))
-            elif isinstance(node, list) and step.isdecimal() and float(step) < len(node):
-                node = node[int(float(step))]
-            else:
-                return None
+        try:
+            node = follow(self._root, ref)
+        except (LookupError, TypeError, ValueError):
+            return None
         return node if isinstance(node, dict) else None
+
+
+def follow(root: Json, reference: str) -> Any:
+    """What a JSON pointer names. Raises LookupError, TypeError or ValueError if it is nothing."""
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target[int(key) if isinstance(target, list) else key]
+    return target
 
 
 def _merge(parts: list[Json]) -> Json:

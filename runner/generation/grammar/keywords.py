@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from runner.prompts.framing.lark import Schema
-from runner.prompts.framing.shapes import follow
 from runner.prompts.framing.strings import FORMATS
+from runner.prompts.schemas import follow
 
 UNENFORCEABLE = (
     *("not", "if", "then", "else", "contains", "minContains", "maxContains"),

@@ -8,7 +8,7 @@ from typing import Any
 from runner.errors import InvalidRequest
 from runner.generation.grammar.keywords import children
 from runner.prompts.framing.lark import Schema
-from runner.prompts.framing.shapes import follow
+from runner.prompts.schemas import follow
 
 MAX_DEPTH = 32
 # llguidance follows references by recursion. No chain is longer than all of them end to end.

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from runner.prompts.framing.lark import Schema
 from runner.prompts.framing.strings import PATTERNS, matching
+from runner.prompts.schemas import follow
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
@@ -75,15 +75,6 @@ class Shapes:
             rest.append({"anyOf": part.pop("oneOf")})
         for option in part.pop("anyOf", [True]):
             yield from self._expand([option, *rest], _merge(shape, part), seen)
-
-
-def follow(root: Schema, reference: str) -> Any:
-    """What a JSON pointer names. Raises LookupError, TypeError or ValueError if it is nothing."""
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        target = target[int(key) if isinstance(target, list) else key]
-    return target
 
 
 def _merge(first: Schema, second: Schema) -> Schema:

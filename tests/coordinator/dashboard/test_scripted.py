@@ -13,6 +13,7 @@ from tests.support.processes import Node, wait_for
 from tests.support.site import article
 
 MODEL = "gpt-oss-20b"
+WRITING = ("reasoning", "answering")
 
 
 def script(cue, thought, *, answer=None, call=None, **arguments):
@@ -118,7 +119,7 @@ def test_a_node_dies_and_its_reply_goes_on(nodes, coordinator, visit):
     def kill_the_writer():
         def writing():
             requests = coordinator.http.get("/api/requests").json()["requests"]
-            return next((each["node"] for each in requests if each["completion_tokens"] > 5), None)
+            return next((each["node"] for each in requests if each["phase"] in WRITING), None)
 
         nodes[name := wait_for(writing, "the first tokens")].kill()
         return name

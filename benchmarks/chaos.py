@@ -21,7 +21,7 @@ from benchmarks.chaos_cluster import KEY, MODEL, NODES, ChaosCluster
 from benchmarks.streaming import Connection, Streamed
 from tests.scripted.check import request_for
 from tests.support.models import CASES, LONG, scripted_model
-from tests.support.network import keep_to_loopback
+from tests.support.processes import keep_to_loopback
 
 _CASES = ("h-preamble-call", "h-multibyte", "h-schema-is-enforced", "h-stop-skips-reasoning")
 _SCRIPTS = [case for case in CASES if case["id"] in _CASES] + LONG

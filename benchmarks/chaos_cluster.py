@@ -11,8 +11,7 @@ from contextlib import ExitStack
 from datetime import datetime
 from typing import Any
 
-from tests.support.processes import Coordinator, Node, Process, wait_for
-from tests.support.redis_server import RedisServer
+from tests.support.processes import Coordinator, Node, Process, RedisServer, wait_for
 
 KEY = "chaos"
 MODEL = "scripted"

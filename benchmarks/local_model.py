@@ -4,9 +4,9 @@ import json
 
 from runner.engines import load_engine
 from runner.engines.interface import EngineSettings
-from runner.generation.admission import Admission
-from runner.generation.job import Job
-from runner.generation.model import Model
+from runner.generation.input_processor import InputProcessor
+from runner.generation.model import LoadedModel
+from runner.generation.request_state import RequestState
 from runner.models.catalog import Catalog
 from runner.models.files import fetch
 from runner.models.resolve import resolve_profile
@@ -20,9 +20,11 @@ class LocalModel:
     def __init__(self, source: str, engine: str, settings: EngineSettings) -> None:
         files = fetch(parse_spec(source, Catalog.load(), engine))
         self.engine = load_engine(engine, files.path, settings)
-        self._admission = Admission(Model(self.engine, resolve_profile(files)))
+        self._admission = InputProcessor(LoadedModel(self.engine, resolve_profile(files)))
 
-    def start(self, text: str, schema: object, max_tokens: int, sampling: pb.Sampling) -> Job:
+    def start(
+        self, text: str, schema: object, max_tokens: int, sampling: pb.Sampling
+    ) -> RequestState:
         request = pb.Request(
             chat=pb.Chat(messages=[pb.Message(content=text)]),
             response_schema="" if schema is None else json.dumps(schema),
@@ -34,7 +36,7 @@ class LocalModel:
         return job
 
 
-def outcome(job: Job) -> tuple[str, pb.Finish]:
+def outcome(job: RequestState) -> tuple[str, pb.Finish]:
     updates = job.take_news()
     if updates[-1].HasField("failure"):
         raise RuntimeError(updates[-1].failure.message)

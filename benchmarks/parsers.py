@@ -7,89 +7,14 @@ that any detokenizer does. The run fails if a reply's growth is over 3.
 
 import argparse
 import codecs
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
-from parsers import Event, Format, TextParser, TokenParser
+from tests.parsers.long_replies import REPLIES, Tokens
 
-HARMONY, GEMMA = Format("harmony", "harmony"), Format("gemma", "gemma")
-HERMES, XML, GLM = Format("think", "hermes"), Format("think", "qwen-xml"), Format("think", "glm")
-DEEPSEEK, LLAMA = Format("think", "deepseek-r1"), Format(None, "llama3")
-MISTRAL = Format("mistral", "mistral")
-TOOLS = {"f": {"type": "object", "properties": {"a": {"type": "array"}}}}
 MAX_GROWTH = 3
-
-
-@dataclass(frozen=True)
-class Reply:
-    """`head`, then `body` as often as it takes, then `tail`."""
-
-    format: Format
-    head: str
-    body: str
-    tail: str = ""
-
-
-_CALL = '<tool_call>{"name": "f", "arguments": '
-REPLIES = {
-    "harmony prose": Reply(HARMONY, "<|channel|>final<|message|>", "The tide turns at six. "),
-    "think prose": Reply(HERMES, "<think>", "The tide turns at six. ", "</think>Six."),
-    "endless header": Reply(HARMONY, "<|channel|>final", " to= <|constrain|>x", "<|message|>"),
-    "endless blank header": Reply(HARMONY, "<|start|>assistant<|channel|>", " ", "x"),
-    "endless role": Reply(HARMONY, "<|start|>", "assistant "),
-    "endless messages": Reply(HARMONY, "", "<|start|>assistant to=f<|message|>{}<|end|>"),
-    "held white space": Reply(HERMES, "<think>a", " \n", "b"),
-    "near-miss markers": Reply(XML, "<think>", "</think</tool_call<function<parameter"),
-    "false blocks": Reply(HERMES, "", '<tool_call>{"'),
-    "endless drafts": Reply(HERMES, "<think>", _CALL + "{}}</tool_call>\n", "No."),
-    "giant string": Reply(HERMES, _CALL + '["', 'a\\"</tool_call>', '"]}</tool_call>'),
-    "giant nesting": Reply(HERMES, _CALL, "[", "</tool_call>"),
-    "giant invalid JSON": Reply(HERMES, _CALL + "{", ', "id"   :  "', "}</tool_call>"),
-    "giant Gemma key": Reply(GEMMA, "<|tool_call>call:f{", "a b ", "<tool_call|>"),
-    "giant Gemma array": Reply(GEMMA, "<|tool_call>call:f{a:[", '<|"|>b<|"|>,', "None]}"),
-    "giant XML value": Reply(
-        XML, "<function=f><parameter=a>", "</parameter> a", "</parameter></function>"
-    ),
-    "endless GLM keys": Reply(GLM, "<tool_call>f", "<arg_key>a</arg_key><arg_value>1</arg_value>"),
-    "endless DeepSeek calls": Reply(
-        DEEPSEEK, "", "<｜tool▁call▁begin｜>f<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
-    ),
-    "giant Llama builtin": Reply(LLAMA, '<|python_tag|>f.call(a="', '",  b', ")"),
-    "endless Mistral array": Reply(MISTRAL, "[TOOL_CALLS][", '{"name": "f"}, '),
-}
-
-
-class Tokens:
-    """A reply of `length` tokens or just over, and a vocabulary of its markers and short words."""
-
-    def __init__(self, reply: Reply, length: int) -> None:
-        self._format = reply.format
-        added = sorted(reply.format.markers)
-        token = re.compile("|".join([*map(re.escape, added), r" ?\w{1,4}", "."]), re.DOTALL)
-        head, body, tail = (token.findall(text) for text in (reply.head, reply.body, reply.tail))
-        ids = {text: place for place, text in enumerate(dict.fromkeys(added + head + body + tail))}
-        self.pieces = [text.encode() for text in ids]
-        self.markers = {text: ids[text] for text in added}
-        self.control = {ids[text] for text in reply.format.control}
-        self.ids = [ids[text] for text in head + body * -(-length // len(body)) + tail]
-
-    def steps(self, lexer: str) -> Sequence[Callable[[], list[Event]]]:
-        """The calls that parse the reply: one for each token, and one to finish."""
-        parser: TokenParser | TextParser
-        if lexer == "tokens":
-            parser = TokenParser(self._format, TOOLS, vocabulary=self)
-            feeds = [partial(parser.feed, token) for token in range(len(self.pieces))]
-        else:
-            parser = TextParser(self._format, TOOLS, vocabulary=self)
-            feeds = [
-                partial(parser.feed, piece, token >= len(self.markers))
-                for token, piece in enumerate(self.pieces)
-            ]
-        return [*(feeds[token] for token in self.ids), parser.finish]
 
 
 def microseconds_each(steps: Sequence[Callable[[], object]]) -> float:

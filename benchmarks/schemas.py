@@ -7,10 +7,10 @@ import click
 import jsonschema
 
 from benchmarks.local_model import SMOLLM, LocalModel, outcome
-from benchmarks.schema_set import SCHEMAS
 from runner.engines import ENGINES
 from runner.engines.interface import EngineSettings
-from runner.generation.job import Job
+from runner.generation.request_state import RequestState
+from tests.support.schemas import SCHEMAS
 from tutti_proto import generation_pb2 as pb
 
 PROMPT = "Make up one short example, as JSON."
@@ -27,7 +27,7 @@ def main(model: str, engine: str, every: int, seeds: int, max_tokens: int, threa
     local = LocalModel(model, engine, EngineSettings(slots=8, context=1024, threads=threads))
     names = list(SCHEMAS)[::every]
     waiting = list(product(names, range(seeds)))
-    running: dict[Job, str] = {}
+    running: dict[RequestState, str] = {}
     finished: list[str] = []
     invalid = 0
     while waiting or running:

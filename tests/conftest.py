@@ -7,8 +7,7 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from hypothesis import HealthCheck, settings
 
 from tests.support.models import ENGINES, FORMATS, MINILM, SMOLLM, scripted_model
-from tests.support.network import keep_to_loopback
-from tests.support.processes import Runner
+from tests.support.processes import Runner, keep_to_loopback
 
 settings.register_profile(
     "seeded",

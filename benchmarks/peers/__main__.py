@@ -22,7 +22,7 @@ from benchmarks.streaming import allow_many_connections
 from runner.engines.machine import usable_cores
 from runner.errors import RunnerError
 from tests.support.models import ROOT
-from tests.support.network import keep_to_loopback
+from tests.support.processes import keep_to_loopback
 
 _PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)

@@ -4,7 +4,7 @@ import re
 
 from parsers import CALL_FORMATS, REASONING_FORMATS
 from runner.engines.vocabulary import Added, Vocabulary
-from runner.models.facts import Facts
+from runner.models.metadata import ModelMetadata
 from runner.models.resolve import profile_of
 from runner.prompts import Renderer
 
@@ -32,7 +32,7 @@ class TemplateModel:
             plain |= set(REASONING_FORMATS["harmony"].markers)
         self.tokenizer = ByteTokenizer(special, plain)
         self.profile = profile_of(
-            Facts(
+            ModelMetadata(
                 template=template,
                 template_tokens=TOKENS,
                 markers=frozenset(special | plain),

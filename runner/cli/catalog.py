@@ -15,9 +15,9 @@ from runner.errors import RunnerError
 from runner.models.card import Card
 from runner.models.catalog import Catalog
 from runner.models.describe import describe
-from runner.models.facts import Facts
 from runner.models.files import ModelFiles, fetch, path_on_disk, stored_path
 from runner.models.fit import check_fit, known_need
+from runner.models.metadata import ModelMetadata
 from runner.models.profile import Profile
 from runner.models.resolve import profile_of, resolve_profile
 from runner.models.sizes import format_size
@@ -99,7 +99,7 @@ def show(model: str, engine: str, cards: Path | None) -> None:
         weights = filter(None, [info.architecture, info.quantization, format_size(info.size_bytes)])
         heading += [("path", str(path)), ("weights", ", ".join(weights))]
     else:
-        profile = profile_of(Facts(), _card_of(spec))
+        profile = profile_of(ModelMetadata(), _card_of(spec))
         heading += [("path", "not on disk, so this is only what its card and family say")]
     if need := known_need(spec):
         heading += [("memory", format_size(need))]

@@ -23,7 +23,7 @@ from runner.errors import RunnerError
 from runner.models.catalog import Catalog
 from runner.models.fit import check_fit, default_spec
 from runner.models.spec import ModelSpec, parse_spec
-from runner.node.membership import Invitation
+from runner.node.membership import JoinConfig
 from runner.node.naming import default_name
 from runner.node.pipe import Ready
 from runner.node.probes import serving_probes
@@ -83,13 +83,13 @@ async def serve(flags: dict[str, Any], stopping: asyncio.Event) -> None:
                 await asyncio.wait_for(coordinator.finish_replies(), flags["drain_timeout"])
 
 
-def _invitation(flags: dict[str, Any], coordinator: Coordinator | None) -> Invitation:
+def _invitation(flags: dict[str, Any], coordinator: Coordinator | None) -> JoinConfig:
     if coordinator:
-        return Invitation([coordinator.inside_grpc_address], coordinator.access.join_token)
+        return JoinConfig([coordinator.inside_grpc_address], coordinator.access.join_token)
     if flags["ask"]:
         raise click.UsageError("--ask needs a coordinator here: with --join, use `runner chat`")
     if flags["join_token"]:
-        return Invitation(flags["join"], flags["join_token"], token_needed=True)
+        return JoinConfig(flags["join"], flags["join_token"], token_needed=True)
     for address in flags["join"]:
         if not is_loopback(split_address(address)[0]):
             raise RunnerError(
@@ -98,8 +98,8 @@ def _invitation(flags: dict[str, Any], coordinator: Coordinator | None) -> Invit
             )
     with suppress(StartupError):
         if secrets := read_secrets(flags["home"]):
-            return Invitation(flags["join"], secrets.join_token)
-    return Invitation(flags["join"])
+            return JoinConfig(flags["join"], secrets.join_token)
+    return JoinConfig(flags["join"])
 
 
 def _choose_models(

@@ -9,7 +9,7 @@ from runner.generation.grammar.compiler import Compiler
 from runner.models.profile import Profile
 
 
-class Model:
+class LoadedModel:
     def __init__(self, engine: Engine, profile: Profile) -> None:
         self.profile = profile
         self.tokenizer = engine.tokenizer

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from parsers import Content, Event, Format, Opening, Phase, Reasoning
 from runner.engines.interface import Logprobs
 from runner.generation.logprobs import ContentLogprobs
-from runner.generation.model import Model
-from runner.generation.news import News
+from runner.generation.model import LoadedModel
+from runner.generation.output_buffer import OutputBuffer
 from runner.generation.stop_strings import StopStrings
 from runner.prompts.framing.demand import Function
 from tutti_proto import generation_pb2 as pb
@@ -17,13 +17,13 @@ _TEXT = (Phase.REASONING, Phase.CONTENT)
 class Reply:
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         request: pb.Request,
         format: Format,
         opening: Opening,
         functions: Mapping[str, Function],
     ) -> None:
-        self.news = News(request.id)
+        self.news = OutputBuffer(request.id)
         self.reasoning_tokens = 0
         self.closing = False  # the tokens are forced, so they are not the model's reasoning
         self.has_content = False

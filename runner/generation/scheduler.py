@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from runner.engines.interface import Engine
-from runner.generation.admission import Admission
 from runner.generation.embedding import Embedding
 from runner.generation.failures import failure_of
-from runner.generation.job import Job
-from runner.generation.model import Model
+from runner.generation.input_processor import InputProcessor
+from runner.generation.model import LoadedModel
+from runner.generation.request_state import RequestState
 from runner.generation.speed import Speed
 from runner.models.profile import Profile
 from tutti_proto import cluster_pb2
@@ -44,18 +44,18 @@ class Scheduler:
     def __init__(self, engine: Engine, profile: Profile) -> None:
         self.draining = False
         self._engine = engine
-        self._admission = Admission(Model(engine, profile))
+        self._admission = InputProcessor(LoadedModel(engine, profile))
         self._places = engine.slots + max(_MIN_WAITING, engine.slots // 2)
         self._preparers = ThreadPoolExecutor(_PREPARERS, "prepare")
 
         self._changed = threading.Condition()  # guards the next five
         self._tickets: dict[tuple[Outbox, int], _Ticket] = {}
-        self._waiting: dict[_Ticket, Job] = {}
+        self._waiting: dict[_Ticket, RequestState] = {}
         self._new_embeddings: list[tuple[_Ticket, Embedding]] = []
         self._attention = False  # the engine's thread has something to pick up
         self._stopped = False
 
-        self._running: dict[_Ticket, Job] = {}
+        self._running: dict[_Ticket, RequestState] = {}
         self._embeddings: deque[tuple[_Ticket, Embedding]] = deque()
         self._send_at = 0.0
         self._send_every = _SEND_EVERY_ON_CPU if engine.device == "CPU" else _SEND_EVERY
@@ -129,7 +129,7 @@ class Scheduler:
     def _prepare(self, ticket: _Ticket, request: pb.Request) -> None:
         if ticket.cancelled:
             return
-        work: Job | Embedding | None = None
+        work: RequestState | Embedding | None = None
         updates = []
         try:
             if request.task == pb.TASK_RENDER:
@@ -145,7 +145,7 @@ class Scheduler:
         with self._changed:
             if ticket.cancelled:
                 return
-            if isinstance(work, Job):
+            if isinstance(work, RequestState):
                 self._waiting[ticket] = work
             elif work:
                 self._new_embeddings.append((ticket, work))

@@ -15,7 +15,7 @@ from parsers import Call, Content, Event, Opening, Phase
 from runner.errors import InvalidRequest
 from runner.generation.grammar.compiler import Grammar
 from runner.generation.grammar.matcher import Matcher
-from runner.generation.model import Model
+from runner.generation.model import LoadedModel
 from runner.generation.reply import Reply
 from runner.prompts.framing.frame import Frame, Key, Place
 
@@ -25,7 +25,12 @@ _CHARACTER_GRACE = 3  # tokens by which closing waits for a character to be whol
 
 class Steering:
     def __init__(
-        self, model: Model, frame: Frame, reply: Reply, tokens: Sequence[int], budget: int | None
+        self,
+        model: LoadedModel,
+        frame: Frame,
+        reply: Reply,
+        tokens: Sequence[int],
+        budget: int | None,
     ) -> None:
         demand = self._demand = frame.demand
         self._forbids = demand.forbidden and frame.calls_unoffered

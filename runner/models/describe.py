@@ -1,7 +1,7 @@
 """A model as the cluster is told of it."""
 
-from runner.models.facts import read_facts, weight_files, weights_size
 from runner.models.files import ModelFiles
+from runner.models.metadata import read_facts, weight_files, weights_size
 from runner.models.profile import Profile
 from tutti_proto.cluster_pb2 import ModelInfo
 

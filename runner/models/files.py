@@ -8,8 +8,8 @@ from pathlib import Path
 from runner.errors import RunnerError
 from runner.models import convert, layout
 from runner.models.card import Card
-from runner.models.facts import read_facts, weights_size
 from runner.models.folder import Folder
+from runner.models.metadata import read_facts, weights_size
 from runner.models.progress import Progress, shown
 from runner.models.spec import ModelSpec, card_source
 

@@ -5,8 +5,8 @@ import shlex
 from runner.engines.machine import Device
 from runner.errors import RunnerError
 from runner.models.catalog import Catalog
-from runner.models.facts import read_facts, weights_size
 from runner.models.files import download_size, path_on_disk
+from runner.models.metadata import read_facts, weights_size
 from runner.models.sizes import GB, format_size
 from runner.models.spec import ModelSpec, card_source, parse_spec
 

@@ -9,10 +9,10 @@ import msgspec
 import parsers
 from runner.engines.interface import EngineSettings
 from runner.models.card import OFF, Card
-from runner.models.facts import Facts, read_facts
 from runner.models.families import FAMILIES
 from runner.models.files import ModelFiles
 from runner.models.hints import TemplateHints, usual_effort
+from runner.models.metadata import ModelMetadata, read_facts
 from runner.models.profile import Profile
 
 # Makers stop on these too, and a GGUF has no room to say so.
@@ -34,7 +34,7 @@ def within_card(settings: EngineSettings, files: ModelFiles) -> EngineSettings:
     return settings
 
 
-def profile_of(facts: Facts, card: Card | None = None) -> Profile:
+def profile_of(facts: ModelMetadata, card: Card | None = None) -> Profile:
     values: Values = {"sampling": {}, "stop_markers": ()}
     origins: dict[str, str] = {}
     for origin, layer in _layers(facts, card or Card()):
@@ -56,7 +56,7 @@ def profile_of(facts: Facts, card: Card | None = None) -> Profile:
     return Profile(**values, origins=kept)
 
 
-def _layers(facts: Facts, card: Card) -> Iterator[Layer]:
+def _layers(facts: ModelMetadata, card: Card) -> Iterator[Layer]:
     found = parsers.detect(facts.markers, facts.template)
     declared = _declared(card)
     reasoning, calls = (
@@ -94,11 +94,11 @@ def _layers(facts: Facts, card: Card) -> Iterator[Layer]:
     yield f"card {card.name}", declared | {"stop_markers": _present(card.stop_markers or (), facts)}
 
 
-def _present(markers: Iterable[str], facts: Facts) -> list[str]:
+def _present(markers: Iterable[str], facts: ModelMetadata) -> list[str]:
     return [marker for marker in markers if marker in facts.markers]
 
 
-def _stated(facts: Facts) -> Values:
+def _stated(facts: ModelMetadata) -> Values:
     return {
         "context": facts.context or None,
         "sampling": facts.sampling,

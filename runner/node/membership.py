@@ -21,7 +21,7 @@ _NAME_PATIENCE = 8.0  # longer than a coordinator takes to miss a frozen node
 
 
 @dataclass(frozen=True)
-class Invitation:
+class JoinConfig:
     addresses: Sequence[str]
     token: JoinToken | None = None
     # False for this machine's own token, tried in case a local coordinator asks for one.
@@ -40,7 +40,7 @@ class _Link:
 
 class Membership:
     def __init__(
-        self, invitation: Invitation, member: Member, joined: Callable[[frozenset[Endpoint]], None]
+        self, invitation: JoinConfig, member: Member, joined: Callable[[frozenset[Endpoint]], None]
     ) -> None:
         self._invitation = invitation
         self._member = member

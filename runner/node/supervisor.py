@@ -13,7 +13,7 @@ from runner.node import pipe
 from runner.node.control import NoRoomYet
 from runner.node.endpoint import Endpoint
 from runner.node.keeper import Keeper
-from runner.node.membership import Invitation, Membership
+from runner.node.membership import JoinConfig, Membership
 from runner.node.shelf import Item, Shelf
 from tutti_proto import cluster_pb2 as wire
 
@@ -34,7 +34,7 @@ class NodeSettings:
 
 
 class Node:
-    def __init__(self, settings: NodeSettings, shelf: Shelf, invitation: Invitation) -> None:
+    def __init__(self, settings: NodeSettings, shelf: Shelf, invitation: JoinConfig) -> None:
         self._settings = settings
         self._shelf = shelf
         self._instance = secrets.token_hex(8)

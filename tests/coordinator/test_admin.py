@@ -4,8 +4,8 @@ import asyncio
 import json
 import logging
 
-from tests.support.puppets import offer
-from tests.support.stage import staged, until
+from tests.support.cluster import until, with_cluster
+from tests.support.fake_worker import offer
 from tutti_proto.cluster_pb2 import OFFER_STATE_PULLING
 
 KEYS = {"api_keys": ("alice", "bob"), "admin_key": "admin"}
@@ -15,7 +15,7 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-@staged()
+@with_cluster()
 async def test_the_overview_has_each_node_with_its_work(stage):
     pulling = offer("big", state=OFFER_STATE_PULLING, pulled_bytes=1, pull_total_bytes=4)
     await stage.node("mini", device="Metal", memory_total=8, offers=[offer()], catalog=[pulling])
@@ -26,7 +26,7 @@ async def test_the_overview_has_each_node_with_its_work(stage):
     assert node["catalog"][0].items() >= {"state": "pulling", "pulled_bytes": 1}.items()
 
 
-@staged()
+@with_cluster()
 async def test_a_reply_is_counted_and_logged_without_its_text(stage, caplog):
     caplog.set_level(logging.INFO, "coordinator")
     worker, chat = await stage.worker("a"), stage.chat("my private question")
@@ -58,7 +58,7 @@ async def test_a_reply_is_counted_and_logged_without_its_text(stage, caplog):
     assert "private" not in str([vars(record) for record in caplog.records])
 
 
-@staged(**KEYS)
+@with_cluster(**KEYS)
 async def test_a_key_sees_and_cancels_only_its_own_requests(stage):
     worker, chat = await stage.worker("a"), stage.chat("my private question", key="alice")
     request = await worker.accept()
@@ -77,7 +77,7 @@ async def test_a_key_sees_and_cancels_only_its_own_requests(stage):
     assert ((await chat).error["code"], chat.finish) == ("cancelled", None)
 
 
-@staged(**KEYS)
+@with_cluster(**KEYS)
 async def test_managing_nodes_needs_the_admin_key(stage):
     node, user = await stage.node("a", offers=[offer()]), bearer("alice")
     for verb in ("load", "unload", "pull", "drain", "resume"):
@@ -88,7 +88,7 @@ async def test_managing_nodes_needs_the_admin_key(stage):
     assert await stage.get("/api/join") == {"command": f"runner --join {stage.address}"}
 
 
-@staged()
+@with_cluster()
 async def test_an_order_reaches_the_node_and_returns_its_result(stage):
     node = await stage.node("rack/1 é", offers=[offer()], catalog=[offer("big")])
 

@@ -11,15 +11,15 @@ import pytest
 
 from coordinator.sidecar import JobError, Sidecars
 
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def pid_of(sidecars):
-    return sidecars.call("getpid", gives=int, seconds=PATIENCE)
+    return sidecars.call("getpid", gives=int, seconds=TIMEOUT)
 
 
 async def gone(pid):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         while psutil.pid_exists(pid):
             await asyncio.sleep(0.01)
 
@@ -39,7 +39,7 @@ def test_a_child_that_crashes_or_hangs_costs_one_job(tmp_path):
         sidecars = Sidecars("os", 1)
         first = await pid_of(sidecars)
         with pytest.raises(JobError, match="crashed"):
-            await sidecars.call("kill", first, signal.SIGKILL, gives=int, seconds=PATIENCE)
+            await sidecars.call("kill", first, signal.SIGKILL, gives=int, seconds=TIMEOUT)
         second = await pid_of(sidecars)
         os.mkfifo(never_written := tmp_path / "fifo")
         with pytest.raises(TimeoutError):

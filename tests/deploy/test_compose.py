@@ -12,9 +12,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.asking import ANSWER, answer_from, small_model
-from tests.support.containers import DEPLOY, IMAGES, Container, Network, cluster_secrets
-from tests.support.processes import PATIENCE
+from tests.deploy.containers import DEPLOY, IMAGES, Container, Network, cluster_secrets
+from tests.support.models import ANSWER, answer_from, small_model
+from tests.support.processes import TIMEOUT
 
 COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())
 SERVICES = COMPOSE["services"]
@@ -53,7 +53,7 @@ def stack(tmp_path_factory):
         worker = held.enter_context(start(network, "worker"))
         headers = {"Authorization": f"Bearer {cluster_secrets()['API_KEY']}"}
         url = network.url("coordinator", 8000)
-        http = held.enter_context(httpx.Client(base_url=url, headers=headers, timeout=PATIENCE))
+        http = held.enter_context(httpx.Client(base_url=url, headers=headers, timeout=TIMEOUT))
         worker.wait_for(
             lambda: worker.get(8001, "/ready").is_success and http.get("/ready").is_success
         )

@@ -3,7 +3,7 @@ import tomllib
 
 import pytest
 
-from tests.support.containers import IMAGES, Image, instructions
+from tests.deploy.containers import IMAGES, Image, instructions
 from tests.support.models import ROOT
 
 WORKERS = ["tutti-worker-cpu", "tutti-worker-cuda"]

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from coordinator.cli import main as coordinator_command
-from tests.support.asking import ANSWER, answer_from, small_model
-from tests.support.containers import DEPLOY, Container, Image, Network, cluster_secrets
-from tests.support.processes import PATIENCE
+from tests.deploy.containers import DEPLOY, Container, Image, Network, cluster_secrets
+from tests.support.models import ANSWER, answer_from, small_model
+from tests.support.processes import TIMEOUT
 
 BASE = DEPLOY / "kubernetes" / "base"
 KUSTOMIZATION = yaml.safe_load((BASE / "kustomization.yaml").read_text())
@@ -70,7 +70,7 @@ def probe(running, name, kind):
 
 def client(network, host, key="API_KEY", name="tutti"):
     headers = {"Authorization": f"Bearer {cluster_secrets()[key]}", "Host": f"{name}:8000"}
-    return httpx.Client(base_url=network.url(host, 8000), headers=headers, timeout=PATIENCE)
+    return httpx.Client(base_url=network.url(host, 8000), headers=headers, timeout=TIMEOUT)
 
 
 @pytest.mark.parametrize("key", RESOURCES, ids="/".join)

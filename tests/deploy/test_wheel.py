@@ -12,8 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.asking import ANSWER, answer_from, small_model
-from tests.support.models import ROOT
+from tests.support.models import ANSWER, ROOT, answer_from, small_model
 from tests.support.processes import Server
 
 PACKAGES = {"coordinator": ROOT, "parsers": ROOT, "runner": ROOT, "tutti_proto": ROOT / "proto"}

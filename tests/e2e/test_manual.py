@@ -8,9 +8,8 @@ import subprocess
 
 import pytest
 
-from tests.support.asking import ANSWER, small_model
-from tests.support.models import ROOT
-from tests.support.processes import BIN, PATIENCE, Process, free_port
+from tests.support.models import ANSWER, ROOT, small_model
+from tests.support.processes import BIN, TIMEOUT, Process, free_port
 
 README = (ROOT / "README.md").read_text()
 RUN, CURL, TEST = re.findall(r"```sh\n(.*)\n```", README)
@@ -37,7 +36,7 @@ def test_the_first_command_answers_and_goes_on_serving():
         running.wait_for_output("Still serving")
         assert "Paris" in running.output
         curl = shlex.split(CURL.replace("8000", settings["TUTTI_PORT"]))
-        assert b'"chat.completion"' in subprocess.check_output(curl, timeout=PATIENCE)
+        assert b'"chat.completion"' in subprocess.check_output(curl, timeout=TIMEOUT)
 
 
 def test_the_second_command_runs_the_tests_and_is_what_ci_runs():

@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from benchmarks.parsers import REPLIES, Tokens
 from parsers import Format, TextParser
+from tests.parsers.long_replies import REPLIES, Tokens
 
 SHORT, LONG = 1000, 4000
 

@@ -1,9 +1,12 @@
-"""Real `runner` and `coordinator` processes, for tests to talk to."""
+"""Real `runner`, `coordinator` and Redis processes, on a network with only loopback."""
 
+import ctypes
+import fcntl
 import os
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -15,7 +18,7 @@ import httpx
 import psutil
 
 BIN = Path(sys.executable).parent
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def free_port():
@@ -23,7 +26,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, what="a condition", patience=PATIENCE):
+def wait_for(condition, what="a condition", patience=TIMEOUT):
     """Return the first true value of `condition`; a connection that fails counts as false."""
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
@@ -81,7 +84,7 @@ class Process:
         return found
 
     def exit_status(self):
-        return self.popen.wait(PATIENCE)
+        return self.popen.wait(TIMEOUT)
 
     def signal_all(self, number):
         """As a dying, frozen or waking machine does: to the supervisor and its workers."""
@@ -110,7 +113,7 @@ class Server(Process):
         self.url = f"http://127.0.0.1:{self.port}"
         self.address = f"127.0.0.1:{self.grpc_port}"
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE)
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=TIMEOUT)
         ports = ("--port", self.port, "--grpc-port", self.grpc_port)
         super().__init__(program, *ports, *arguments, **options)
 
@@ -173,3 +176,33 @@ def _started(process, last_words):
         process.__exit__(None)
         raise
     return process
+
+
+class RedisServer(Process):
+    def __init__(self, port=None, *arguments):
+        program = shutil.which("redis-server")
+        assert program, "redis-server is not installed: `make test` installs it"
+        self.port = port or free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        flags = ("--port", self.port, "--bind", "127.0.0.1", "--save", "", *arguments)
+        super().__init__(program, *flags)
+
+    def __enter__(self):
+        self.wait_for_output("Ready to accept connections")
+        return self
+
+
+_CLONE_NEWNET = 0x40000000
+_SET_INTERFACE_FLAGS = 0x8914
+_UP_LOOPBACK_RUNNING = 0x49
+
+
+def keep_to_loopback():
+    """Move this thread, and all that it starts, to a network of its own. That needs root."""
+    if sys.platform != "linux" or ctypes.CDLL(None).unshare(_CLONE_NEWNET):
+        return False
+    with socket.socket() as handle:
+        fcntl.ioctl(
+            handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP_LOOPBACK_RUNNING)
+        )
+    return True

@@ -9,9 +9,9 @@ import numpy as np
 from runner.models.convert import Unconvertible
 from runner.models.convert.tensors import Array, Weight, renamed
 from runner.models.convert.vocabulary import write_bpe
-from runner.models.facts import SAMPLING_KEYS, folder_sampling
 from runner.models.folder import Folder, Settings
 from runner.models.layout import POOLING
+from runner.models.metadata import SAMPLING_KEYS, folder_sampling
 
 NAME = "llama"
 

@@ -6,8 +6,8 @@ import gguf
 from gguf import TokenType
 
 from runner.models.convert import Unconvertible
-from runner.models.facts import STOP_IDS_KEY, TOKEN_KEYS
 from runner.models.folder import Folder, Settings
+from runner.models.metadata import STOP_IDS_KEY, TOKEN_KEYS
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"

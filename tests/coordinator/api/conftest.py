@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.dialects import DIALECTS, KEY
+from tests.support.clients import DIALECTS, KEY
+from tests.support.fake_worker import ScriptedWorker
 from tests.support.processes import Coordinator
-from tests.support.stand_in import StandIn
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +21,7 @@ def tuned_coordinator():
 
 @pytest.fixture
 def worker(coordinator):
-    with StandIn(coordinator) as worker:
+    with ScriptedWorker(coordinator) as worker:
         yield worker
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.scripted.check import request_for
-from tests.support.dialects import DIALECTS
+from tests.support.clients import DIALECTS
 from tests.support.models import CASES, script_lengths
 
 EXACT = ("reasoning", "content", "tool_calls", "finish", "usage")

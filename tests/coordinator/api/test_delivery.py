@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 import pytest
 
-from tests.support.asking import chat_body
-from tests.support.processes import PATIENCE, wait_for
-from tests.support.stand_in import ACCEPT, StandIn, call, fail, finish, say
+from tests.support.fake_worker import ACCEPT, ScriptedWorker, call, fail, finish, say
+from tests.support.models import chat_body
+from tests.support.processes import TIMEOUT, wait_for
 
 
 def body_for(dialect, worker, **fields):
@@ -55,7 +55,7 @@ def test_a_moved_reply_is_unbroken_and_accounted_for(coordinator, worker, dialec
     spares = []
 
     def start_a_spare():
-        spares.append(StandIn(coordinator, "spare", name=worker.model))
+        spares.append(ScriptedWorker(coordinator, "spare", name=worker.model))
         spares[0].script = [ACCEPT, say(content="One, two."), finish()]
 
     worker.script = [ACCEPT, say(content="One, "), start_a_spare, worker.die]
@@ -76,7 +76,7 @@ def test_a_loop_is_told_from_a_token_limit(coordinator, worker, dialect, stream)
 
 
 def test_any_node_name_fits_in_the_header(coordinator, dialect):
-    with StandIn(coordinator, "Åsa’s Mac 100%") as worker:
+    with ScriptedWorker(coordinator, "Åsa’s Mac 100%") as worker:
         response = post(coordinator, dialect, worker, stream=True)
     assert unquote(response.headers["x-tutti-node"]) == "Åsa’s Mac 100%"
 
@@ -86,7 +86,7 @@ def test_the_header_of_a_reply_pins_a_request_to_its_node(coordinator, worker, d
         body = body_for(dialect, worker)
         return coordinator.http.post(dialect.path, json=body, headers={"X-Tutti-Node": node})
 
-    with StandIn(coordinator, "Åsa", name=worker.model):
+    with ScriptedWorker(coordinator, "Åsa", name=worker.model):
         for node in ("%C3%85sa", "mini", "mini", "%C3%85sa"):
             assert ask(node).headers["x-tutti-node"] == node
     assert ask("nonesuch").status_code == 404
@@ -94,7 +94,7 @@ def test_the_header_of_a_reply_pins_a_request_to_its_node(coordinator, worker, d
 
 def test_keep_alives_come_before_acceptance_and_in_a_pause(tuned_coordinator, dialect):
     turns = threading.Semaphore(0)
-    with StandIn(tuned_coordinator) as worker:
+    with ScriptedWorker(tuned_coordinator) as worker:
         pause = turns.acquire
         worker.script = [pause, ACCEPT, say(content="First"), pause, call("f", "{}"), finish()]
         body = body_for(dialect, worker, stream=True)
@@ -112,7 +112,7 @@ def test_the_client_takes_keep_alives_and_late_refusals(tuned_coordinator, diale
     def pause():
         threading.Event().wait(0.1)
 
-    with StandIn(tuned_coordinator) as worker:
+    with ScriptedWorker(tuned_coordinator) as worker:
         body = body_for(dialect, worker)
         worker.script = [pause, ACCEPT, say(reasoning="Hm."), pause, say(content="Hi."), finish()]
         reply = dialect.ask(tuned_coordinator.url, body, stream)
@@ -125,7 +125,7 @@ def test_the_client_takes_keep_alives_and_late_refusals(tuned_coordinator, diale
 def send_and_hang_up(server, path, body, ready):
     data = json.dumps(body).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(data)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as connection:
+    with socket.create_connection(("127.0.0.1", server.port), TIMEOUT) as connection:
         connection.sendall(head.encode() + data)
         ready()
 

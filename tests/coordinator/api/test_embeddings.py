@@ -11,9 +11,8 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from tests.support.asking import chat_body
-from tests.support.dialects import ollama_client, openai_client
-from tests.support.models import MINILM
+from tests.support.clients import ollama_client, openai_client
+from tests.support.models import MINILM, chat_body
 from tests.support.processes import Runner
 
 FOLDER = Path(try_to_load_from_cache(MINILM, "model.safetensors")).parent

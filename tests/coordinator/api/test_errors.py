@@ -9,9 +9,9 @@ import pytest
 
 from coordinator.api import ENDPOINTS
 from coordinator.api.limits import MAX_BODY_BYTES
-from tests.support.asking import chat_body
-from tests.support.processes import PATIENCE
-from tests.support.stand_in import fail
+from tests.support.fake_worker import fail
+from tests.support.models import chat_body
+from tests.support.processes import TIMEOUT
 
 POSTS = [endpoint.path for endpoint in ENDPOINTS if endpoint.body]
 
@@ -75,7 +75,7 @@ def test_a_wrong_key(tuned_coordinator, dialect):
 def test_a_client_that_sends_all_before_it_reads_gets_its_413(coordinator, dialect):
     request = urllib.request.Request(coordinator.url + dialect.path, b" " * (MAX_BODY_BYTES + 1))
     with pytest.raises(urllib.error.HTTPError) as caught:
-        urllib.request.urlopen(request, timeout=PATIENCE)
+        urllib.request.urlopen(request, timeout=TIMEOUT)
     assert caught.value.code == 413
     assert "32 MiB" in caught.value.read().decode()
 
@@ -89,7 +89,7 @@ def test_the_limit_holds_without_a_declared_length(coordinator, worker):
 
 def test_a_client_that_asks_first_need_not_send_the_body(coordinator):
     head = "POST /api/chat HTTP/1.1\r\nHost: 127.0.0.1\r\nExpect: 100-continue\r\n"
-    with socket.create_connection(("127.0.0.1", coordinator.port), PATIENCE) as connection:
+    with socket.create_connection(("127.0.0.1", coordinator.port), TIMEOUT) as connection:
         connection.sendall(f"{head}Content-Length: {MAX_BODY_BYTES + 1}\r\n\r\n".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
 

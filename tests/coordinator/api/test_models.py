@@ -9,10 +9,9 @@ from coordinator.api.exchange import Exchange
 from coordinator.cluster.registry import Registry
 from coordinator.errors import ApiError
 from coordinator.settings import Settings
-from tests.support.asking import chat_body
-from tests.support.dialects import anthropic_client, ollama_client, openai_client
-from tests.support.models import FORMATS
-from tests.support.stand_in import StandIn
+from tests.support.clients import anthropic_client, ollama_client, openai_client
+from tests.support.fake_worker import ScriptedWorker
+from tests.support.models import FORMATS, chat_body
 
 
 def test_openai(scripted):
@@ -49,7 +48,10 @@ def test_ollama(scripted):
 
 
 def test_aliases_and_names_with_a_slash(coordinator):
-    with StandIn(coordinator, name="aliased"), StandIn(coordinator, name="org/model:Q4"):
+    with (
+        ScriptedWorker(coordinator, name="aliased"),
+        ScriptedWorker(coordinator, name="org/model:Q4"),
+    ):
         assert openai_client(coordinator.url).models.retrieve("org/model:Q4").id == "org/model:Q4"
         body = chat_body("claude-haiku-4-5", max_tokens=1)
         assert coordinator.http.post("/v1/messages", json=body).json()["model"] == "aliased"
@@ -60,7 +62,7 @@ def test_the_name_may_be_left_out_only_where_one_model_can_be_meant(coordinator,
         return coordinator.http.post("/v1/chat/completions", json=chat_body(None)).json()
 
     coordinator.wait_for(lambda: ask().get("model") == worker.model, "earlier workers to leave")
-    with StandIn(coordinator) as other:
+    with ScriptedWorker(coordinator) as other:
         assert other.model in ask()["error"]["message"]
 
 

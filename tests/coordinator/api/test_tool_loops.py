@@ -9,7 +9,7 @@ import agents
 import openai
 import pydantic
 
-from tests.support.dialects import KEY, anthropic_client, ollama_client, openai_client
+from tests.support.clients import KEY, anthropic_client, ollama_client, openai_client
 
 QUESTION = {"role": "user", "content": "h-tool-call"}
 THOUGHT, RESULT, ANSWER = "Tide tables will tell.", "h-analysis-final", "That makes 42."

@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.browser import Browser
 from coordinator.settings import Settings
-from tests.support.site import Site
+from tests.support.fake_site import Site
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from coordinator.browser.extraction import MAX_CHARACTERS, extract
 from coordinator.browser.fetch import Download
 from coordinator.browser.links import LINK, without_links
-from tests.support.site import article
+from tests.support.fake_site import article
 
 FILLER = "The harbour office keeps these tables, and revises them at the start of each year. " * 4
 JAPANESE = "東京の天気は晴れです。明日は雨が降るでしょう。週末は暖かくなります。"

@@ -18,7 +18,7 @@ from coordinator.browser.guard import Guard
 from coordinator.browser.hosts import AllowedHosts
 from coordinator.browser.results import BrowseError
 from coordinator.security.secrets import ensure_secrets
-from tests.support.site import Site
+from tests.support.fake_site import Site
 from tutti_proto.transport import TLS_NAME
 
 MAPPED = "::ffff:127.0.0.1"

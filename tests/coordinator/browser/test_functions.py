@@ -4,7 +4,7 @@ import pytest
 
 from coordinator.browser import Source, is_browser_call, tools_for
 from coordinator.browser.functions import PART_CHARACTERS
-from tests.support.site import Site, article
+from tests.support.fake_site import Site, article
 
 
 def test_search_open_and_extract(site, call):

@@ -6,7 +6,7 @@ from coordinator.browser import Source
 from coordinator.browser.display import page_display
 from coordinator.browser.links import LINK, link
 from coordinator.browser.results import Page
-from tests.support.site import article
+from tests.support.fake_site import article
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import pytest
 from coordinator.cluster.ticket import Question
 from coordinator.security.caller import LOCAL
 from tests.scripted.check import request_for
+from tests.support.cluster import in_loop, open_cluster, until
 from tests.support.models import CASES, ENGINES, LONG, SMOLLM, scripted_model
 from tests.support.processes import BIN, Node, free_port
-from tests.support.stage import in_loop, open_stage, until
 from tutti_proto import generation_pb2 as pb
 
 CUT_EVERYWHERE = [
@@ -43,7 +43,7 @@ class Pair(ExitStack):
 
     @asynccontextmanager
     async def stage(self):
-        async with open_stage(grpc_port=self._port, queue_timeout=120) as stage:
+        async with open_cluster(grpc_port=self._port, queue_timeout=120) as stage:
             for engine in ENGINES:
                 await joined(stage, engine)
                 await order(stage, engine, "resume")

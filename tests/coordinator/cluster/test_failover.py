@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from coordinator.cluster import ticket, watchdog
-from tests.support.asking import chat_body
-from tests.support.puppets import PROMPT
-from tests.support.stage import staged, until
+from tests.support.cluster import until, with_cluster
+from tests.support.fake_worker import PROMPT
+from tests.support.models import chat_body
 from tutti_proto import generation_pb2 as pb
 
 CALL = pb.ToolCall(name="look", arguments='{"at": 1}')
@@ -23,7 +23,7 @@ async def begun(stage, name="a", **output):
     return worker, chat, request
 
 
-@staged()
+@with_cluster()
 async def test_the_next_worker_gets_the_tokens_and_the_client_only_what_is_new(stage):
     first, chat, _ = await begun(stage)
     second = await stage.worker("b")
@@ -46,7 +46,7 @@ async def test_the_next_worker_gets_the_tokens_and_the_client_only_what_is_new(s
     assert await stage.metric("generated_tokens_total") == 4
 
 
-@staged()
+@with_cluster()
 async def test_a_delivered_call_is_not_delivered_again(stage):
     first, chat, _ = await begun(stage, calls=[CALL])
     await first.die()
@@ -62,7 +62,7 @@ async def test_a_delivered_call_is_not_delivered_again(stage):
     [{"reasoning": "Hm.", "content": "Cafe"}, {"reasoning": "Hm."}, {"content": "Café noir"}],
     ids=["altered", "short", "without its reasoning"],
 )
-@staged()
+@with_cluster()
 async def test_a_replay_that_differs_is_an_error_and_no_finish(stage, replay):
     first, chat, _ = await begun(stage)
     await first.die()
@@ -73,7 +73,7 @@ async def test_a_replay_that_differs_is_an_error_and_no_finish(stage, replay):
     assert (chat.content, chat.finish, chat.done) == ("Café", None, False)
 
 
-@staged(keep_alive=0.02)
+@with_cluster(keep_alive=0.02)
 async def test_a_reply_waits_with_keep_alives_for_a_worker_of_its_vocabulary(stage):
     first, chat, _ = await begun(stage)
     await first.die()
@@ -88,7 +88,7 @@ async def test_a_reply_waits_with_keep_alives_for_a_worker_of_its_vocabulary(sta
     assert (await chat).content == "Café!"
 
 
-@staged(queue_timeout=0.3)
+@with_cluster(queue_timeout=0.3)
 async def test_no_worker_in_time_is_an_error(stage):
     first, chat, _ = await begun(stage)
     await first.die()
@@ -100,7 +100,7 @@ async def test_no_worker_in_time_is_an_error(stage):
     assert later.response.headers["retry-after"]
 
 
-@staged()
+@with_cluster()
 async def test_a_fatal_request_takes_down_neither_every_worker_nor_its_neighbour(stage):
     fatal = stage.chat("fatal")
     await stage.queued(1)
@@ -117,7 +117,7 @@ async def test_a_fatal_request_takes_down_neither_every_worker_nor_its_neighbour
     assert (await neighbour).content == "Hi"
 
 
-@staged()
+@with_cluster()
 async def test_a_reply_that_gets_further_each_time_has_more_tries(stage):
     chat = stage.chat()
     for turn in range(ticket.MAX_RETRIES + 1):
@@ -130,7 +130,7 @@ async def test_a_reply_that_gets_further_each_time_has_more_tries(stage):
     assert chat.content == "x" * (ticket.MAX_RETRIES + 1)
 
 
-@staged()
+@with_cluster()
 async def test_a_worker_without_heartbeats_is_dropped(stage, monkeypatch):
     monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 1.5)
     first, chat, _ = await begun(stage)
@@ -140,7 +140,7 @@ async def test_a_worker_without_heartbeats_is_dropped(stage, monkeypatch):
     assert "no heartbeat" in (await first.ended)[1]
 
 
-@staged(stall_timeout=0.6)
+@with_cluster(stall_timeout=0.6)
 async def test_a_long_prefill_is_progress_and_a_hung_engine_is_not(stage):
     first, chat = await stage.worker("a"), stage.chat()
     request = await first.accept()
@@ -159,7 +159,7 @@ async def test_a_long_prefill_is_progress_and_a_hung_engine_is_not(stage):
     await until(lambda: len(stage.cluster.registry.pool("m").serving()) == 2)
 
 
-@staged()
+@with_cluster()
 async def test_a_draining_worker_keeps_a_reply_until_another_has_room(stage):
     first, chat, request = await begun(stage)
     first.report(draining=True)
@@ -176,7 +176,7 @@ async def test_a_draining_worker_keeps_a_reply_until_another_has_room(stage):
     assert cramped.requests.empty()
 
 
-@staged()
+@with_cluster()
 async def test_a_fault_is_tried_elsewhere_and_a_bad_request_is_not(stage):
     first, chat, request = await begun(stage)
     second = await stage.worker("b")
@@ -191,7 +191,7 @@ async def test_a_fault_is_tried_elsewhere_and_a_bad_request_is_not(stage):
     assert ((await chat).response.status_code, chat.error["param"]) == (400, "stop")
 
 
-@staged()
+@with_cluster()
 async def test_whole_replies_and_renderings_move_too(stage):
     first = await stage.worker("a")
     whole = asyncio.create_task(stage.http.post("/v1/chat/completions", json=chat_body()))

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from tests.support.puppets import offer
-from tests.support.stage import staged
+from tests.support.cluster import with_cluster
+from tests.support.fake_worker import offer
 from tutti_proto.cluster_pb2 import OFFER_STATE_ABSENT, OFFER_STATE_LOADING
 
 
-@staged(queue_timeout=0.5)
+@with_cluster(queue_timeout=0.5)
 async def test_the_roomiest_node_loads_once_and_may_take_its_time(stage):
     tight = await stage.node("tight", offers=[offer()], memory_free=1)
     roomy = await stage.node("roomy", offers=[offer()], memory_free=2)
@@ -27,7 +27,7 @@ async def test_the_roomiest_node_loads_once_and_may_take_its_time(stage):
     assert roomy.commands.empty()
 
 
-@staged()
+@with_cluster()
 async def test_each_node_is_tried_and_all_reasons_are_given(stage):
     await stage.node("small", offers=[offer(fits=False)])
     nodes = [await stage.node(name, offers=[offer()]) for name in "ba"]
@@ -39,7 +39,7 @@ async def test_each_node_is_tried_and_all_reasons_are_given(stage):
         assert words in chat.error["message"]
 
 
-@staged()
+@with_cluster()
 async def test_a_node_whose_models_are_in_use_is_asked_again(stage):
     node = await stage.node("a", offers=[offer()])
     stage.chat()
@@ -47,7 +47,7 @@ async def test_a_node_whose_models_are_in_use_is_asked_again(stage):
     assert (await node.commands.get()).load == "m"
 
 
-@staged()
+@with_cluster()
 async def test_a_lost_reply_goes_to_a_node_that_has_the_model_on_disk(stage):
     spare, worker = await stage.node("spare", offers=[offer()]), await stage.worker("a")
     chat = stage.chat()
@@ -58,7 +58,7 @@ async def test_a_lost_reply_goes_to_a_node_that_has_the_model_on_disk(stage):
     assert (await chat).content == "Hi"
 
 
-@staged(queue_timeout=0.2)
+@with_cluster(queue_timeout=0.2)
 async def test_a_request_never_causes_a_download(stage):
     node = await stage.node("a", catalog=[offer(state=OFFER_STATE_ABSENT)])
     assert (await stage.chat()).response.status_code == 404

@@ -3,8 +3,8 @@
 import pytest
 from grpc import StatusCode
 
-from tests.support.puppets import offer
-from tests.support.stage import staged, until
+from tests.support.cluster import until, with_cluster
+from tests.support.fake_worker import offer
 from tutti_proto.transport import PROTOCOL_KEY
 
 
@@ -16,7 +16,7 @@ async def assert_refused(stage, puppet, status, words, caplog):
 
 
 @pytest.mark.parametrize("role", ["node", "worker"])
-@staged()
+@with_cluster()
 async def test_refusals_are_explained_at_both_ends(stage, role, caplog):
     join = getattr(stage, role)
     old = await join("old", metadata=((PROTOCOL_KEY, "0"),))
@@ -29,7 +29,7 @@ async def test_refusals_are_explained_at_both_ends(stage, role, caplog):
     assert not first.ended.done()
 
 
-@staged()
+@with_cluster()
 async def test_one_name_cannot_have_two_vocabularies(stage, caplog):
     await stage.worker("a", vocabulary_hash="one")
     other = await stage.worker("b", vocabulary_hash="two")
@@ -39,7 +39,7 @@ async def test_one_name_cannot_have_two_vocabularies(stage, caplog):
     assert (await stage.get("/api/cluster"))["refusals"] == []
 
 
-@staged()
+@with_cluster()
 async def test_a_worker_that_wakes_replaces_its_own_old_stream(stage):
     old, chat = await stage.worker("a"), stage.chat()
     old.say(await old.accept(), tokens=[1], content="H")
@@ -49,7 +49,7 @@ async def test_a_worker_that_wakes_replaces_its_own_old_stream(stage):
     assert "connected again" in (await old.ended)[1]
 
 
-@staged(aliases=(("claude-*", "m"), ("m*", "absent")), queue_timeout=0.2)
+@with_cluster(aliases=(("claude-*", "m"), ("m*", "absent")), queue_timeout=0.2)
 async def test_aliases_and_unknown_names(stage):
     worker = await stage.worker("a")
     for name in ("claude-opus-4", "m"):
@@ -64,7 +64,7 @@ async def test_aliases_and_unknown_names(stage):
     assert "weights" not in (await stage.http.get("/metrics")).text
 
 
-@staged()
+@with_cluster()
 async def test_a_request_may_come_before_the_first_node(stage):
     chat = stage.chat()
     await stage.queued(1)
@@ -72,7 +72,7 @@ async def test_a_request_may_come_before_the_first_node(stage):
     assert (await chat).content == "Hi"
 
 
-@staged()
+@with_cluster()
 async def test_ready_means_that_a_model_can_be_served(stage):
     async def status():
         return (await stage.http.get("/ready")).status_code
@@ -88,7 +88,7 @@ async def test_ready_means_that_a_model_can_be_served(stage):
     assert await status() == 200
 
 
-@staged()
+@with_cluster()
 async def test_a_stopping_coordinator_ends_replies_with_an_error(stage):
     worker, chat = await stage.worker("a"), stage.chat()
     worker.say(await worker.accept(), tokens=[1], content="H")

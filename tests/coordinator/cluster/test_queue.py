@@ -6,8 +6,8 @@ import socket
 
 from coordinator.cluster import queue
 from coordinator.cluster.mailbox import MAX_UNREAD_BYTES
-from tests.support.asking import chat_body
-from tests.support.stage import staged
+from tests.support.cluster import with_cluster
+from tests.support.models import chat_body
 from tutti_proto import generation_pb2 as pb
 
 
@@ -28,7 +28,7 @@ async def occupied(stage):
     return worker, chat, await worker.accept()
 
 
-@staged(queue_limit=2, queue_timeout=0.1)
+@with_cluster(queue_limit=2, queue_timeout=0.1)
 async def test_past_the_limit_is_429_and_the_rest_are_served_in_order(stage):
     worker, _, running = await occupied(stage)
     waiting = await line_up(stage, "second", "third")
@@ -43,7 +43,7 @@ async def test_past_the_limit_is_429_and_the_rest_are_served_in_order(stage):
     assert [(await chat).content for chat in waiting] == ["Hi", "Hi"]
 
 
-@staged()
+@with_cluster()
 async def test_the_queue_is_bounded_in_bytes_too(stage, monkeypatch):
     monkeypatch.setattr(queue, "MAX_BYTES", 15_000)
     await occupied(stage)
@@ -52,7 +52,7 @@ async def test_the_queue_is_bounded_in_bytes_too(stage, monkeypatch):
     await line_up(stage, "short")
 
 
-@staged(queue_limit=3, api_keys=("greedy", "modest"), admin_key="admin")
+@with_cluster(queue_limit=3, api_keys=("greedy", "modest"), admin_key="admin")
 async def test_keys_take_turns_and_the_one_with_most_gives_way(stage):
     worker, _, running = await occupied(stage)
     greedy = await line_up(stage, "g1", "g2", "g3", key="greedy")
@@ -62,7 +62,7 @@ async def test_keys_take_turns_and_the_one_with_most_gives_way(stage):
     assert [text_of(await worker.answer()) for _ in range(3)] == ["m1", "g1", "g2"]
 
 
-@staged()
+@with_cluster()
 async def test_a_client_that_leaves_gives_up_its_place_or_its_slot(stage):
     worker, chat, running = await occupied(stage)
     gone, _ = await line_up(stage, "gone", "patient")
@@ -74,7 +74,7 @@ async def test_a_client_that_leaves_gives_up_its_place_or_its_slot(stage):
     assert await stage.metric("requests_total", outcome="cancelled") == 2
 
 
-@staged()
+@with_cluster()
 async def test_busy_is_no_failure_however_often_it_comes(stage):
     worker, chat = await stage.worker("a"), stage.chat()
     for _ in range(4):
@@ -84,7 +84,7 @@ async def test_busy_is_no_failure_however_often_it_comes(stage):
     assert await stage.metric("failovers_total") == 0
 
 
-@staged()
+@with_cluster()
 async def test_a_worker_that_another_coordinator_keeps_full_is_shared(stage):
     worker = await stage.worker("a", slots=2, load={"running": 2})
     stage.chat("ours")
@@ -92,7 +92,7 @@ async def test_a_worker_that_another_coordinator_keeps_full_is_shared(stage):
     await line_up(stage, "beyond our share")
 
 
-@staged()
+@with_cluster()
 async def test_a_stalled_reader_is_cut_off_and_holds_up_no_one(stage):
     worker = await stage.worker("a")
     body = json.dumps(chat_body(stream=True)).encode()

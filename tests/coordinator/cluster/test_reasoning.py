@@ -1,6 +1,6 @@
 """Reasoning comes back by its call's id."""
 
-from tests.support.stage import staged
+from tests.support.cluster import with_cluster
 from tutti_proto.generation_pb2 import ToolCall
 
 CALL = ToolCall(name="look", arguments="{}")
@@ -29,7 +29,7 @@ async def calls_after(stage, worker, **options):
     return (await chat).calls
 
 
-@staged(api_keys=("alice", "bob"), admin_key="admin")
+@with_cluster(api_keys=("alice", "bob"), admin_key="admin")
 async def test_only_for_the_same_key_and_model_and_only_if_it_is_missing(stage):
     worker = await stage.worker("a")
     calls = await calls_after(stage, worker, key="alice")

@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.errors import ApiError
 from coordinator.security.caller import LOCAL
-from tests.support.stage import staged, until
+from tests.support.cluster import until, with_cluster
 from tutti_proto import generation_pb2 as pb
 
 FAST = {"decode_speed": 100, "prefill_speed": 1000}
@@ -32,7 +32,7 @@ def conversation(*turns):
         pytest.param({}, {"load": FAST | {"running": 1}}, id="unmeasured gets a try"),
     ],
 )
-@staged()
+@with_cluster()
 async def test_the_worker_that_would_finish_first(stage, better, worse):
     workers = await stage.worker("better", **better), await stage.worker("worse", **worse)
     for n in range(5):
@@ -41,7 +41,7 @@ async def test_the_worker_that_would_finish_first(stage, better, worse):
         assert (await chat).nodes == ["better"]
 
 
-@staged()
+@with_cluster()
 async def test_a_burst_spreads_over_equal_workers(stage):
     workers = [await stage.worker(name, load=FAST) for name in "abc"]
     for n in range(9):
@@ -51,7 +51,7 @@ async def test_a_burst_spreads_over_equal_workers(stage):
 
 
 @pytest.mark.parametrize("size", [3, 24], ids=["small pool", "sampled pool"])
-@staged()
+@with_cluster()
 async def test_follow_ups_return_to_their_cache(stage, size):
     workers = [await stage.worker(f"w{n}", load=FAST) for n in range(size)]
     talks = [[f"Question {n}"] for n in range(6)]
@@ -67,7 +67,7 @@ async def test_follow_ups_return_to_their_cache(stage, size):
     assert max(Counter(homes[0]).values()) <= 2
 
 
-@staged()
+@with_cluster()
 async def test_a_long_shared_system_prompt_draws_new_conversations(stage):
     workers = [await stage.worker(name, load=FAST, context=1 << 16) for name in "abc"]
     nodes = set()
@@ -78,7 +78,7 @@ async def test_a_long_shared_system_prompt_draws_new_conversations(stage):
     assert len(nodes) == 1
 
 
-@staged()
+@with_cluster()
 async def test_a_worker_that_has_missed_heartbeats_is_passed_over(stage):
     quiet, slow = await stage.worker("quiet", load=FAST), await stage.worker("slow", load=SLOW)
     quiet.beating = False
@@ -87,7 +87,7 @@ async def test_a_worker_that_has_missed_heartbeats_is_passed_over(stage):
     assert await taker(quiet, slow) is slow
 
 
-@staged()
+@with_cluster()
 async def test_a_prompt_is_too_long_only_for_the_largest_context(stage):
     small = await stage.worker("small", load=FAST, context=1000)
     large = await stage.worker("large", load=SLOW, context=2000)
@@ -99,7 +99,7 @@ async def test_a_prompt_is_too_long_only_for_the_largest_context(stage):
     assert (chat.error["code"], chat.error["message"]) == ("context_length_exceeded", "Over 2000.")
 
 
-@staged(queue_timeout=0.2)
+@with_cluster(queue_timeout=0.2)
 async def test_a_pinned_request_goes_to_its_node_and_never_moves(stage):
     fast, slow = await stage.worker("fast", load=FAST), await stage.worker("slow", load=SLOW)
     with pytest.raises(ApiError, match="Those that are: fast, slow"):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.backstage import Backstage
-from tests.support.chromium import LAN_NAME, Dashboard, launch
+from tests.coordinator.dashboard.chromium import LAN_NAME, Dashboard, launch
+from tests.support.fake_site import Site
+from tests.support.fake_worker import BackgroundWorkers
 from tests.support.processes import Coordinator
-from tests.support.site import Site
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def coordinator(site):
 
 @pytest.fixture
 def backstage(coordinator):
-    with Backstage(coordinator) as started:
+    with BackgroundWorkers(coordinator) as started:
         yield started
 
 

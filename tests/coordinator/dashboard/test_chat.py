@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from coordinator.browser import MAX_ROUNDS
-from tests.support.chromium import LAN_NAME
-from tests.support.site import article
+from tests.coordinator.dashboard.chromium import LAN_NAME
+from tests.support.fake_site import article
 from tutti_proto import generation_pb2 as pb
 
 GPT_OSS = {

@@ -3,9 +3,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.backstage import Backstage
+from tests.support.fake_worker import BackgroundWorkers, offer
 from tests.support.processes import Coordinator
-from tests.support.puppets import offer
 from tutti_proto import cluster_pb2 as wire
 
 KEY, ADMIN_KEY = "user-key", "admin-key"
@@ -94,7 +93,7 @@ def test_requests_show_without_their_text_are_charted_and_can_be_cancelled(backs
 
 def test_a_lost_coordinator_is_reported_and_the_reply_is_kept(visit):
     with Coordinator() as doomed:
-        backstage = Backstage(doomed).__enter__()
+        backstage = BackgroundWorkers(doomed).__enter__()
         worker = backstage.worker("node")
         tab = visit(origin=doomed.url)
         tab.send("Hello")

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.long_replies import SHAPES, tokens_of
+from tests.coordinator.dashboard.long_replies import SHAPES, tokens_of
 
 STEPS = 25
 # Counts the nodes that the page makes, and the text that it sends to be formatted.

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.scripted import build
+from tests.support.fake_site import article
 from tests.support.models import LONG, scripted_model
 from tests.support.processes import Node, wait_for
-from tests.support.site import article
 
 MODEL = "gpt-oss-20b"
 WRITING = ("reasoning", "answering")

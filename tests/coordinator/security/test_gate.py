@@ -7,7 +7,7 @@ import subprocess
 import httpx
 import pytest
 
-from tests.support.asking import chat_body
+from tests.support.models import chat_body
 from tests.support.processes import Coordinator
 
 ORIGIN = "https://app.example"

@@ -10,8 +10,8 @@ from coordinator.cluster import affinity
 from coordinator.store import MemoryLimits, shared
 from tests.coordinator.cluster.test_reasoning import calls_after, follow_up, restored
 from tests.coordinator.cluster.test_routing import conversation, taker
-from tests.support.redis_server import RedisServer
-from tests.support.stage import in_loop, open_stage, until
+from tests.support.cluster import in_loop, open_cluster, until
+from tests.support.processes import RedisServer
 
 KEYS = {"api_keys": ("limited:2",), "admin_key": "admin"}
 
@@ -25,8 +25,8 @@ def redis():
 @asynccontextmanager
 async def pair(redis):
     async with (
-        open_stage(redis=redis.url, **KEYS) as one,
-        open_stage(redis=redis.url, **KEYS) as two,
+        open_cluster(redis=redis.url, **KEYS) as one,
+        open_cluster(redis=redis.url, **KEYS) as two,
     ):
         yield one, two
 

@@ -9,8 +9,8 @@ import pytest
 from coordinator.errors import StartupError
 from coordinator.settings import Settings
 from coordinator.store import MemoryLimits, open_store
-from tests.support.redis_server import RedisServer
-from tests.support.stage import in_loop
+from tests.support.cluster import in_loop
+from tests.support.processes import RedisServer
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from runner.cli.main import main
 from runner.engines.machine import Device
-from tests.support.hub import local_hub
+from tests.support.fake_hub import local_hub
 from tests.support.models import scripted_model
 from tests.support.processes import Process, Runner
 

@@ -2,7 +2,7 @@ import click
 from click.testing import CliRunner
 
 from runner.cli.chat import chat
-from tests.support.asking import ANSWER
+from tests.support.models import ANSWER
 from tests.support.processes import free_port
 
 

@@ -12,8 +12,8 @@ from coordinator.security.secrets import ensure_secrets
 from runner.cli.config import config
 from runner.cli.config.formats import FORMATS
 from runner.cli.config.target import Model, Target
+from tests.support.fake_worker import ScriptedWorker
 from tests.support.processes import Coordinator, free_port
-from tests.support.stand_in import StandIn
 
 AWKWARD = "a \"b\" 'c' $HOME `id` \\ {env:HOME} {file:x} é😀\x7f\n#"
 
@@ -73,9 +73,9 @@ def keyed(tmp_path_factory):
     flags = ("--home", home, "--api-key", secrets.api_key, "--admin-key", secrets.admin_key)
     with (
         Coordinator(*flags, "--alias", "gpt-*=org/tools", "--queue-timeout", 0.1) as coordinator,
-        StandIn(coordinator, name="embedder", embedding_size=384),
-        StandIn(coordinator, name="chatter"),
-        StandIn(coordinator, name="org/tools", calls_tools=True, context=65536),
+        ScriptedWorker(coordinator, name="embedder", embedding_size=384),
+        ScriptedWorker(coordinator, name="chatter"),
+        ScriptedWorker(coordinator, name="org/tools", calls_tools=True, context=65536),
     ):
         yield coordinator.url, home, secrets
 

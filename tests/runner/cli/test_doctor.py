@@ -8,8 +8,8 @@ from runner.cli.doctor import doctor, install
 from runner.cli.doctor.cluster import check_cluster
 from runner.engines.machine import Device
 from runner.errors import RunnerError
+from tests.support.fake_worker import ACCEPT, ScriptedWorker, call, fail, finish, say
 from tests.support.processes import Coordinator, free_port, wait_for
-from tests.support.stand_in import ACCEPT, StandIn, call, fail, finish, say
 from tutti_proto.generation_pb2 import ROLE_TOOL, Embeddings, Update
 
 APIS = ("Chat Completions", "Responses", "Anthropic Messages", "Ollama")
@@ -31,7 +31,7 @@ class Capable:
 
 
 def capable(coordinator, node, **model):
-    worker = StandIn(coordinator, node, **{"calls_tools": True, "context": 65536} | model)
+    worker = ScriptedWorker(coordinator, node, **{"calls_tools": True, "context": 65536} | model)
     worker.script = Capable(worker)
     return worker
 
@@ -94,7 +94,7 @@ def test_each_worker_is_tried_and_a_broken_one_is_not_covered_for(coordinator, d
 
 
 def test_a_call_that_cannot_be_forced(coordinator, device, run):
-    with StandIn(coordinator, name="mute", calls_tools=True):
+    with ScriptedWorker(coordinator, name="mute", calls_tools=True):
         found = run(coordinator.url, "--model", "mute")
     assert levels(found, "mute on mini") == ["FAIL", "FAIL", "FAIL", "warn"]
     assert "--context 32768" in found["mute on mini"][1]
@@ -103,7 +103,7 @@ def test_a_call_that_cannot_be_forced(coordinator, device, run):
 def test_models_without_tools_get_what_they_can_answer(coordinator, device, run):
     with (
         capable(coordinator, "mini", name="plain", calls_tools=False),
-        StandIn(coordinator, name="vectors", embedding_size=2) as embedder,
+        ScriptedWorker(coordinator, name="vectors", embedding_size=2) as embedder,
     ):
         embedder.script = [Update(embeddings=Embeddings(vectors=[bytes(8)]))]
         found = run(coordinator.url)

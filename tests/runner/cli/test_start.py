@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from coordinator.cli import main as coordinator_command
 from runner.cli.main import main as runner_command
-from tests.support.asking import ANSWER, small_model
+from tests.support.models import ANSWER, small_model
 from tests.support.processes import Process, Runner
 
 ANY_PORTS = ("--port", 0, "--grpc-port", 0)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from runner.engines.interface import Next, Sampling
 from runner.engines.race import race
 from runner.engines.sampling import Sampler, SamplingError, choose, logprobs
-from tests.support.jobs import PlainJob, mask_of
+from tests.support.engines import PlainJob, mask_of
 
 
 def by_the_book(logits, prompt, reply, allowed, rule):

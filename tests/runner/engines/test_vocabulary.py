@@ -8,7 +8,7 @@ from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.engines.tokenizer import Span
 from runner.errors import RunnerError
 from tests.support.models import ENGINES, SMOLLM
-from tests.support.prompting import gguf_tokenizer, tokenizer_of
+from tests.support.prompts import gguf_tokenizer, tokenizer_of
 
 MODELS = ("harmony", "think", "gemma", SMOLLM)
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4

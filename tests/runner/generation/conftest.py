@@ -2,8 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.generation import Served
 from tests.support.models import CASES, scripted_model
-from tests.support.scheduling import Served
 
 
 @pytest.fixture(scope="package")

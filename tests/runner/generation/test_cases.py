@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.runner.generation.guided_cases import STEERED
+from tests.support.generation import case_request
 from tests.support.models import CASES
-from tests.support.scheduling import case_request
-from tests.support.steered import STEERED
 
 # A model with just these scripts is several times smaller, and so faster on MLX's CPU back end.
 SCRIPTS = [case for case in CASES if case["group"] != "output"]

@@ -1,8 +1,7 @@
 import pytest
 
-from tests.support.puppet import play, puppet_model
-from tests.support.scheduling import case_request, chat
-from tests.support.steered import STEERED
+from tests.runner.generation.guided_cases import STEERED
+from tests.support.generation import case_request, chat, fake_model, play
 
 
 def pieces(answer):
@@ -29,5 +28,5 @@ def test_alternatives_come_best_first(served, engine_name):
 
 
 def test_content_is_not_mistaken_for_the_header_before_it():
-    model = puppet_model("harmony", "harmony")
+    model = fake_model("harmony", "harmony")
     assert pieces(play(model, "<|channel|>final<|message|>a€", top_logprobs=0)) == "a€"

@@ -4,9 +4,9 @@ import json
 
 import jsonschema
 
-from benchmarks.schema_set import SCHEMAS
+from tests.support.generation import Served, chat, hub_model, tool
 from tests.support.models import SMOLLM
-from tests.support.scheduling import Served, chat, hub_model, tool
+from tests.support.schemas import SCHEMAS
 from tutti_proto import generation_pb2 as pb
 
 NAMES = ("pydantic-owner", "pydantic-matrix", "pydantic-union", "pydantic-enum")

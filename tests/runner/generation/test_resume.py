@@ -2,12 +2,11 @@
 
 import pytest
 
-from runner.generation.admission import Admission
-from runner.generation.model import Model
+from runner.generation.input_processor import InputProcessor
+from runner.generation.model import LoadedModel
+from tests.runner.generation.guided_cases import STEERED
+from tests.support.generation import Answer, allowed, case_request, resumed
 from tests.support.models import CASES, ENGINES, FORMATS
-from tests.support.puppet import allowed
-from tests.support.scheduling import Answer, case_request, resumed
-from tests.support.steered import STEERED
 from tutti_proto import generation_pb2 as pb
 
 SETS = [(scripts, name) for scripts in (CASES, STEERED) for name in FORMATS]
@@ -39,7 +38,7 @@ def go_on(admission, request, first, count):
 @pytest.mark.parametrize(("scripts", "format_name"), SETS)
 def test_at_every_token_with_each_engines_tokenizer_and_lexer(served, scripts, format_name):
     workers = [served(engine, format_name, scripts) for engine in ENGINES]
-    admissions = [Admission(Model(worker.engine, worker.profile)) for worker in workers]
+    admissions = [InputProcessor(LoadedModel(worker.engine, worker.profile)) for worker in workers]
     for name, request, first in first_answers(served, scripts, format_name):
         for count in range(len(first.tokens) + 1):
             for admission in admissions:

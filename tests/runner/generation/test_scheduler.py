@@ -4,13 +4,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runner.generation.admission import Admission
 from runner.generation.grammar.matcher import GrammarError, Matcher
-from runner.generation.model import Model
+from runner.generation.input_processor import InputProcessor
+from runner.generation.model import LoadedModel
 from runner.prompts import Renderer
+from tests.support.generation import Answer, Served, chat, closed, hub_model
 from tests.support.models import MINILM, scripted_model
 from tests.support.processes import wait_for
-from tests.support.scheduling import Answer, Served, chat, closed, hub_model
 from tutti_proto import generation_pb2 as pb
 
 SCRIPTS = [{"id": "endless", "format": "think", "say": "<think>\nOn", "forever": " and on"}]
@@ -51,7 +51,7 @@ def test_accepted_has_all_that_a_resume_needs(worker):
 def test_the_profile_gives_defaults_and_the_request_overrides_them(worker):
     sampling = {"temperature": 0.6, "top_k": 20}
     profile = replace(worker.profile, sampling=sampling, thinking_budget=7)
-    admission = Admission(Model(worker.engine, profile))
+    admission = InputProcessor(LoadedModel(worker.engine, profile))
     accepted, _ = admission.job(chat("Hi", temperature=0))
     assert (accepted.sampling.temperature, accepted.sampling.top_k) == (0, 20)
     assert accepted.thinking_budget == 7

@@ -4,7 +4,7 @@ import pytest
 
 from runner.models.catalog import Catalog
 from runner.models.spec import parse_spec
-from tests.support.hub import local_hub
+from tests.support.fake_hub import local_hub
 from tests.support.models import scripted_model
 
 

@@ -10,8 +10,8 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from runner.errors import RunnerError
-from runner.models.facts import weight_files
 from runner.models.files import fetch, local_files, path_on_disk
+from runner.models.metadata import weight_files
 from tests.support.models import MINILM, SMOLLM
 from tests.support.processes import free_port
 

@@ -8,8 +8,8 @@ from runner.models import hints
 from runner.models.card import Card
 from runner.models.catalog import Catalog
 from runner.models.describe import describe
-from runner.models.facts import Facts, read_facts
 from runner.models.files import ModelFiles, fetch
+from runner.models.metadata import ModelMetadata, read_facts
 from runner.models.resolve import profile_of, resolve_profile, within_card
 from runner.models.sandbox import Sandbox
 from tests.support.models import ENGINES, SMOLLM, scripted_model
@@ -99,7 +99,7 @@ def test_a_card_can_name_what_was_not_detected():
     mine = card(
         reasoning={"format": "think", "efforts": ["high", "low"]}, stop_markers=["<u>", "?"]
     )
-    profile = profile_of(Facts(template=TURNS, markers=frozenset({"<u>"})), mine)
+    profile = profile_of(ModelMetadata(template=TURNS, markers=frozenset({"<u>"})), mine)
     assert (profile.reasoning_format, profile.efforts) == ("think", ("low", "high"))
     assert profile.default_effort == "high"
     assert profile.stop_markers == ("<u>",)
@@ -107,7 +107,7 @@ def test_a_card_can_name_what_was_not_detected():
 
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "gpt-oss-120b"])
 def test_the_gpt_oss_cards(name):
-    profile = profile_of(Facts(), Catalog.load().named(name))
+    profile = profile_of(ModelMetadata(), Catalog.load().named(name))
     assert {profile.reasoning_format, profile.call_format, profile.renderer} == {"harmony"}
     assert thinking(profile) == (False, ("low", "medium", "high"), "medium")
     assert profile.builtin_tools == ("web_search", "open_url", "extract_page")
@@ -139,7 +139,7 @@ def test_a_card_can_only_shorten_the_context(stated, flag, in_profile, for_engin
     ],
 )
 def test_a_template_shows_how_thinking_is_controlled(ending, control):
-    assert thinking(profile_of(Facts(template=TURNS + ending))) == control
+    assert thinking(profile_of(ModelMetadata(template=TURNS + ending))) == control
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,9 @@ def test_a_template_shows_how_thinking_is_controlled(ending, control):
 def test_a_turns_end_stops_a_model_whose_metadata_omits_it(turn, stops):
     markers = frozenset({"<end>", "<eos>"})
     template = "{% for m in messages %}" + turn + "{% endfor %}"
-    facts = Facts(template=template, markers=markers, control=markers, stops=frozenset({"<eos>"}))
+    facts = ModelMetadata(
+        template=template, markers=markers, control=markers, stops=frozenset({"<eos>"})
+    )
     assert profile_of(facts).stop_markers == stops
 
 
@@ -163,5 +165,5 @@ def test_an_endless_template_is_tried_only_once(monkeypatch):
     monkeypatch.setattr(sandbox, "render", lambda *order: trials.append(order) or render(*order))
     monkeypatch.setattr(hints, "SANDBOX", sandbox)
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    assert profile_of(Facts(template=endless + "<think>")).reasoning_format == "think"
+    assert profile_of(ModelMetadata(template=endless + "<think>")).reasoning_format == "think"
     assert len(trials) == 1

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.asking import ANSWER, answer_from, small_model
+from tests.support.models import ANSWER, answer_from, small_model
 from tests.support.processes import Coordinator, Node
 from tutti_proto.joining import JoinToken
 

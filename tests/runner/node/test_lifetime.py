@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support.asking import ANSWER, answer_from, small_model
+from tests.support.models import ANSWER, answer_from, small_model
 from tests.support.processes import Coordinator, Node, Runner, free_port, wait_for
 
 

@@ -1,6 +1,6 @@
 """Load on request, within the node's memory."""
 
-from tests.support.asking import ANSWER, answer_from, chat_body, small_model
+from tests.support.models import ANSWER, answer_from, chat_body, small_model
 from tests.support.processes import Runner
 
 

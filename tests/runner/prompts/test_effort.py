@@ -3,7 +3,7 @@ import pytest
 from runner.models.profile import Profile
 from runner.prompts.conversation import Effort
 from runner.prompts.reading import read_conversation
-from tests.support.prompting import chat, user
+from tests.support.prompts import chat, user
 
 LEVELS = Profile(
     reasoning_format="harmony", efforts=("low", "medium", "high"), default_effort="medium"

@@ -3,7 +3,7 @@ import pytest
 from runner.errors import InvalidRequest
 from runner.models.profile import Profile
 from runner.prompts.reading import read_conversation
-from tests.support.prompting import assistant, call, chat, result, tool, user
+from tests.support.prompts import assistant, call, chat, result, tool, user
 from tutti_proto import generation_pb2 as pb
 
 THINKS = Profile(reasoning_format="think")

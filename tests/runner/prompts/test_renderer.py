@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.errors import InvalidRequest
 from tests.support.models import ENGINES, SMOLLM
-from tests.support.prompting import (
+from tests.support.prompts import (
     assistant,
     call,
     chat,

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.support.dialects import anthropic_client
-from tests.support.stand_in import ACCEPT, call, finish, say
+from tests.support.clients import anthropic_client
+from tests.support.fake_worker import ACCEPT, call, finish, say
 from tutti_proto import generation_pb2 as pb
 
 PATH = "/v1/messages"

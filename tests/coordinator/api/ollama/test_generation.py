@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.dialects import ollama_client
+from tests.support.clients import ollama_client
 from tutti_proto import generation_pb2 as pb
 
 HELLO = [{"role": "user", "content": "Hello"}]

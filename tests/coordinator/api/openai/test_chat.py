@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.support.asking import ANSWER, chat_body
-from tests.support.dialects import openai_client
-from tests.support.stand_in import ACCEPT, StandIn, call, finish, say
+from tests.support.clients import openai_client
+from tests.support.fake_worker import ACCEPT, ScriptedWorker, call, finish, say
+from tests.support.models import ANSWER, chat_body
 from tutti_proto import generation_pb2 as pb
 
 PATH = "/v1/chat/completions"
@@ -121,7 +121,7 @@ def test_logprobs_cover_the_content(scripted):
 
 
 def test_the_reasoning_field_can_be_renamed(tuned_coordinator, stream):
-    with StandIn(tuned_coordinator) as worker:
+    with ScriptedWorker(tuned_coordinator) as worker:
         worker.script = [ACCEPT, say(reasoning="Hm."), finish()]
         text = tuned_coordinator.http.post(PATH, json=chat_body(worker.model, stream=stream)).text
     assert '"reasoning":"Hm."' in text

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.asking import ANSWER, chat_body
-from tests.support.dialects import openai_client
+from tests.support.clients import openai_client
+from tests.support.models import ANSWER, chat_body
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the library, of the whole route
 

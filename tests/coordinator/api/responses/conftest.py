@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.responding import Responder
+from tests.support.clients import Responder
 
 
 @pytest.fixture

@@ -15,10 +15,9 @@ from coordinator.api.responses.archive import FILE_NAME
 from coordinator.api.responses.archive.record import unpack
 from coordinator.api.responses.archive.sqlite import SqliteShelf
 from coordinator.errors import ApiError
-from tests.support.processes import Coordinator, wait_for
-from tests.support.redis_server import RedisServer
-from tests.support.responding import PATH, Responder
-from tests.support.stand_in import StandIn
+from tests.support.clients import PATH, Responder
+from tests.support.fake_worker import ScriptedWorker
+from tests.support.processes import Coordinator, RedisServer, wait_for
 
 # Written by the first release, with every kind of item. Never regenerate it.
 FORMAT_1 = Path(__file__).with_name("format_1.sqlite3")
@@ -42,7 +41,7 @@ def test_format_1_can_be_read_and_continued(tmp_path, place):
             stack.enter_context(Redis.from_url(server.url)).set(f"tutti:responses:1:{key}", record)
             flags += ["--redis", server.url]
         coordinator = stack.enter_context(Coordinator(*flags))
-        api = Responder(coordinator, stack.enter_context(StandIn(coordinator)))
+        api = Responder(coordinator, stack.enter_context(ScriptedWorker(coordinator)))
         assert api.responses.retrieve(response_id).output_text == "At noon【0†L1】."
         assert len(list(api.responses.input_items.list(response_id))) == 9
         api.create("Thanks.", previous_response_id=response_id)
@@ -123,7 +122,7 @@ def test_responses_expire_from_both_stores(tmp_path):
         RedisServer() as server,
         Redis.from_url(server.url) as redis,
         Coordinator("--home", tmp_path, "--redis", server.url, "--response-days", 1e-5) as brief,
-        StandIn(brief) as worker,
+        ScriptedWorker(brief) as worker,
     ):
         wait_for(lambda: not rows(tmp_path / FILE_NAME), "the sweep, which needs no request")
         response = Responder(brief, worker).create()

@@ -2,8 +2,8 @@
 
 import threading
 
-from tests.support.responding import PATH, events_in, function
-from tests.support.stand_in import StandIn, call, fail, say
+from tests.support.clients import PATH, events_in, function
+from tests.support.fake_worker import ScriptedWorker, call, fail, say
 
 SHELL = function("exec_command", strict=False, parameters={"type": "object"})
 GOALS = {"type": "namespace", "name": "goals", "description": "", "tools": [function("get_goal")]}
@@ -73,7 +73,7 @@ def test_an_overflow_has_its_code_before_and_after_the_stream_begins(api, tuned_
     assert api.post(stream=True).json()["error"]["code"] == "context_length_exceeded"
 
     begun = threading.Event()
-    with StandIn(tuned_coordinator) as worker:
+    with ScriptedWorker(tuned_coordinator) as worker:
         worker.script = [begun.wait, overflow]
         body = {"model": worker.model, "input": "Hello", "stream": True}
         with tuned_coordinator.http.stream("POST", PATH, json=body) as response:

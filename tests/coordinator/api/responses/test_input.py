@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.responding import PATH, function, user
-from tests.support.stand_in import ACCEPT, fail, finish, say
+from tests.support.clients import PATH, function, user
+from tests.support.fake_worker import ACCEPT, fail, finish, say
 
 
 def part(kind, text):

@@ -7,8 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.dialects import KEY, openai_client
-from tests.support.response_streams import final_response
+from tests.support.clients import KEY, final_response, openai_client
 
 QUESTION, THOUGHT = "h-tool-call", "Tide tables will tell."
 RESULT, ANSWER = "h-analysis-final", "That makes 42."

@@ -5,11 +5,10 @@ import threading
 
 import pytest
 
-from tests.support.dialects import KEY
-from tests.support.processes import PATIENCE, Coordinator, wait_for
-from tests.support.responding import PATH, Responder, function, kinds, user
-from tests.support.site import Site, article
-from tests.support.stand_in import StandIn, call, finish, say
+from tests.support.clients import KEY, PATH, Responder, function, kinds, user
+from tests.support.fake_site import Site, article
+from tests.support.fake_worker import ScriptedWorker, call, finish, say
+from tests.support.processes import TIMEOUT, Coordinator, wait_for
 from tutti_proto.generation_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NONE
 
 SEARCH = [{"type": "web_search"}]
@@ -33,7 +32,7 @@ def hosting(site):
 
 @pytest.fixture
 def api(hosting):
-    with StandIn(hosting) as worker:
+    with ScriptedWorker(hosting) as worker:
         yield Responder(hosting, worker)
 
 
@@ -166,6 +165,6 @@ def test_a_slow_page_gets_keep_alives_and_a_disconnect_ends_it(api, hosting, sit
         next(line for line in lines if "web_search_call.searching" in line)
         next(line for line in lines if "response.in_progress" in line)
         wait_for(lambda: site.requests[-1][0] == "/slow", "the visit")
-    assert dropped.wait(PATIENCE)
+    assert dropped.wait(TIMEOUT)
     assert len(api.worker.requests) == 1
     assert "Traceback" not in hosting.output

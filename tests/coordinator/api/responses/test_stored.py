@@ -6,11 +6,9 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from tests.support.dialects import KEY, openai_client
-from tests.support.processes import Coordinator, wait_for
-from tests.support.redis_server import RedisServer
-from tests.support.responding import PATH, Responder, events_in, user
-from tests.support.stand_in import StandIn, call, say
+from tests.support.clients import KEY, PATH, Responder, events_in, openai_client, user
+from tests.support.fake_worker import ScriptedWorker, call, say
+from tests.support.processes import Coordinator, RedisServer, wait_for
 
 OTHER = {"Authorization": "Bearer another-key"}
 ADMIN = {"Authorization": "Bearer the-admin-key"}
@@ -19,7 +17,7 @@ ADMIN = {"Authorization": "Bearer the-admin-key"}
 @contextmanager
 def serving(*flags):
     keys = ("--api-key", KEY, "--api-key", "another-key", "--admin-key", "the-admin-key")
-    with Coordinator(*keys, *flags, key=KEY) as coordinator, StandIn(coordinator) as worker:
+    with Coordinator(*keys, *flags, key=KEY) as coordinator, ScriptedWorker(coordinator) as worker:
         yield Responder(coordinator, worker)
 
 

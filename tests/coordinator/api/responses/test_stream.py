@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.responding import Responder, events_in, function, kinds
-from tests.support.stand_in import StandIn, call, fail, finish, say
+from tests.support.clients import Responder, events_in, function, kinds
+from tests.support.fake_worker import ScriptedWorker, call, fail, finish, say
 
 TEXT = st.text(min_size=1, max_size=5)
 STEP = st.one_of(
@@ -20,7 +20,7 @@ def without_ids(response):
 
 def test_streamed_whole_and_stored_are_the_same(coordinator):
     tools = [function("f"), {"type": "custom", "name": "note"}]
-    with StandIn(coordinator) as worker:
+    with ScriptedWorker(coordinator) as worker:
         api = Responder(coordinator, worker)
 
         @settings(max_examples=20)

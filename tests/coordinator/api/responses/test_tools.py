@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.support.responding import PATH, function, user
-from tests.support.stand_in import call
+from tests.support.clients import PATH, function, user
+from tests.support.fake_worker import call
 from tutti_proto.generation_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED
 
 LARK = 'start: "*** Begin" LINE+'

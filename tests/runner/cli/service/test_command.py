@@ -15,8 +15,8 @@ from click.testing import CliRunner
 from coordinator.security.secrets import read_secrets
 from runner.cli.main import main
 from runner.cli.service import command
-from tests.support.asking import ANSWER, answer_from, small_model
-from tests.support.processes import BIN, PATIENCE, Process, free_port
+from tests.support.models import ANSWER, answer_from, small_model
+from tests.support.processes import BIN, TIMEOUT, Process, free_port
 
 TOKEN = f"tutti1.{'s' * 32}.{'p' * 43}"
 
@@ -213,7 +213,7 @@ def test_a_coordinator_and_a_node_run_as_their_agents_say(user):
         return Process(*agent["ProgramArguments"], env=environment)
 
     key = {"x-api-key": secrets.api_key}
-    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=key, timeout=PATIENCE)
+    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=key, timeout=TIMEOUT)
     with run(head) as coordinator, run(node) as runner, http:
         runner.wait_for(lambda: http.get("/ready").is_success)
         assert answer_from(SimpleNamespace(http=http)) == ANSWER

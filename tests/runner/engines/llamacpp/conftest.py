@@ -5,7 +5,7 @@ import pytest
 
 from runner.engines import load_engine
 from runner.engines.interface import EngineSettings
-from tests.support.cold import ColdModel
+from tests.support.engines import ColdModel
 from tests.support.random_gguf import ARCHITECTURES, random_gguf
 
 

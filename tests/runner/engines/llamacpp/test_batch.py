@@ -8,8 +8,7 @@ from runner.engines.llamacpp.context import BATCH_ROWS, Context
 from runner.engines.llamacpp.costs import TILE, StepCosts
 from runner.engines.llamacpp.prefixes import Cached
 from runner.engines.sampling import Sampler
-from tests.support.cold import checked_job, saying, text
-from tests.support.jobs import PlainJob, run
+from tests.support.engines import PlainJob, checked_job, run, saying, text
 
 SOURCE = text(1, 700)
 EDITED = [256 if place % 170 == 169 else token for place, token in enumerate(SOURCE)]

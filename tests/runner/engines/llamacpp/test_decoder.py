@@ -8,8 +8,7 @@ from runner.engines import load_engine
 from runner.engines.interface import EngineSettings, Next, Sampling
 from runner.engines.llamacpp.context import BATCH_ROWS
 from runner.errors import InvalidRequest
-from tests.support.cold import checked_job, saying, text
-from tests.support.jobs import PlainJob, finish, mask_of, run
+from tests.support.engines import PlainJob, checked_job, finish, mask_of, run, saying, text
 from tests.support.random_gguf import VOCABULARY, random_gguf
 
 # Leaves a pool of 512 cells for the full-attention model, and of under 1,024 for the others.

@@ -15,7 +15,7 @@ from runner.engines.interface import EngineSettings
 from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest
 from runner.models.convert import convert
-from tests.support.jobs import PlainJob
+from tests.support.engines import PlainJob
 from tests.support.models import MINILM
 
 TEXTS = [

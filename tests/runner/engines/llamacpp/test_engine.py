@@ -7,8 +7,7 @@ import pytest
 from runner.engines.llamacpp import device, engine, native
 from runner.engines.llamacpp.model import measure
 from runner.errors import InvalidRequest, RunnerError
-from tests.support.cold import text
-from tests.support.jobs import PlainJob, run
+from tests.support.engines import PlainJob, run, text
 from tests.support.random_gguf import random_gguf, write
 
 

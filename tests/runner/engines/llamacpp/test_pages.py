@@ -4,8 +4,7 @@ import gguf
 import pytest
 
 from runner.engines.llamacpp import engine, pages
-from tests.support.cold import checked_job, text
-from tests.support.jobs import run
+from tests.support.engines import checked_job, run, text
 from tests.support.random_gguf import random_gguf
 
 

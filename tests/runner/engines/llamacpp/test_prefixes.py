@@ -5,8 +5,7 @@ import pytest
 
 from runner.engines.llamacpp.context import Context, Run
 from runner.engines.llamacpp.prefixes import common_length
-from tests.support.cold import ROUNDING, checked_job, text
-from tests.support.jobs import run
+from tests.support.engines import ROUNDING, checked_job, run, text
 from tests.support.random_gguf import WINDOW
 
 # Longer than all of a sliding window's cells, so that the first of them have been recycled.

@@ -15,8 +15,7 @@ from runner.cli.shard import _announce
 from runner.engines.llamacpp import group, rpc
 from runner.engines.llamacpp.shard import serve_shard
 from runner.errors import RunnerError
-from tests.support.cold import checked_job, saying, text
-from tests.support.jobs import run
+from tests.support.engines import checked_job, run, saying, text
 from tests.support.processes import Coordinator, Node, Process, free_port
 from tests.support.random_gguf import random_gguf
 

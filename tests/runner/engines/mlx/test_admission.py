@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from runner.engines.interface import Sampling
-from tests.support.jobs import PlainJob, finish, run
+from tests.support.engines import PlainJob, finish, run
 from tests.support.random_mlx import WINDOW, prompt_of
 
 SYSTEM = prompt_of(5 * WINDOW)

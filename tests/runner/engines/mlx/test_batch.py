@@ -5,7 +5,7 @@ import pytest
 
 from runner.engines.interface import Next, Sampling
 from runner.engines.mlx.state import arrays_of
-from tests.support.jobs import PlainJob, finish, mask_of, run
+from tests.support.engines import PlainJob, finish, mask_of, run
 from tests.support.random_mlx import POISON, VOCABULARY, prompt_of
 
 

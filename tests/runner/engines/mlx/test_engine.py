@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from runner.engines.interface import Next, Sampling
 from runner.engines.mlx import solo
-from tests.support.jobs import PlainJob, finish, mask_of, run
+from tests.support.engines import PlainJob, finish, mask_of, run
 from tests.support.random_mlx import prompt_of
 
 SAMPLINGS = [

@@ -11,7 +11,7 @@ import pytest
 from runner.engines import load_engine
 from runner.engines.interface import EngineSettings
 from runner.errors import InvalidRequest, RunnerError
-from tests.support.jobs import PlainJob, run
+from tests.support.engines import PlainJob, run
 from tests.support.random_mlx import Oracle, prompt_of, write_model
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from runner.engines.mlx import prefill
-from tests.support.jobs import PlainJob, finish, run
+from tests.support.engines import PlainJob, finish, run
 from tests.support.random_mlx import WINDOW, prompt_of
 
 

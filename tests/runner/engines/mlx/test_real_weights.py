@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from runner.engines import load_engine, worker_environment
 from runner.engines.interface import EngineSettings
 from runner.engines.tokenizer import Span
-from tests.support.jobs import PlainJob, run
+from tests.support.engines import PlainJob, run
 from tests.support.models import ROOT, SMOLLM
 
 TEXT = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, Monday, Tuesday, Wednesday,"

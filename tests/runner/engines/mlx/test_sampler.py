@@ -12,7 +12,7 @@ from runner.engines import sampling as host
 from runner.engines.interface import Next, Sampling
 from runner.engines.mlx.draws import NO_TOKEN, draw
 from runner.engines.mlx.sampler import Sampler
-from tests.support.jobs import PlainJob, mask_of
+from tests.support.engines import PlainJob, mask_of
 
 SIZE = 700
 IDS = st.integers(0, SIZE - 1)

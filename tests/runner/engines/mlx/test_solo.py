@@ -4,7 +4,7 @@ import pytest
 
 from runner.engines.interface import Next, Sampling
 from runner.engines.mlx import solo
-from tests.support.jobs import GREEDY, PlainJob, finish, mask_of, run
+from tests.support.engines import GREEDY, PlainJob, finish, mask_of, run
 from tests.support.random_mlx import prompt_of
 
 PASSAGE = prompt_of(40, 3)

@@ -3,13 +3,12 @@ import json
 import jsonschema
 import pytest
 
-from benchmarks.schema_set import SCHEMAS
 from runner.errors import InvalidRequest
 from runner.generation.grammar.demands import read_demand
 from runner.generation.grammar.schemas import MAX_CHARACTERS
 from runner.generation.grammar.structure import MAX_DEPTH, MAX_REFERENCE_DEPTH
-from tests.support.puppet import play, puppet_model
-from tests.support.scheduling import chat, closed, tool
+from tests.support.generation import chat, closed, fake_model, play, tool
+from tests.support.schemas import SCHEMAS
 from tutti_proto import generation_pb2 as pb
 
 TEXT = {"type": "string", "maxLength": 12}
@@ -48,7 +47,7 @@ def nested(depth):
 def test_random_choices_within_the_masks_validate(name):
     schema = (SCHEMAS | TOLERATED | {"deep": nested(MAX_DEPTH)})[name]
     for seed in range(2):
-        answer = play(puppet_model(), "", schema=schema, seed=seed)
+        answer = play(fake_model(), "", schema=schema, seed=seed)
         jsonschema.validate(json.loads(answer.content), schema)
 
 

@@ -3,11 +3,10 @@
 import jsonschema
 import pytest
 
-from benchmarks.schema_set import SCHEMAS
 from parsers import CALL_FORMATS
 from runner.prompts.framing.strings import FORMATS
-from tests.support.puppet import play, puppet_model
-from tests.support.scheduling import closed, tool
+from tests.support.generation import closed, fake_model, play, tool
+from tests.support.schemas import SCHEMAS
 from tutti_proto import generation_pb2 as pb
 
 OBJECTS = {name: schema for name, schema in SCHEMAS.items() if schema.get("type") == "object"}
@@ -68,7 +67,7 @@ def written(family, *calls):
 
 
 def model_of(family, spelled=False):
-    return puppet_model("harmony" if family == "harmony" else None, family, spelled=spelled)
+    return fake_model("harmony" if family == "harmony" else None, family, spelled=spelled)
 
 
 def cities(answer):

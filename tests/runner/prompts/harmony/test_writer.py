@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from parsers import Opening
-from tests.support.prompting import assistant, call, chat, renderer_of, result, system, tool, user
+from tests.support.prompts import assistant, call, chat, renderer_of, result, system, tool, user
 
 ASKED = "<|start|>user<|message|>Oslo?<|end|>"
 REPLY = "<|start|>assistant"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.prompting import assistant, call, chat, renderer_for, result, system, tool, user
+from tests.support.prompts import assistant, call, chat, renderer_for, result, system, tool, user
 
 LOOP = [user("Oslo?"), assistant("", call()), result("4 C")]
 REASONED = [user("Oslo?"), assistant("", call(), reasoning="Hm."), result("4 C")]

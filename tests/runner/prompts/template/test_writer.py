@@ -2,7 +2,7 @@ import pytest
 
 from parsers import Opening
 from runner.errors import InvalidRequest
-from tests.support.prompting import assistant, chat, renderer_for, renderer_of, user
+from tests.support.prompts import assistant, chat, renderer_for, renderer_of, user
 
 TURNS = "{% for m in messages %}{{ m.content | trim }};{% endfor %}"
 OPENS = "{% for m in messages if m.role == 'user' %}{{ m.content }};{% endfor %}{{ '<think>\\n' }}"

@@ -16,7 +16,7 @@ from functools import cache
 import httpx
 
 from tests.support.models import ROOT
-from tests.support.processes import BIN, PATIENCE, Process, free_port
+from tests.support.processes import BIN, TIMEOUT, Process, free_port
 
 DEPLOY = ROOT / "deploy"
 IMAGES = {
@@ -100,7 +100,7 @@ class Container(Process):
         super().__init__(shutil.which("env"), "-i", *self._words(self.image.command))
 
     def get(self, port, path, **options):
-        return httpx.get(self._network.url(self.host, port) + path, timeout=PATIENCE, **options)
+        return httpx.get(self._network.url(self.host, port) + path, timeout=TIMEOUT, **options)
 
     def passes(self, check):
         """Whether a command succeeds in the container."""

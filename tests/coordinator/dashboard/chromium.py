@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.processes import PATIENCE
+from tests.support.processes import TIMEOUT
 
 _PROGRAMS = (
     *("chromium", "chromium-browser", "google-chrome", "google-chrome-stable"),
@@ -14,7 +14,7 @@ _PROGRAMS = (
 # A name for loopback that the browser does not trust, as it does not a LAN address.
 LAN_NAME = "tutti.test"
 
-expect.set_options(timeout=PATIENCE * 1000 / 2)
+expect.set_options(timeout=TIMEOUT * 1000 / 2)
 
 
 @contextmanager
@@ -30,7 +30,7 @@ class Dashboard:
     """`faults` collects script errors and breaches of the content security policy."""
 
     def __init__(self, context, url):
-        context.set_default_timeout(PATIENCE * 1000 / 2)
+        context.set_default_timeout(TIMEOUT * 1000 / 2)
         self.page, self.faults = context.new_page(), []
         self.page.on("pageerror", lambda error: self.faults.append(error.stack))
         self.page.on("console", lambda m: "Policy" in m.text and self.faults.append(m.text))

@@ -11,7 +11,7 @@ from runner.engines.llamacpp import native
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.models.convert import convert
-from runner.models.facts import read_facts
+from runner.models.metadata import read_facts
 from runner.models.profile import Profile
 from runner.models.resolve import profile_of
 from runner.prompts import Renderer

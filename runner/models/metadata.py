@@ -28,7 +28,7 @@ _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelMetadata:
     architecture: str = ""
     context: int = 0  # if unstated
     markers: frozenset[str] = frozenset()  # every added token
@@ -51,7 +51,7 @@ def weights_size(path: Path) -> int:
     return sum(file.stat().st_size for file in weight_files(path) if file.exists())
 
 
-def read_facts(path: Path) -> Facts:
+def read_facts(path: Path) -> ModelMetadata:
     """Raises RunnerError if a file is missing, corrupt or cut short."""
     try:
         return _folder_facts(Folder(path)) if path.is_dir() else _gguf_facts(path)
@@ -65,12 +65,12 @@ def folder_sampling(folder: Folder) -> dict[str, float]:
     return _sampling(folder.settings("generation_config.json"))
 
 
-def _folder_facts(folder: Folder) -> Facts:
+def _folder_facts(folder: Folder) -> ModelMetadata:
     config, added = folder.config, folder.added_tokens
     quantized = config.get("quantization") or config.get("quantization_config") or {}
     dtypes = [tensor.dtype for tensor in folder.tensors.values()]
     pooled = (folder.path / layout.POOLING).exists()
-    return Facts(
+    return ModelMetadata(
         architecture=str(config.get("model_type", "")),
         context=int(config.get("max_position_embeddings") or config.get("n_positions") or 0),
         markers=frozenset(token.content for token in added),
@@ -88,7 +88,7 @@ def _folder_facts(folder: Folder) -> Facts:
     )
 
 
-def _gguf_facts(path: Path) -> Facts:
+def _gguf_facts(path: Path) -> ModelMetadata:
     from gguf import LlamaFileType
 
     metadata, *_ = (read_metadata(part) for part in weight_files(path))
@@ -105,7 +105,7 @@ def _gguf_facts(path: Path) -> Facts:
     architecture = str(metadata.get("general.architecture", ""))
     pooled = metadata.get(f"{architecture}.pooling_type")
     file_types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-    return Facts(
+    return ModelMetadata(
         architecture=architecture,
         context=int(metadata.get(f"{architecture}.context_length", 0)),
         markers=frozenset(added),

@@ -1,19 +1,66 @@
-"""Each chat API through its official library, behind one interface.
+"""Each chat API through its official library, and checks of what the libraries receive."""
 
-`translate` turns a Chat Completions body into the dialect's, or None if it cannot say that.
-`ask` folds the reply into the fields that scripted cases expect, and `tutti`. The libraries
-validate every event against their own types.
-"""
-
+import json
 from functools import cache
+from itertools import groupby
 
 import anthropic
 import ollama
 import openai
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
 
 from tests.scripted.check import json_or_text
-from tests.support.processes import PATIENCE
-from tests.support.response_streams import final_response
+from tests.support.fake_worker import ACCEPT, finish
+from tests.support.processes import TIMEOUT
+from tutti_proto.generation_pb2 import Role
+
+_EVENT = TypeAdapter(ResponseStreamEvent)
+_TEXT = ["content_part.added", "{0}.delta", "{0}.done", "content_part.done"]
+# What comes between an item's `added` and `done`, and where its text ends up.
+_STEPS = {
+    "reasoning": [step.format("reasoning_text") for step in _TEXT],
+    "message": [step.format("output_text") for step in _TEXT],
+    "function_call": ["function_call_arguments.delta", "function_call_arguments.done"],
+    "custom_tool_call": ["custom_tool_call_input.delta", "custom_tool_call_input.done"],
+    "web_search_call": [f"web_search_call.{s}" for s in ("in_progress", "searching", "completed")],
+    "tool_search_call": [],
+}
+
+
+def final_response(events):
+    """`events` are plain dictionaries. Returns the response that the last one holds."""
+    for event in events:
+        _EVENT.validate_python(event)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    first, *middle, last = events
+    response = last["response"]
+    assert (first["type"], first["response"]["output"]) == ("response.created", [])
+    assert first["response"]["id"] == response["id"]
+    assert last["type"] == f"response.{response['status']}"
+    middle = [event for event in middle if event["type"] != "response.in_progress"]
+    runs = [(index, list(run)) for index, run in groupby(middle, lambda e: e["output_index"])]
+    assert [index for index, _ in runs] == list(range(len(response["output"])))
+    for (_, run), item in zip(runs, response["output"], strict=True):
+        _check_item(run, item)
+    return response
+
+
+def _check_item(events, item):
+    added, *inner, done = events
+    assert (added["type"], added["item"]["id"]) == ("response.output_item.added", item["id"])
+    assert (done["type"], done["item"]) == ("response.output_item.done", item)
+    assert {event["item_id"] for event in inner} <= {item["id"]}
+    kinds = [e["type"].removeprefix("response.") for e in inner if "annotation" not in e]
+    assert [kind for kind, _ in groupby(kinds)] == _STEPS[item["type"]]
+    assert not _text_of(added["item"])
+    assert "".join(event.get("delta", "") for event in inner) == _text_of(item)
+
+
+def _text_of(item):
+    text = item.get("input", "") + "".join(part["text"] for part in item.get("content", ()))
+    return item["arguments"] if item["type"] == "function_call" else text
+
 
 KEY = "a-key-for-the-tests"
 _STRICT = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
@@ -21,17 +68,17 @@ _STRICT = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True
 
 @cache
 def openai_client(url):
-    return openai.OpenAI(base_url=f"{url}/v1", timeout=PATIENCE, **_STRICT)
+    return openai.OpenAI(base_url=f"{url}/v1", timeout=TIMEOUT, **_STRICT)
 
 
 @cache
 def anthropic_client(url):
-    return anthropic.Anthropic(base_url=url, timeout=PATIENCE, **_STRICT)
+    return anthropic.Anthropic(base_url=url, timeout=TIMEOUT, **_STRICT)
 
 
 @cache
 def ollama_client(url):
-    return ollama.Client(url, headers={"Authorization": f"Bearer {KEY}"}, timeout=PATIENCE)
+    return ollama.Client(url, headers={"Authorization": f"Bearer {KEY}"}, timeout=TIMEOUT)
 
 
 def folded(reasoning, content, calls, finish, usage, tutti):
@@ -227,3 +274,75 @@ class Responses(Chat):
 
 
 DIALECTS = (Chat(), Messages(), Ollama(), Responses())
+
+
+PATH = "/v1/responses"
+
+
+class Responder:
+    def __init__(self, server, worker):
+        self.server, self.worker = server, worker
+        self.responses = openai_client(server.url).responses
+
+    def will(self, *rounds):
+        """The worker answers each later request with the next list of updates, then the last."""
+        first = len(self.worker.requests)
+        scripts = [[ACCEPT, *steps, *_ending(steps)] for steps in rounds]
+        self.worker.script = _Turns(lambda: len(self.worker.requests) - first - 1, scripts)
+
+    def create(self, input="Hello", stream=False, **body):
+        """The response as a dictionary, with it and all of its events held to OpenAI's types."""
+        body |= {"model": self.worker.model, "input": input}
+        reply = self.responses.create(stream=stream, extra_body=body)
+        return final_response([event.to_dict() for event in reply]) if stream else reply.to_dict()
+
+    def post(self, input="Hello", headers=None, **body):
+        body |= {"model": self.worker.model, "input": input}
+        return self.server.http.post(PATH, json=body, headers=headers)
+
+    @property
+    def request(self):
+        return self.worker.requests[-1]
+
+    def messages(self):
+        """What the worker last got: for each message its role, then the fields that are set."""
+        return [
+            (
+                Role.Name(message.role).removeprefix("ROLE_").lower(),
+                *filter(None, (message.name, message.reasoning, message.content)),
+                *(f"{call.name}({call.arguments})" for call in message.calls),
+            )
+            for message in self.request.chat.messages
+        ]
+
+
+class _Turns:
+    def __init__(self, turn, scripts):
+        self._turn, self._scripts = turn, scripts
+
+    def __iter__(self):
+        return iter(self._scripts[min(self._turn(), len(self._scripts) - 1)])
+
+
+def _ending(steps):
+    updates = [step for step in steps if not callable(step)]
+    if updates and updates[-1].WhichOneof("end"):
+        return []
+    return [finish("TOOL_CALLS" if any(update.calls for update in updates) else "STOP")]
+
+
+def function(name, **fields):
+    return {"type": "function", "name": name, **fields}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def kinds(response):
+    return [item["type"] for item in response["output"]]
+
+
+def events_in(response):
+    lines = response.text.split("\n")
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: ")]

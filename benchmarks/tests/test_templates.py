@@ -1,9 +1,9 @@
 from click.testing import CliRunner
 
 from benchmarks.templates import main
-from runner.models.facts import read_facts
+from runner.models.metadata import read_facts
 from tests.support.models import SCRIPTED, SMOLLM
-from tests.support.prompting import model_path
+from tests.support.prompts import model_path
 
 
 def test_it_counts_what_passes_and_names_what_fails(tmp_path):

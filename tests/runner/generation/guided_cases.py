@@ -1,6 +1,6 @@
 """Scripts in which a model resists what the request demands, in the form of `cases.json`."""
 
-from tests.support.scheduling import closed
+from tests.support.generation import closed
 
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 CALM = {"mood": "calm"}

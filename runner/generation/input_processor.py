@@ -7,15 +7,15 @@ from runner.errors import InvalidRequest, PromptTooLong
 from runner.generation import sampling
 from runner.generation.embedding import Embedding
 from runner.generation.grammar.demands import read_demand
-from runner.generation.job import Job
-from runner.generation.model import Model
+from runner.generation.model import LoadedModel
+from runner.generation.request_state import RequestState
 from runner.prompts import Renderer
 from runner.prompts.framing.demand import Demand
 from tutti_proto import generation_pb2 as pb
 
 
-class Admission:
-    def __init__(self, model: Model) -> None:
+class InputProcessor:
+    def __init__(self, model: LoadedModel) -> None:
         self._model = model
         self._embeds = model.profile.embedding_size > 0
         self._renderer = None if self._embeds else Renderer(model.profile, model.tokenizer)
@@ -41,7 +41,7 @@ class Admission:
             raise InvalidRequest("input is empty; send some text to embed", "input")
         return Embedding(request.id, inputs)
 
-    def job(self, request: pb.Request) -> tuple[pb.Accepted, Job]:
+    def job(self, request: pb.Request) -> tuple[pb.Accepted, RequestState]:
         renderer = self._chat_renderer(request)
         demand = read_demand(request)
         if request.HasField("resume"):
@@ -56,7 +56,7 @@ class Admission:
         self._check_room(len(accepted.prompt), field)
         self._check_ids(request.sampling.logit_bias, "logit_bias")
         self._settle(accepted, request)
-        job = Job(self._model, request, demand, accepted, checkpoints)
+        job = RequestState(self._model, request, demand, accepted, checkpoints)
         job.start()
         return accepted, job
 
@@ -71,14 +71,14 @@ class Admission:
         elif profile.thinking_budget is not None:
             accepted.thinking_budget = profile.thinking_budget
 
-    def _resume(self, request: pb.Request, demand: Demand) -> Job:
+    def _resume(self, request: pb.Request, demand: Demand) -> RequestState:
         accepted, generated = request.resume.accepted, request.resume.generated
         for tokens in (accepted.prompt, accepted.sampling.logit_bias):
             self._check_ids(tokens, "resume")
         length = len(accepted.prompt) + len(generated)
         if length > self._model.context or len(generated) < accepted.max_tokens:
             self._check_room(length, "messages")
-        job = Job(self._model, request, demand, accepted)
+        job = RequestState(self._model, request, demand, accepted)
         job.start(generated)
         return job
 

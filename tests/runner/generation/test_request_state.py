@@ -5,8 +5,7 @@ import pytest
 from runner.engines.interface import ANYTHING
 from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest
-from tests.support.puppet import play, puppet_model, start
-from tests.support.scheduling import closed, tool
+from tests.support.generation import closed, fake_model, play, start, tool
 from tutti_proto import generation_pb2 as pb
 
 MOOD = closed(mood={"enum": ["calm"]})
@@ -16,15 +15,15 @@ THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
 def think():
-    return puppet_model("think", "hermes")
+    return fake_model("think", "hermes")
 
 
 def harmony():
-    return puppet_model("harmony", "harmony")
+    return fake_model("harmony", "harmony")
 
 
 def test_text_that_shares_a_token_with_a_spelled_closer_does_not_escape_the_schema():
-    model = puppet_model("think")
+    model = fake_model("think")
     tokens = model.tokenizer.encode([Span("<think>Hm."), Span("</think", literal=True)])
     answer = play(model, [*tokens, model.tokenizer.pieces.index(b'>"')], schema=MOOD)
     assert (answer.reasoning, answer.seen["content_json"]) == ("Hm.", {"mood": "calm"})
@@ -42,8 +41,8 @@ def test_any_object_may_be_laid_out_freely_within_bounds():
 
 
 def test_forced_tokens_are_not_sampled():
-    job = start(puppet_model(), schema=closed(a_long_and_certain_key={"type": "boolean"}))
-    assert b"".join(map(puppet_model().piece, job.next.forced)).startswith(b'{"a_long_and_certain')
+    job = start(fake_model(), schema=closed(a_long_and_certain_key={"type": "boolean"}))
+    assert b"".join(map(fake_model().piece, job.next.forced)).startswith(b'{"a_long_and_certain')
     assert job.tokens[job.prompt_length :] == list(job.next.forced)
 
 
@@ -87,7 +86,7 @@ def test_a_begun_answer_that_breaks_the_schema_is_refused():
 @pytest.mark.parametrize("opening", ["turn", "within-content"])
 def test_a_call_can_be_forced_from_any_model(family, opening):
     forced = {"tool_choice": pb.TOOL_CHOICE_REQUIRED, "tool_name": "f"}
-    answer = play(puppet_model(*family), "No.", opening=opening, tools=[tool("f")], **forced)
+    answer = play(fake_model(*family), "No.", opening=opening, tools=[tool("f")], **forced)
     assert answer.seen["tool_calls"] == [{"name": "f", "arguments": {}}]
 
 
@@ -105,7 +104,7 @@ def test_a_strict_call_with_a_broken_header_is_written_again():
 
 def test_a_json_answer_is_not_taken_for_a_bare_call():
     text = '{"name": "Bob", "age": 3}'
-    answer = play(puppet_model(None, "llama3"), text, tools=[tool("f", MOOD, strict=True)])
+    answer = play(fake_model(None, "llama3"), text, tools=[tool("f", MOOD, strict=True)])
     assert (answer.content, list(answer.calls)) == (text, [])
 
 

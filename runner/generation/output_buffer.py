@@ -3,7 +3,7 @@
 from tutti_proto import generation_pb2 as pb
 
 
-class News:
+class OutputBuffer:
     """Gathers plain values, since a step is cheaper if it does not touch protobuf."""
 
     def __init__(self, request_id: int) -> None:

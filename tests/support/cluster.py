@@ -14,9 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.app import run_coordinator
 from coordinator.settings import Settings
-from tests.support.asking import chat_body
-from tests.support.processes import PATIENCE
-from tests.support.puppets import PuppetNode, PuppetWorker
+from tests.support.fake_worker import FakeNode, FakeWorker
+from tests.support.models import chat_body
+from tests.support.processes import TIMEOUT
 
 
 async def until(condition):
@@ -60,7 +60,7 @@ class Chat:
             self.finish = choice["finish_reason"] or self.finish
 
 
-class Stage:
+class ClusterFixture:
     def __init__(self, coordinator, http, stack):
         self.coordinator, self.cluster, self.http = coordinator, coordinator.cluster, http
         self.address = coordinator.inside_grpc_address
@@ -69,10 +69,10 @@ class Stage:
     async def worker(self, name, **options):
         """Returns once it has joined or been refused, as does `node`."""
         workers = self.cluster.registry.workers_on
-        return await self._join(PuppetWorker(self.address, name, **options), lambda: workers(name))
+        return await self._join(FakeWorker(self.address, name, **options), lambda: workers(name))
 
     async def node(self, name, **options):
-        node = PuppetNode(self.address, name, **options)
+        node = FakeNode(self.address, name, **options)
         return await self._join(node, lambda: [] if node.peers is None else [node])
 
     async def _join(self, puppet, members):
@@ -101,7 +101,7 @@ class Stage:
 
 
 @asynccontextmanager
-async def open_stage(**settings):
+async def open_cluster(**settings):
     async with AsyncExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         settings = Settings(home=home, **{"port": 0, "grpc_port": 0} | settings)
@@ -110,27 +110,27 @@ async def open_stage(**settings):
         http = httpx.AsyncClient(
             base_url=coordinator.inside_url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
             verify=False,  # loading the root certificates would take longer than most tests
         )
-        yield Stage(coordinator, await stack.enter_async_context(http), stack)
+        yield ClusterFixture(coordinator, await stack.enter_async_context(http), stack)
 
 
 def in_loop(test):
     @functools.wraps(test)
     def run(**arguments):
-        uvloop.run(asyncio.wait_for(test(**arguments), PATIENCE * 2))
+        uvloop.run(asyncio.wait_for(test(**arguments), TIMEOUT * 2))
 
     return run
 
 
-def staged(**settings):
-    """Run an async test whose first argument is a Stage with these settings."""
+def with_cluster(**settings):
+    """Run an async test whose first argument is a ClusterFixture with these settings."""
 
     def decorate(test):
         @functools.wraps(test)
         async def run(**arguments):
-            async with open_stage(**settings) as stage:
+            async with open_cluster(**settings) as stage:
                 await test(stage, **arguments)
 
         run.__signature__ = inspect.Signature([*inspect.signature(test).parameters.values()][1:])

@@ -12,7 +12,7 @@ from runner.generation import sampling
 from runner.generation.failures import failure_of
 from runner.generation.grammar.matcher import GrammarError
 from runner.generation.loop_guard import LoopGuard
-from runner.generation.model import Model
+from runner.generation.model import LoadedModel
 from runner.generation.reply import Reply
 from runner.generation.steering import Steering
 from runner.prompts.framing import able_to_call, frame_for
@@ -20,10 +20,10 @@ from runner.prompts.framing.demand import Demand
 from tutti_proto import generation_pb2 as pb
 
 
-class Job:
+class RequestState:
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         request: pb.Request,
         demand: Demand,
         accepted: pb.Accepted,

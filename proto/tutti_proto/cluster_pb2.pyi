@@ -29,7 +29,7 @@ class _OfferStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OfferState
     OFFER_STATE_ON_DISK: _OfferState.ValueType  # 0
     """Can be loaded on request."""
     OFFER_STATE_LOADING: _OfferState.ValueType  # 1
-    """Its worker is starting, or restarting."""
+    """Its worker is starting or restarting, or will start when its turn comes."""
     OFFER_STATE_LOADED: _OfferState.ValueType  # 2
     """Its worker runs."""
     OFFER_STATE_PULLING: _OfferState.ValueType  # 3
@@ -42,7 +42,7 @@ class OfferState(_OfferState, metaclass=_OfferStateEnumTypeWrapper): ...
 OFFER_STATE_ON_DISK: OfferState.ValueType  # 0
 """Can be loaded on request."""
 OFFER_STATE_LOADING: OfferState.ValueType  # 1
-"""Its worker is starting, or restarting."""
+"""Its worker is starting or restarting, or will start when its turn comes."""
 OFFER_STATE_LOADED: OfferState.ValueType  # 2
 """Its worker runs."""
 OFFER_STATE_PULLING: OfferState.ValueType  # 3
@@ -68,12 +68,13 @@ class NodeReport(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     CATALOG_FIELD_NUMBER: _builtins.int
+    HONORS_CACHE_SALT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the cluster."""
     instance: _builtins.str
     """Random for each start, which tells a reconnection from a second node of the same name."""
     engine: _builtins.str
-    """`mlx` or `llamacpp`."""
+    """`mlx` or `llamacpp`: the engine that it prefers. Offer.engine names each model's."""
     device: _builtins.str
     """Such as "CUDA (RTX 3060)", "Metal" or "CPU"."""
     memory_total: _builtins.int
@@ -84,6 +85,8 @@ class NodeReport(_message.Message):
     """The node takes no new work."""
     version: _builtins.str
     """Tutti's version on the node."""
+    honors_cache_salt: _builtins.bool
+    """Its workers keep the caches of different Request.cache_salt apart. Older nodes do not."""
     @_builtins.property
     def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer]:
         """Every model that the node runs or has on disk."""
@@ -110,10 +113,11 @@ class NodeReport(_message.Message):
         version: _builtins.str = ...,
         results: _abc.Iterable[Global___CommandResult] | None = ...,
         catalog: _abc.Iterable[Global___Offer] | None = ...,
+        honors_cache_salt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "device", b"device", "draining", b"draining", "engine", b"engine", "instance", b"instance", "memory_free", b"memory_free", "memory_total", b"memory_total", "name", b"name", "offers", b"offers", "results", b"results", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "device", b"device", "draining", b"draining", "engine", b"engine", "honors_cache_salt", b"honors_cache_salt", "instance", b"instance", "memory_free", b"memory_free", "memory_total", b"memory_total", "name", b"name", "offers", b"offers", "results", b"results", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,6 +134,9 @@ class Offer(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     PULLED_BYTES_FIELD_NUMBER: _builtins.int
     PULL_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    LOAD_STAGE_FIELD_NUMBER: _builtins.int
+    LOAD_FRACTION_FIELD_NUMBER: _builtins.int
     state: Global___OfferState.ValueType
     """Where it stands on this node."""
     memory_need: _builtins.int
@@ -142,6 +149,12 @@ class Offer(_message.Message):
     """Bytes downloaded, while pulling."""
     pull_total_bytes: _builtins.int
     """Bytes to download in all, while pulling."""
+    engine: _builtins.str
+    """The engine that runs it on this node, or would. Empty means NodeReport.engine."""
+    load_stage: _builtins.str
+    """While loading or pulling: what is being done, in a few lower-case words. May be empty."""
+    load_fraction: _builtins.float
+    """How much of that stage is done, from 0 to 1. Unset if that is not known."""
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """Until the model is loaded, as far as its files and card tell."""
@@ -156,12 +169,17 @@ class Offer(_message.Message):
         error: _builtins.str = ...,
         pulled_bytes: _builtins.int = ...,
         pull_total_bytes: _builtins.int = ...,
+        engine: _builtins.str = ...,
+        load_stage: _builtins.str = ...,
+        load_fraction: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "load_fraction", b"load_fraction", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "fits", b"fits", "memory_need", b"memory_need", "model", b"model", "pull_total_bytes", b"pull_total_bytes", "pulled_bytes", b"pulled_bytes", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "engine", b"engine", "error", b"error", "fits", b"fits", "load_fraction", b"load_fraction", "load_stage", b"load_stage", "memory_need", b"memory_need", "model", b"model", "pull_total_bytes", b"pull_total_bytes", "pulled_bytes", b"pulled_bytes", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__load_fraction: _TypeAlias = _typing.Literal["load_fraction"]  # noqa: Y015
+    _WhichOneofArgType__load_fraction: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__load_fraction) -> _WhichOneofReturnType__load_fraction | None: ...
 
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
@@ -175,6 +193,7 @@ class NodeCommand(_message.Message):
     UNLOAD_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    PREEMPT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Repeated in the CommandResult."""
     load: _builtins.str
@@ -185,6 +204,10 @@ class NodeCommand(_message.Message):
     """Download this catalog model. The result comes once the download has begun."""
     drain: _builtins.bool
     """True hands running replies to other nodes and takes no more; false undoes that."""
+    preempt: _builtins.bool
+    """With `load`: if models that are in use fill the memory, drain and unload them once they have
+    had their turn. The offer is OFFER_STATE_LOADING meanwhile. Older nodes ignore this.
+    """
     @_builtins.property
     def welcome(self) -> Global___Welcome:
         """The node is a member. Sent first, and again when the coordinators change."""
@@ -198,10 +221,11 @@ class NodeCommand(_message.Message):
         unload: _builtins.str = ...,
         pull: _builtins.str = ...,
         drain: _builtins.bool = ...,
+        preempt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "load", b"load", "pull", b"pull", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "id", b"id", "load", b"load", "pull", b"pull", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "id", b"id", "load", b"load", "preempt", b"preempt", "pull", b"pull", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["welcome", "load", "unload", "pull", "drain"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
@@ -265,7 +289,7 @@ Global___CommandResult: _TypeAlias = CommandResult  # noqa: Y015
 
 @_typing.final
 class WorkerReport(_message.Message):
-    """One engine step's news, or a heartbeat twice a second."""
+    """One engine step's updates, or a heartbeat twice a second."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -303,22 +327,53 @@ Global___WorkerReport: _TypeAlias = WorkerReport  # noqa: Y015
 class WorkerHello(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VocabularyPrefixHashesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NODE_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
+    VOCABULARY_SIZE_FIELD_NUMBER: _builtins.int
+    VOCABULARY_PREFIX_HASHES_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """NodeReport.name."""
     instance: _builtins.str
     """NodeReport.instance."""
     engine: _builtins.str
-    """NodeReport.engine."""
+    """`mlx` or `llamacpp`."""
     slots: _builtins.int
     """Requests that it decodes at once."""
+    vocabulary_size: _builtins.int
+    """The ids of its vocabulary, without the padding at its end. 0 from older workers."""
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """What this worker serves."""
+
+    @_builtins.property
+    def vocabulary_prefix_hashes(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """By size, the ModelInfo.vocabulary_hash that the vocabulary would have if it were cut to that
+        size, for the last sizes below its own. Another worker with one of these hashes agrees with
+        this one on all the ids that they share.
+        """
 
     def __init__(
         self,
@@ -328,10 +383,12 @@ class WorkerHello(_message.Message):
         engine: _builtins.str = ...,
         model: Global___ModelInfo | None = ...,
         slots: _builtins.int = ...,
+        vocabulary_size: _builtins.int = ...,
+        vocabulary_prefix_hashes: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "instance", b"instance", "model", b"model", "node", b"node", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "instance", b"instance", "model", b"model", "node", b"node", "slots", b"slots", "vocabulary_prefix_hashes", b"vocabulary_prefix_hashes", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -360,7 +417,7 @@ class ModelInfo(_message.Message):
     name: _builtins.str
     """The served name, which spans engines."""
     vocabulary_hash: _builtins.str
-    """Equal for workers that can finish each other's replies."""
+    """Equal for workers with the same vocabulary, which can finish each other's replies."""
     context: _builtins.int
     """The most tokens in one request, prompt and reply together."""
     reasons: _builtins.bool

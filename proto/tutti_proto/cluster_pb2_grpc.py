@@ -56,7 +56,7 @@ class ClusterServicer:
     """
 
     def Control(self, request_iterator, context):
-        """One for each node: what it has, and orders to load, unload, pull and drain.
+        """One for each node: what it has, and commands to load, unload, pull and drain.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class ClusterStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ClusterAsyncStub: ...
     Control: _grpc.StreamStreamMultiCallable[_cluster_pb2.NodeReport, _cluster_pb2.NodeCommand]
-    """One for each node: what it has, and orders to load, unload, pull and drain."""
+    """One for each node: what it has, and commands to load, unload, pull and drain."""
     Serve: _grpc.StreamStreamMultiCallable[_cluster_pb2.WorkerReport, _cluster_pb2.WorkerCommand]
     """One for each loaded model: all of its requests."""
 
@@ -50,7 +50,7 @@ class ClusterAsyncStub(ClusterStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Control: _aio.StreamStreamMultiCallable[_cluster_pb2.NodeReport, _cluster_pb2.NodeCommand]  # type: ignore[assignment]
-    """One for each node: what it has, and orders to load, unload, pull and drain."""
+    """One for each node: what it has, and commands to load, unload, pull and drain."""
     Serve: _aio.StreamStreamMultiCallable[_cluster_pb2.WorkerReport, _cluster_pb2.WorkerCommand]  # type: ignore[assignment]
     """One for each loaded model: all of its requests."""
 
@@ -66,7 +66,7 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_cluster_pb2.NodeReport],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.NodeCommand], _abc.AsyncIterator[_cluster_pb2.NodeCommand]]:
-        """One for each node: what it has, and orders to load, unload, pull and drain."""
+        """One for each node: what it has, and commands to load, unload, pull and drain."""
 
     @_abc_1.abstractmethod
     def Serve(

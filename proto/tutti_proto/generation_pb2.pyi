@@ -133,6 +133,8 @@ class _FailureKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FailureKi
     """The request is wrong, and would be on any worker."""
     FAILURE_KIND_TOO_LONG: _FailureKind.ValueType  # 2
     """The prompt exceeds this worker's context; a larger one may take it."""
+    FAILURE_KIND_UNREADABLE_CALL: _FailureKind.ValueType  # 3
+    """A call that was sent in pieces turned out unreadable, and would on any worker."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper): ...
 
@@ -142,6 +144,8 @@ FAILURE_KIND_INVALID: FailureKind.ValueType  # 1
 """The request is wrong, and would be on any worker."""
 FAILURE_KIND_TOO_LONG: FailureKind.ValueType  # 2
 """The prompt exceeds this worker's context; a larger one may take it."""
+FAILURE_KIND_UNREADABLE_CALL: FailureKind.ValueType  # 3
+"""A call that was sent in pieces turned out unreadable, and would on any worker."""
 Global___FailureKind: _TypeAlias = FailureKind  # noqa: Y015
 
 @_typing.final
@@ -169,6 +173,11 @@ class Request(_message.Message):
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     LOOP_GUARD_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CALL_PIECES_FIELD_NUMBER: _builtins.int
+    LENIENT_SCHEMA_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    RESPONSE_SCHEMA_NAME_FIELD_NUMBER: _builtins.int
+    RESPONSE_SCHEMA_DESCRIPTION_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Names the request on one Serve stream."""
     trace_id: _builtins.str
@@ -191,6 +200,18 @@ class Request(_message.Message):
     """Reasoning is closed by force after this many tokens. Unset takes the model's default."""
     top_logprobs: _builtins.int
     """Report each content token's log probability, with this many alternatives."""
+    call_pieces: _builtins.bool
+    """Also send a long call while it is written, in Update.call_piece. Older workers ignore this."""
+    lenient_schema: _builtins.bool
+    """Drop the keywords of `response_schema` that cannot be enforced, with a warning for each,
+    instead of refusing the request.
+    """
+    cache_salt: _builtins.str
+    """Only requests with the same salt may share cached prefixes. Empty is a salt like any other."""
+    response_schema_name: _builtins.str
+    """The name that the client gave `response_schema`, to show to the model. May be empty."""
+    response_schema_description: _builtins.str
+    """What the client said that it is for, likewise."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation, which the worker renders."""
@@ -245,10 +266,15 @@ class Request(_message.Message):
         thinking_budget: _builtins.int | None = ...,
         loop_guard: Global___LoopGuard | None = ...,
         top_logprobs: _builtins.int | None = ...,
+        call_pieces: _builtins.bool = ...,
+        lenient_schema: _builtins.bool = ...,
+        cache_salt: _builtins.str = ...,
+        response_schema_name: _builtins.str = ...,
+        response_schema_description: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "embed", b"embed", "input", b"input", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "raw", b"raw", "resume", b"resume", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "embed", b"embed", "id", b"id", "input", b"input", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "model", b"model", "raw", b"raw", "response_schema", b"response_schema", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "id", b"id", "input", b"input", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "model", b"model", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -355,6 +381,7 @@ class Tool(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
+    STRICT_IF_POSSIBLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`browser.*` and `python` name gpt-oss's native tools."""
     description: _builtins.str
@@ -363,6 +390,8 @@ class Tool(_message.Message):
     """A JSON Schema, or empty for no parameters."""
     strict: _builtins.bool
     """Hold arguments to `parameters`."""
+    strict_if_possible: _builtins.bool
+    """Without `strict`: hold arguments to `parameters` if that schema compiles, and else do not."""
     def __init__(
         self,
         *,
@@ -370,10 +399,11 @@ class Tool(_message.Message):
         description: _builtins.str = ...,
         parameters: _builtins.str = ...,
         strict: _builtins.bool = ...,
+        strict_if_possible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict", "strict_if_possible", b"strict_if_possible"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -406,6 +436,35 @@ class ToolCall(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
+
+@_typing.final
+class CallPiece(_message.Message):
+    """Part of a call that is still being written. The call still comes whole in Update.calls once it
+    is complete, and its pieces, joined, are the beginning of its arguments. If the reply is cut
+    first, it never comes whole. No text comes between a call's first piece and the whole call.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The function's name, in a call's first piece only."""
+    arguments: _builtins.str
+    """More of the arguments, in whole characters. May be empty in the first piece."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        arguments: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallPiece: _TypeAlias = CallPiece  # noqa: Y015
 
 @_typing.final
 class RawPrompt(_message.Message):
@@ -638,8 +697,8 @@ Global___LoopGuard: _TypeAlias = LoopGuard  # noqa: Y015
 
 @_typing.final
 class Update(_message.Message):
-    """News of one request. Its fields are read in order, so output that goes back from content to
-    reasoning starts another update. `busy`, `finish`, `failure`, `rendered` and `embeddings` end it.
+    """Progress of one request. Its fields are read in the order in which they stand here, so output
+    that goes back from content to reasoning starts another update. Any field of `end` ends it.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -650,6 +709,7 @@ class Update(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
     CALLS_FIELD_NUMBER: _builtins.int
+    CALL_PIECE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
@@ -668,11 +728,17 @@ class Update(_message.Message):
 
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Newly generated tokens, also those that gave no text."""
+        """Newly generated tokens, also those that gave no text. A token whose log probability is still
+        held back is held back with it, so that a worker that resumes the reply samples it again.
+        """
 
     @_builtins.property
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """Whole calls."""
+
+    @_builtins.property
+    def call_piece(self) -> Global___CallPiece:
+        """More of the call after those, if the request asks for pieces."""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
@@ -707,6 +773,7 @@ class Update(_message.Message):
         reasoning: _builtins.str = ...,
         content: _builtins.str = ...,
         calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        call_piece: Global___CallPiece | None = ...,
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         finish: Global___Finish | None = ...,
         failure: Global___Failure | None = ...,
@@ -714,9 +781,9 @@ class Update(_message.Message):
         rendered: Global___Rendered | None = ...,
         embeddings: Global___Embeddings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "rendered", b"rendered"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "rendered", b"rendered"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "calls", b"calls", "content", b"content", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "id", b"id", "logprobs", b"logprobs", "reasoning", b"reasoning", "rendered", b"rendered", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "calls", b"calls", "content", b"content", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "id", b"id", "logprobs", b"logprobs", "reasoning", b"reasoning", "rendered", b"rendered", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_end: _TypeAlias = _typing.Literal["finish", "failure", "busy", "rendered", "embeddings"]  # noqa: Y015
     _WhichOneofArgType_end: _TypeAlias = _typing.Literal["end", b"end"]  # noqa: Y015
@@ -735,6 +802,8 @@ class Accepted(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     OPENING_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    ENFORCED_TOOLS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """After clamping."""
     thinking_budget: _builtins.int
@@ -749,6 +818,14 @@ class Accepted(_message.Message):
     def sampling(self) -> Global___Sampling:
         """With every field set, the seed too."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the worker changed or ignored in the request, each a sentence fit to show to the client."""
+
+    @_builtins.property
+    def enforced_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tools with `strict_if_possible` that are enforced. A resumed reply enforces only these."""
+
     def __init__(
         self,
         *,
@@ -757,10 +834,12 @@ class Accepted(_message.Message):
         max_tokens: _builtins.int = ...,
         thinking_budget: _builtins.int | None = ...,
         opening: _builtins.str = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+        enforced_tools: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "max_tokens", b"max_tokens", "opening", b"opening", "prompt", b"prompt", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "enforced_tools", b"enforced_tools", "max_tokens", b"max_tokens", "opening", b"opening", "prompt", b"prompt", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
     _WhichOneofArgType__thinking_budget: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget"]  # noqa: Y015
@@ -794,6 +873,7 @@ class Finish(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     LOOPS_FIELD_NUMBER: _builtins.int
     MALFORMED_FIELD_NUMBER: _builtins.int
+    REPAIRED_CALLS_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     stop_string: _builtins.str
@@ -808,6 +888,8 @@ class Finish(_message.Message):
     """Loops that the guard broke, in reasoning or content."""
     malformed: _builtins.int
     """Departures from the model's format that the parser had to repair."""
+    repaired_calls: _builtins.int
+    """Calls that were delivered after a repair."""
     def __init__(
         self,
         *,
@@ -818,10 +900,11 @@ class Finish(_message.Message):
         cached_tokens: _builtins.int = ...,
         loops: _builtins.int = ...,
         malformed: _builtins.int = ...,
+        repaired_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "loops", b"loops", "malformed", b"malformed", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "stop_string", b"stop_string"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "loops", b"loops", "malformed", b"malformed", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "repaired_calls", b"repaired_calls", "stop_string", b"stop_string"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

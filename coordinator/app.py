@@ -14,7 +14,6 @@ from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from coordinator import admin, api
-from coordinator.api.outlet import HttpProtocol
 from coordinator.browser.routes import routes as browser_routes
 from coordinator.cluster import Cluster
 from coordinator.dashboard.routes import routes as dashboard_routes
@@ -105,7 +104,7 @@ class _HttpServer(uvicorn.Server):
 def _http_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=HttpProtocol,
+        http="httptools",
         ws="none",
         lifespan="off",
         interface="asgi3",

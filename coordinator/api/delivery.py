@@ -11,9 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from coordinator.api.errors import as_api_error, error_response, renamed
 from coordinator.api.fold import joined
-from coordinator.api.outlet import outlet_for
 from coordinator.api.wire import json_response
-from coordinator.cluster import Reply
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Idle, Output, Started
 
@@ -67,7 +65,7 @@ class Delivery(Response):
         watcher = asyncio.ensure_future(self._cancel_on_disconnect(receive))
         try:
             if self._stream:
-                await self._send_stream(scope, send)
+                await self._send_stream(send)
             else:
                 await (await self._whole())(scope, receive, send)
         except Exception as caught:
@@ -94,7 +92,7 @@ class Delivery(Response):
         await _together([_collect(s, into) for s, into in zip(self._sources, replies, strict=True)])
         return json_response(self._writer.whole(replies), headers=_node_header(replies[0][0]))
 
-    async def _send_stream(self, scope: Scope, send: Send) -> None:
+    async def _send_stream(self, send: Send) -> None:
         streams = [aiter(source) for source in self._sources]
         first = await anext(streams[0], None)
         if first is None:
@@ -109,9 +107,6 @@ class Delivery(Response):
         self._headers_sent = True
         opening = self._writer.write(first, 0)
         await send({"type": "http.response.body", "body": opening, "more_body": True})
-        for choice, source in enumerate(self._sources):
-            if isinstance(source, Reply):
-                source.divert(outlet_for(scope, self._writer.write, choice, MAX_CHUNK_TEXT))
         await _together([self._pump(events, i, send) for i, events in enumerate(streams)])
         await send({"type": "http.response.body"})
 
@@ -162,9 +157,10 @@ async def _collect(source: Source, into: list[Event]) -> None:
 
 
 async def _together(work: Sequence[Awaitable[None]]) -> None:
-    """Run all until done, or until the first failure, which stops the rest."""
-    if len(work) == 1:
-        return await work[0]
+    """Run all until done, or until the first failure, which stops the rest.
+
+    Even one gets a task of its own, so that a token does not resume every layer of the ASGI app.
+    """
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         await asyncio.gather(*tasks)

@@ -1,6 +1,9 @@
 """What the code above the engines knows of a model's tokens."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from os.path import commonprefix
 from typing import NamedTuple, Protocol
 
 
@@ -35,3 +38,19 @@ class Tokenizer(Protocol):
 
     def frame(self, tokens: Sequence[int]) -> list[int]:
         """Add what the model expects around raw text, such as BOS, or CLS and SEP."""
+
+
+def marker_pattern(markers: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest marker, as group 1, so `split` gives text and markers in turn."""
+    ordered = sorted(markers)
+    return re.compile(f"({_trie(ordered) if ordered else '(?!)'})")
+
+
+def _trie(ordered: list[str]) -> str:
+    """Share prefixes: a flat choice among thousands of markers is slow at every `<`."""
+    shared = commonprefix(ordered)  # noqa: RUF071 (these are not paths)
+    rests = [text[len(shared) :] for text in ordered if text != shared]
+    if not rests:
+        return re.escape(shared)
+    branches = "|".join(_trie(list(group)) for _, group in groupby(rests, lambda rest: rest[0]))
+    return f"{re.escape(shared)}(?:{branches}){'?' if len(rests) < len(ordered) else ''}"

@@ -6,22 +6,26 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from cachetools import LRUCache, cached
 
-from runner.engines.markers import marker_pattern
-from runner.engines.pieces import token_pieces
-from runner.engines.tokenizer import Span
+from runner.engines.tokenizer import Span, marker_pattern
 
-# Converters and llama.cpp disagree with Hugging Face on which barred tokens are special.
-BARRED = re.compile(r"<[|｜].*>|<.*[|｜]>")
+# Converters and llama.cpp disagree with Hugging Face on which <|...|> tokens are special.
+SPECIAL_FORM = re.compile(r"<[|｜].*>|<.*[|｜]>")
 # Merges with nothing, so it can take the space that SentencePiece puts before a text.
 SENTINEL = "\x01"
 WHITE_SPACE = " \t\n\r\v\f"
 CACHE_BYTES, ENTRY_BYTES = 32 * 2**20, 400
+# What converters and llama.cpp put where Hugging Face has no token.
+PADDING = re.compile(r"\[(?:PAD|EMPTY_)\d+\]")
+BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level vocabularies write the bytes that are not visible in Latin-1 as U+0100 onwards.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + place: byte for place, byte in enumerate(_INVISIBLE)}
 
 
 class Added(NamedTuple):
@@ -45,11 +49,15 @@ def is_marker(text: str) -> bool:
 class Vocabulary(ABC):
     """A `Tokenizer` that finds markers itself, and leaves the text between them to an engine."""
 
+    _always_matched: Collection[str] = ()  # markers that `_native` matches without being asked
+
     def __init__(self, texts: Sequence[str], added: dict[int, Added]) -> None:
-        self.pieces = token_pieces(texts, added)
+        self.pieces = _pieces(texts, added)
         self.markers = {texts[i]: i for i in added if self.pieces[i] and is_marker(texts[i])}
         self.control = frozenset(
-            i for text, i in self.markers.items() if added[i].special or BARRED.fullmatch(text)
+            i
+            for text, i in self.markers.items()
+            if added[i].special or SPECIAL_FORM.fullmatch(text)
         )
         self.vocabulary_hash = _hash(self.pieces)
         self._added = {i: added[i] for i in self.markers.values()}
@@ -60,10 +68,10 @@ class Vocabulary(ABC):
 
         # Each turn of a chat sends all the earlier ones again.
         cache: LRUCache[object, Encoded] = LRUCache(CACHE_BYTES, lambda encoded: encoded.size)
-        self._remembered = cached(cache, lock=threading.Lock())(self._encoded)
+        self._encode_cached = cached(cache, lock=threading.Lock())(self._encode)
 
         word = self._native("a")
-        self._lead = self._native(SENTINEL) if self._bytes(word).startswith(b" ") else []
+        self._sentinel = self._native(SENTINEL) if self._bytes(word).startswith(b" ") else []
         marker = next(iter(self.markers), "")
         self._space_after_marker = self._native(marker + "a", special=True)[-len(word) :] == word
         framed = self._native("a", framed=True)
@@ -74,11 +82,6 @@ class Vocabulary(ABC):
     def _native(self, text: str, *, special: bool = False, framed: bool = False) -> list[int]:
         """The engine's own tokens. It must match markers if `special`, and may do so anyway."""
 
-    @property
-    def _always_matched(self) -> Collection[str]:
-        """The markers that `_native` matches even when it is not asked to."""
-        return ()
-
     def encode(self, spans: Sequence[Span]) -> list[int]:
         tokens: list[int] = []
         before = None
@@ -88,7 +91,9 @@ class Vocabulary(ABC):
             if after is not None and self._added[after].strips_left:
                 text = text.rstrip(WHITE_SPACE)
             if text:
-                tokens += self._remembered(text, before is None or self._space_after_marker).tokens
+                tokens += self._encode_cached(
+                    text, before is None or self._space_after_marker
+                ).tokens
             if after is not None:
                 tokens.append(after)
             before = after
@@ -110,16 +115,16 @@ class Vocabulary(ABC):
                 run = [following]
         yield "".join(run), None
 
-    def _encoded(self, text: str, opens: bool) -> Encoded:
-        tokens = array("i", self._ordinary(text, opens))
+    def _encode(self, text: str, at_start: bool) -> Encoded:
+        tokens = array("i", self._ordinary(text, at_start))
         return Encoded(tokens, sys.getsizeof(text) + sys.getsizeof(tokens) + ENTRY_BYTES)
 
-    def _ordinary(self, text: str, opens: bool) -> list[int]:
+    def _ordinary(self, text: str, at_start: bool) -> list[int]:
         if not self._reserved_pattern.search(text):
-            return self._part(text, opens)
+            return self._part(text, at_start)
         tokens: list[int] = []
         for part in self._cut_markers(text):
-            for token in self._part(part, opens and not tokens):
+            for token in self._part(part, at_start and not tokens):
                 # Merges can arrive at a marker too, where it is also in the base vocabulary.
                 if (marker := self._reserved.get(token)) and marker in part:
                     tokens += [t for character in marker for t in self._part(character, False)]
@@ -138,10 +143,10 @@ class Vocabulary(ABC):
                 start = cut
         yield text[start:]
 
-    def _part(self, text: str, opens: bool) -> list[int]:
-        if opens or not self._lead:
+    def _part(self, text: str, at_start: bool) -> list[int]:
+        if at_start or not self._sentinel:
             return self._native(text)
-        return self._native(SENTINEL + text)[len(self._lead) :]
+        return self._native(SENTINEL + text)[len(self._sentinel) :]
 
     def _bytes(self, tokens: Sequence[int]) -> bytes:
         return b"".join(self.pieces[token] for token in tokens)
@@ -151,3 +156,28 @@ def _hash(pieces: Sequence[bytes]) -> str:
     # Spaces are left out because converters rewrite them in added and WordPiece tokens.
     joined = b"\0".join(pieces).replace("▁".encode(), b"").replace(b" ", b"")
     return hashlib.sha256(joined.rstrip(b"\0")).hexdigest()[:16]
+
+
+def _pieces(texts: Sequence[str], added: Container[int]) -> list[bytes]:
+    """The bytes that each token stands for."""
+    starts = [text[:1] for text in texts]
+    decode = _sentencepiece if starts.count("▁") > starts.count("Ġ") else _byte_level
+
+    def piece(token: int, text: str) -> bytes:
+        if PADDING.fullmatch(text):
+            return b""
+        return text.encode() if token in added and text.strip("▁") else decode(text)
+
+    return [piece(token, text) for token, text in enumerate(texts)]
+
+
+def _byte_level(text: str) -> bytes:
+    try:
+        return text.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:
+        return text.encode()
+
+
+def _sentencepiece(text: str) -> bytes:
+    byte = BYTE.fullmatch(text)
+    return bytes.fromhex(byte[1]) if byte else text.replace("▁", " ").encode()

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from runner.models.source import ModelSource, parse_source
+
 CARD_VERSION = 1
 OFF = "none"  # as a format or a parser: the model has none, whatever its vocabulary suggests
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -12,7 +14,7 @@ RENDERERS = ("template", "harmony")
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
 Text = Annotated[str, Meta(min_length=1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -27,7 +29,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_k: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
@@ -73,9 +75,9 @@ class Card(Struct, frozen=True):
     tooling: Tooling = Tooling()
     runtime: Runtime = Runtime()
 
-    def source_for(self, engine: str) -> str | None:
-        source: str | None = getattr(self.weights, engine)
-        return source or self.repo
+    def source_for(self, engine: str) -> ModelSource | None:
+        text = getattr(self.weights, engine) or self.repo
+        return parse_source(text) if text else None
 
     @property
     def reasons(self) -> bool:

@@ -1,25 +1,24 @@
 """Reads a card, and says exactly what is wrong with a bad one."""
 
-import codecs
-import difflib
-import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import FieldInfo, fields, replace
+from msgspec.structs import fields, replace
 
 import parsers
 from runner.errors import RunnerError
 from runner.models.card import BUILTIN_TOOLS, CARD_VERSION, EFFORTS, OFF, RENDERERS, Card, Weights
+from runner.models.folder import read_text
 from runner.models.source import check_name, parse_source
 
 
 def read_card(path: Path) -> Card:
     try:
-        table = tomllib.loads(_decode(path.read_bytes()))
+        table = tomllib.loads(read_text(path))
         if (version := table.get("version", CARD_VERSION)) != CARD_VERSION and type(version) is int:
             raise RunnerError(
                 f"`version` is {version}, and this Tutti reads cards of version {CARD_VERSION}"
@@ -28,7 +27,7 @@ def read_card(path: Path) -> Card:
         card = msgspec.convert({"name": path.stem, **table}, Card)
         check_name(card.name)
         _check_choices(card)
-        return replace(card, weights=_anchor(card.weights, path.parent))
+        return replace(card, weights=_with_absolute_paths(card.weights, path.parent))
     except OSError as error:
         raise RunnerError(f"{path}: cannot read this card: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -42,25 +41,13 @@ def read_card(path: Path) -> Card:
 
 
 def nearest(word: str, choices: Collection[str]) -> str:
-    def likeness(choice: str) -> float:
-        return difflib.SequenceMatcher(None, word.casefold(), choice.casefold()).ratio()
-
-    return max(choices, key=likeness)
-
-
-def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r+\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
-
-
-def _is_table(field: FieldInfo) -> bool:
-    return isinstance(field.default, msgspec.Struct)
+    return max(choices, key=lambda c: SequenceMatcher(None, word.casefold(), c.casefold()).ratio())
 
 
 def _valid_keys() -> Iterator[str]:
     for field in fields(Card):
         yield field.name
-        if _is_table(field):
+        if isinstance(field.default, msgspec.Struct):
             yield from (f"{field.name}.{inner.name}" for inner in fields(field.default))
 
 
@@ -104,7 +91,7 @@ def _check_choices(card: Card) -> None:
         raise RunnerError("`reasoning.default_effort` must be one of `reasoning.efforts`, or none")
 
 
-def _anchor(weights: Weights, folder: Path) -> Weights:
+def _with_absolute_paths(weights: Weights, folder: Path) -> Weights:
     """A card's relative paths start at the card, wherever the runner is started."""
     sources = msgspec.structs.asdict(weights)
     return Weights(**{e: str(parse_source(text, folder)) for e, text in sources.items() if text})

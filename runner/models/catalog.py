@@ -1,13 +1,14 @@
 """Every card that this runner knows: the built-in ones, and the user's."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from runner.errors import RunnerError
 from runner.models.card import Card
 from runner.models.card_reader import read_card
-from runner.models.source import Source, parse_source
-from runner.models.spec import ModelSpec, card_source
+from runner.models.source import ModelSource, parse_source
 
 BUILT_IN = Path(__file__).with_name("cards")
 
@@ -20,12 +21,12 @@ class Catalog:
 
     @classmethod
     def load(cls, folder: Path | str | None = None) -> "Catalog":
-        """A user's card replaces a built-in one of the same name."""
+        """A user's card relocations a built-in one of the same name."""
         cards: dict[str, Card] = {}
         problems: list[str] = []
         own = Path(folder).expanduser() if folder else None
-        for place in filter(None, [own, BUILT_IN]):
-            cards |= {n: card for n, card in _read(place, problems).items() if n not in cards}
+        for each in filter(None, [own, BUILT_IN]):
+            cards |= {n: card for n, card in _read(each, problems).items() if n not in cards}
         return cls(tuple(cards.values()), tuple(problems), own)
 
     def named(self, name: str) -> Card | None:
@@ -33,25 +34,19 @@ class Catalog:
 
     def problem_with(self, name: str) -> str | None:
         """Why the card in the file of this name did not load."""
-        return next(
-            (p for p in self.problems if f"/{name}.toml: ".casefold() in p.casefold()), None
-        )
+        file = f"/{name}.toml: ".casefold()
+        return next((problem for problem in self.problems if file in problem.casefold()), None)
 
-    def owning(self, source: Source) -> Card | None:
+    def for_source(self, source: ModelSource) -> Card | None:
         """The card that names this repo or path."""
         for card in self.cards:
-            places = filter(None, (card.repo, card.weights.mlx, card.weights.llamacpp))
-            if any(parse_source(place).same_place(source) for place in places):
+            locations = filter(None, (card.repo, card.weights.mlx, card.weights.llamacpp))
+            if any(parse_source(location).same_location(source) for location in locations):
                 return card
         return None
 
-    def specs(self, engine: str) -> list[ModelSpec]:
-        """The cards that have weights for this engine, best first."""
-        return [
-            ModelSpec(card.name, engine, source, card)
-            for card in sorted(self.cards, key=lambda card: -card.rank)
-            if (source := card_source(card, engine))
-        ]
+    def specs(self, engine: str) -> Any:  # ALIAS
+        return import_module("runner.models.spec").catalog_specs(self, engine)
 
 
 def _read(folder: Path, problems: list[str]) -> dict[str, Card]:

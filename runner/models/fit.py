@@ -5,27 +5,27 @@ import shlex
 from runner.engines.machine import Device
 from runner.errors import RunnerError
 from runner.models.catalog import Catalog
-from runner.models.files import download_size, path_on_disk
-from runner.models.metadata import read_facts, weights_size
-from runner.models.sizes import GB, format_size
-from runner.models.spec import ModelSpec, card_source, parse_spec
+from runner.models.files import download_size, path_on_disk, weights_size
+from runner.models.metadata import ModelKind, read_metadata
+from runner.models.progress import GB, format_size
+from runner.models.spec import ModelSpec, catalog_specs, parse_spec
 
 STARTER = "SmolLM2-135M-Instruct"
 # Beside the weights: compute buffers, and a KV cache for a few thousand tokens.
-_WORKING_SHARE = 0.05
-_WORKING_BYTES = 300_000_000
+_OVERHEAD_RATIO = 0.05
+_OVERHEAD_BYTES = 300_000_000
 
 
 def known_need(spec: ModelSpec) -> int | None:
     """Bytes of memory, if that can be told without the network."""
     card = spec.card
-    if card and card.memory_gb and card_source(card, spec.engine) == spec.source:
+    if card and card.memory_gb and card.source_for(spec.engine) == spec.source:
         return round(card.memory_gb * GB)
-    return _working(weights_size(path)) if (path := path_on_disk(spec)) else None
+    return _with_overhead(weights_size(path)) if (path := path_on_disk(spec)) else None
 
 
 def memory_need(spec: ModelSpec) -> int:
-    return known_need(spec) or _working(download_size(spec))
+    return known_need(spec) or _with_overhead(download_size(spec))
 
 
 def check_fit(spec: ModelSpec, device: Device) -> None:
@@ -38,10 +38,10 @@ def check_fit(spec: ModelSpec, device: Device) -> None:
 
 
 def default_spec(catalog: Catalog, engine: str, device: Device) -> tuple[ModelSpec, str]:
-    """The best chat model on disk, or else the starter; and with the starter, how to do better."""
+    """The best chat model on disk, or else the starter model and a hint of a better one."""
     fitting = [
         spec
-        for spec in catalog.specs(engine)
+        for spec in catalog_specs(catalog, engine)
         if spec.card and spec.card.rank >= 0
         if (need := known_need(spec)) and need <= device.memory_total
     ]
@@ -58,10 +58,10 @@ def default_spec(catalog: Catalog, engine: str, device: Device) -> tuple[ModelSp
 def _can_chat_now(spec: ModelSpec) -> bool:
     path = path_on_disk(spec)
     try:
-        return path is not None and not read_facts(path).embedding_size
+        return path is not None and read_metadata(path).kind is ModelKind.GENERATION
     except RunnerError:
         return False
 
 
-def _working(weights: int) -> int:
-    return round(weights * (1 + _WORKING_SHARE)) + _WORKING_BYTES
+def _with_overhead(weights: int) -> int:
+    return round(weights * (1 + _OVERHEAD_RATIO)) + _OVERHEAD_BYTES

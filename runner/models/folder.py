@@ -1,22 +1,22 @@
 """A model in Hugging Face's layout: JSON settings beside safetensors weights."""
 
-import codecs
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
+import webencodings
 
 from runner.errors import RunnerError
-from runner.models import layout
-from runner.models.damage import check_length, unreadable
+from runner.models import filenames
+from runner.models.headers import Tensor, read_safetensors_header
 
 Shape = TypeVar("Shape")
-Settings = dict[str, Any]
+Json = dict[str, Any]
 TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "mask")
-_MAX_HEADER = 100_000_000  # safetensors' own limit
 
 
 class AddedToken(msgspec.Struct):
@@ -25,58 +25,43 @@ class AddedToken(msgspec.Struct):
     special: bool = False
 
 
-class _AddedTokens(msgspec.Struct):
-    added_tokens: list[AddedToken] = []
-
-
-class _Entry(msgspec.Struct):
-    dtype: str = ""
-    shape: tuple[int, ...] = ()
-    data_offsets: tuple[int, int] = (0, 0)
-
-
-class Tensor(NamedTuple):
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
+def read_text(path: Path) -> str:
+    """UTF-8, or what a BOM states, with any line ends."""
+    return re.sub(r"\r+\n?", "\n", webencodings.decode(path.read_bytes(), "utf-8", "strict")[0])
 
 
 @dataclass(frozen=True)
-class Folder:
+class ModelFolder:
     path: Path
 
     def read(self, name: str, shape: type[Shape]) -> Shape:
         """A JSON file, or the empty value of its shape if there is none."""
+        path = self.path / name
         try:
-            data = (self.path / name).read_bytes()
-            return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
+            return msgspec.convert(json.loads(path.read_bytes()), shape)
         except FileNotFoundError:
             return shape()
         except OSError as error:
-            raise RunnerError(f"cannot read {self.path / name}: {error.strerror}") from error
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise RunnerError(
-                f"{self.path / name} is corrupt ({error}): download it again"
-            ) from error
+            raise RunnerError(f"cannot read {path}: {error.strerror}") from error
+        except (ValueError, RecursionError) as error:
+            raise RunnerError(f"{path} is corrupt ({error}): download it again") from error
 
-    def settings(self, name: str) -> Settings:
-        # Python writes Infinity and NaN into these small files, and only its own parser reads them.
-        try:
-            found = json.loads((self.path / name).read_bytes())
-        except (OSError, ValueError):
-            found = None
-        return found if isinstance(found, dict) else self.read(name, Settings)
+    def settings(self, name: str) -> Json:
+        return self.read(name, Json)
 
     @cached_property
-    def config(self) -> Settings:
+    def config(self) -> Json:
         """With a multimodal model's text settings lifted to the top."""
         config = self.settings("config.json")
         return {**(config.get("text_config") or {}), **config}
 
     @cached_property
+    def tokenizer(self) -> Json:
+        return self.settings("tokenizer.json")
+
+    @cached_property
     def added_tokens(self) -> list[AddedToken]:
-        return self.read("tokenizer.json", _AddedTokens).added_tokens
+        return msgspec.convert(self.tokenizer.get("added_tokens", []), list[AddedToken])
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
@@ -102,7 +87,7 @@ class Folder:
     @cached_property
     def template(self) -> str:
         if (file := self.path / "chat_template.jinja").is_file():
-            return file.read_text("utf-8-sig")
+            return read_text(file)
         found = self.settings("tokenizer_config.json").get("chat_template")
         found = found or self.settings("chat_template.json").get("chat_template") or ""
         if isinstance(found, list):
@@ -111,27 +96,10 @@ class Folder:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        return [self.path / n for n in layout.safetensors_files(layout.list_folder(self.path))]
+        names = filenames.safetensors_files(filenames.list_folder(self.path))
+        return [self.path / name for name in names]
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: t for path in self.weight_files for name, t in _read_tensors(path).items()}
-
-
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = file.read(length) if length <= _MAX_HEADER else b""
-        entries = msgspec.json.decode(header, type=dict[str, _Entry | None])
-    except OSError as error:
-        raise RunnerError(f"cannot read {path}: {error.strerror}") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise unreadable(path) from error
-    tensors = {name: entry for name, entry in entries.items() if entry and name != "__metadata__"}
-    needed = 8 + length + max((entry.data_offsets[1] for entry in tensors.values()), default=0)
-    check_length(path, needed)
-    return {
-        name: Tensor(path, entry.dtype, entry.shape, 8 + length + entry.data_offsets[0])
-        for name, entry in tensors.items()
-    }
+        headers = map(read_safetensors_header, self.weight_files)
+        return {name: tensor for header in headers for name, tensor in header.items()}

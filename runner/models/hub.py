@@ -3,24 +3,24 @@
 import glob
 import hashlib
 import shutil
+import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO
 
 import httpx2
 import huggingface_hub as hf
 from filelock import FileLock
 from huggingface_hub import constants, errors
-from huggingface_hub.file_download import http_get, repo_folder_name
-from huggingface_hub.utils._headers import build_hf_headers
-from huggingface_hub.utils.tqdm import tqdm
+from tqdm import tqdm
 
 from runner.errors import RunnerError
-from runner.models.layout import is_weights, list_folder
-from runner.models.sizes import format_size
+from runner.models.filenames import is_weights, list_folder
+from runner.models.progress import Progress, format_size
 
-_PATIENCE = 30  # seconds
+_TIMEOUT = 30  # seconds
+_RETRIES, _RETRY_SECONDS = 5, 0.5  # in a row, of a download that gets no further
 
 
 def list_repo(repo: str) -> dict[str, int]:
@@ -28,15 +28,14 @@ def list_repo(repo: str) -> dict[str, int]:
     with _explained(repo):
         api = hf.HfApi()
         # The listing retries for half a minute; this tells at once that there is no network.
-        api.model_info(repo, timeout=_PATIENCE)
+        api.model_info(repo, timeout=_TIMEOUT)
         entries = api.list_repo_tree(repo, recursive=True)
         return {entry.path: entry.size for entry in entries if isinstance(entry, hf.RepoFile)}
 
 
 def snapshots(repo: str) -> Iterator[tuple[Path, list[str]]]:
-    """Cached revisions, newest first, each with the files that it has when whole. No network."""
-    with _explained(repo):
-        found = list((_storage(repo) / "snapshots").glob("*"))
+    """Cached revisions, newest first, each with the files that it has when complete. No network."""
+    found = (_storage(repo) / "snapshots").glob("*")
     for folder in sorted(found, key=lambda path: path.stat().st_mtime, reverse=True):
         try:
             names = [file.path for file in hf.get_cached_repo_tree(repo, revision=folder.name)]
@@ -45,89 +44,104 @@ def snapshots(repo: str) -> Iterator[tuple[Path, list[str]]]:
         yield folder, names
 
 
-def download(
-    repo: str, names: Collection[str], advance: Callable[[int], None], refresh: bool
-) -> Path:
-    """Return the snapshot that holds these files. `advance` is told of each batch of bytes."""
+def download(repo: str, names: Collection[str], progress: Progress, refresh: bool) -> Path:
+    """Return the snapshot that holds these files. `progress` counts the weights alone."""
     with _explained(repo):
-        for name in filter(is_weights, names):
-            _download_blob(repo, name, advance, refresh)
+        weights = [_Blob(repo, name) for name in names if is_weights(name)]
+        done, total = 0, sum(blob.size for blob in weights)
+        for blob in weights:
+            blob.download(lambda count, done=done: progress(done + count, total), refresh)
+            done += blob.size
+        quiet = _tqdm_class(lambda _: None)
         for name in names:
             if refresh and not is_weights(name):
-                hf.hf_hub_download(repo, name, force_download=True, tqdm_class=_Quiet)
+                hf.hf_hub_download(repo, name, force_download=True, tqdm_class=quiet)
         patterns = [glob.escape(name) for name in names]
-        return Path(hf.snapshot_download(repo, allow_patterns=patterns, tqdm_class=_Quiet))
+        return Path(hf.snapshot_download(repo, allow_patterns=patterns, tqdm_class=quiet))
 
 
-def _download_blob(repo: str, name: str, advance: Callable[[int], None], refresh: bool) -> None:
-    """Put a large file where the library will find it. Its own downloads cannot be resumed."""
-    url = hf.hf_hub_url(repo, name)
-    remote = hf.get_hf_file_metadata(url)
-    size, etag = remote.size or 0, remote.etag or ""
-    if not etag.isalnum() or not 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-        # Only the library can fetch this one.
-        hf.hf_hub_download(repo, name, tqdm_class=_reporting_to(advance))
-        return
-    blob = _storage(repo) / "blobs" / etag
-    linked = _storage(repo) / "snapshots" / str(remote.commit_hash) / name
-    partial = blob.with_name(f"{etag}.incomplete")
-    blob.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(Path(constants.HF_HUB_CACHE, ".locks", _storage(repo).name, f"{etag}.lock")):
-        for copy in (blob, linked):
-            if refresh and copy.exists() and not _is_intact(copy, size, etag):
-                copy.unlink()
-        if blob.exists() or linked.exists():
-            return advance(size)
-        with partial.open("ab") as file:
-            if (have := file.tell()) > size:
-                have = file.truncate(0)
-            if (free := shutil.disk_usage(blob.parent).free) < size - have:
-                raise RunnerError(
-                    f"{name} needs {format_size(size - have)} and {constants.HF_HUB_CACHE} has "
-                    f"{format_size(free)} free: make room, or set HF_HOME to a larger disk"
-                )
-            if have == size:
-                advance(size)
-            http_get(
-                url,
-                file,
-                resume_size=have,
-                headers=build_hf_headers(),
-                expected_size=size,
-                tqdm_class=_reporting_to(advance),
-            )
-        if not _is_intact(partial, size, etag):
-            partial.unlink()
-            raise RunnerError(f"{name} was damaged on its way here: run the command again")
-        partial.replace(blob)
+class _Blob:
+    """A large file, put where the library will find it, since its own downloads do not resume."""
+
+    def __init__(self, repo: str, name: str) -> None:
+        self._repo, self._name, self._url = repo, name, hf.hf_hub_url(repo, name)
+        remote = hf.get_hf_file_metadata(self._url)
+        self.size, self._etag = remote.size or 0, remote.etag or ""
+        self._path = _storage(repo) / "blobs" / self._etag
+        self._link = _storage(repo) / "snapshots" / str(remote.commit_hash) / name
+
+    def download(self, report: Callable[..., None], refresh: bool) -> None:
+        if not self._etag.isalnum() or not 0 < self.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+            # Only the library can fetch this one.
+            hf.hf_hub_download(self._repo, self._name, tqdm_class=_tqdm_class(report))
+            return
+        locks = Path(constants.HF_HUB_CACHE, ".locks", _storage(self._repo).name)
+        with FileLock(locks / f"{self._etag}.lock"):
+            for copy in (self._path, self._link):
+                if refresh and copy.exists() and not self._is_intact(copy):
+                    copy.unlink()
+            if self._path.exists() or self._link.exists():
+                return report(self.size)
+            partial = self._path.with_suffix(".incomplete")
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("ab") as file:
+                missing = self.size - file.tell()
+                if (free := shutil.disk_usage(partial.parent).free) < missing:
+                    raise RunnerError(
+                        f"{self._name} needs {format_size(missing)} and {constants.HF_HUB_CACHE} "
+                        f"has {format_size(free)} free: make room, or set HF_HOME to a larger disk"
+                    )
+                self._append_rest(file, report)
+            if not self._is_intact(partial):
+                partial.unlink()
+                raise RunnerError(f"{self._name} was damaged on its way: run the command again")
+            partial.replace(self._path)
+
+    def _append_rest(self, file: BinaryIO, report: Callable[[int], None]) -> None:
+        token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else hf.get_token()
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        timeout, failures = constants.HF_HUB_DOWNLOAD_TIMEOUT, 0
+        report(file.tell())
+        while (start := file.tell()) < self.size:
+            if failures > _RETRIES:
+                raise OSError("the connection keeps breaking")
+            time.sleep(failures * _RETRY_SECONDS)
+            asked = headers | ({"Range": f"bytes={start}-"} if start else {})
+            request = hf.get_session().stream("GET", self._url, headers=asked, timeout=timeout)
+            with suppress(httpx2.TransportError), request as response:
+                if response.status_code not in (408, 429):
+                    hf.hf_raise_for_status(response)
+                    if response.status_code != 206:  # the server ignored the range
+                        file.seek(file.truncate(0))
+                    for chunk in response.iter_bytes(constants.DOWNLOAD_CHUNK_SIZE):
+                        file.write(chunk)
+                        report(file.tell())
+            failures = 0 if file.tell() > start else failures + 1
+
+    def _is_intact(self, path: Path) -> bool:
+        if len(self._etag) != 64:  # only a file in large-file storage is tagged with its SHA-256
+            return path.stat().st_size == self.size
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == self._etag
 
 
-def _is_intact(path: Path, size: int, etag: str) -> bool:
-    if len(etag) != 64:  # only a file in large-file storage is tagged with its SHA-256
-        return path.stat().st_size == size
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == etag
+def _tqdm_class(report: Callable[[int], None]) -> Any:
+    """The library reports progress only to a bar. This one draws nothing."""
 
-
-class _Quiet(tqdm):
-    def __init__(self, *args: Any, **settings: Any) -> None:
-        cast(Any, super()).__init__(*args, **{**settings, "disable": True})
-
-
-def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
-    class Reporter(_Quiet):
-        def __init__(self, **settings: Any) -> None:
-            super().__init__(**settings)
-            advance(settings.get("initial", 0))
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            settings["disable"] = True
+            super().__init__(*args, **settings)
 
         def update(self, n: float | None = 1) -> None:
-            advance(int(n or 0))
+            self.n += n or 0
+            report(int(self.n))
 
-    return Reporter
+    return Bar
 
 
 def _storage(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from runner.errors import RunnerError
-from runner.models import layout
-from runner.models.folder import TOKEN_ROLES, Folder
-from runner.models.gguf_header import read_metadata
+from runner.models import filenames
+from runner.models.folder import TOKEN_ROLES, ModelFolder
+from runner.models.headers import read_gguf_header
 
 # GGUF has room for three stop tokens. Our conversions keep the whole list under this key.
 STOP_IDS_KEY = "tutti.stop_token_ids"
@@ -19,16 +20,26 @@ SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
-_SPELLED_OUT = {"unk": "unknown", "sep": "seperator", "pad": "padding"}  # sic
+_GGUF_ROLES = {"unk": "unknown", "sep": "seperator", "pad": "padding"}  # sic
 TOKEN_KEYS = {
-    f"{role}_token": f"tokenizer.ggml.{_SPELLED_OUT.get(role, role)}_token_id"
+    f"{role}_token": f"tokenizer.ggml.{_GGUF_ROLES.get(role, role)}_token_id"
     for role in TOKEN_ROLES
 }
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 
 
+class ModelKind(Enum):
+    GENERATION = "generation"
+    EMBEDDING = "embedding"
+    RERANKING = "reranking"
+
+
+_KINDS = {0: ModelKind.GENERATION, 4: ModelKind.RERANKING}  # by GGUF pooling type; others embed
+
+
 @dataclass(frozen=True)
 class ModelMetadata:
+    kind: ModelKind = ModelKind.GENERATION
     architecture: str = ""
     context: int = 0  # if unstated
     markers: frozenset[str] = frozenset()  # every added token
@@ -43,34 +54,28 @@ class ModelMetadata:
 
 def weight_files(path: Path) -> list[Path]:
     if path.is_dir():
-        return Folder(path).weight_files
-    return [path.with_name(name) for name in layout.shards(path.name)]
+        return ModelFolder(path).weight_files
+    return [path.with_name(name) for name in filenames.shards(path.name)]
 
 
-def weights_size(path: Path) -> int:
-    return sum(file.stat().st_size for file in weight_files(path) if file.exists())
-
-
-def read_facts(path: Path) -> ModelMetadata:
+def read_metadata(path: Path) -> ModelMetadata:
     """Raises RunnerError if a file is missing, corrupt or cut short."""
     try:
-        return _folder_facts(Folder(path)) if path.is_dir() else _gguf_facts(path)
+        return _folder_metadata(ModelFolder(path)) if path.is_dir() else _gguf_metadata(path)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise RunnerError(
             f"{path} has settings that make no sense ({error!r}): download it again"
         ) from error
 
 
-def folder_sampling(folder: Folder) -> dict[str, float]:
-    return _sampling(folder.settings("generation_config.json"))
-
-
-def _folder_facts(folder: Folder) -> ModelMetadata:
+def _folder_metadata(folder: ModelFolder) -> ModelMetadata:
     config, added = folder.config, folder.added_tokens
     quantized = config.get("quantization") or config.get("quantization_config") or {}
     dtypes = [tensor.dtype for tensor in folder.tensors.values()]
-    pooled = (folder.path / layout.POOLING).exists()
+    precision = quantized.get("quant_method") or max(dtypes, key=dtypes.count, default="")
+    pooled = (folder.path / filenames.POOLING).exists()
     return ModelMetadata(
+        kind=ModelKind.EMBEDDING if pooled else ModelKind.GENERATION,
         architecture=str(config.get("model_type", "")),
         context=int(config.get("max_position_embeddings") or config.get("n_positions") or 0),
         markers=frozenset(token.content for token in added),
@@ -78,34 +83,31 @@ def _folder_facts(folder: Folder) -> ModelMetadata:
         stops=frozenset(token.content for token in added if token.id in folder.stop_ids),
         template=folder.template,
         template_tokens=folder.special_tokens,
-        sampling=folder_sampling(folder),
+        sampling=sampling_defaults(folder.settings("generation_config.json")),
         embedding_size=int(config["hidden_size"]) if pooled else 0,
-        quantization=f"{quantized['bits']}-bit"
-        if "bits" in quantized
-        else str(
-            quantized.get("quant_method") or max(dtypes, key=dtypes.count, default="")
-        ).upper(),
+        quantization=f"{quantized['bits']}-bit" if "bits" in quantized else str(precision).upper(),
     )
 
 
-def _gguf_facts(path: Path) -> ModelMetadata:
+def _gguf_metadata(path: Path) -> ModelMetadata:
     from gguf import LlamaFileType
 
-    metadata, *_ = (read_metadata(part) for part in weight_files(path))
+    metadata, *_ = (read_gguf_header(part) for part in weight_files(path))
     if not (tokens := metadata.get("tokenizer.ggml.tokens")):
         raise RunnerError(
             f"{path} has no vocabulary, so it is not a whole model: name the main GGUF"
         )
-    kinds = metadata.get("tokenizer.ggml.token_type", ())
-    added = {tokens[i]: k for i, k in enumerate(kinds) if k in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
+    types = metadata.get("tokenizer.ggml.token_type", ())
+    added = {tokens[i]: k for i, k in enumerate(types) if k in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
     stop_ids = [
         metadata.get(f"tokenizer.ggml.{role}_token_id", -1) for role in ("eos", "eot", "eom")
     ]
     valid = range(len(tokens))
     architecture = str(metadata.get("general.architecture", ""))
-    pooled = metadata.get(f"{architecture}.pooling_type")
+    pooled = metadata.get(f"{architecture}.pooling_type", 0)
     file_types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
     return ModelMetadata(
+        kind=_KINDS.get(pooled, ModelKind.EMBEDDING),
         architecture=architecture,
         context=int(metadata.get(f"{architecture}.context_length", 0)),
         markers=frozenset(added),
@@ -117,13 +119,18 @@ def _gguf_facts(path: Path) -> ModelMetadata:
             for name, key in TOKEN_KEYS.items()
             if metadata.get(key, -1) in valid
         },
-        sampling=_sampling({name: metadata.get(key) for name, key in SAMPLING_KEYS.items()}),
+        sampling=sampling_defaults(
+            {name: metadata.get(key) for name, key in SAMPLING_KEYS.items()}
+        ),
         embedding_size=int(metadata[f"{architecture}.embedding_length"]) if pooled else 0,
         quantization=file_types.get(metadata.get("general.file_type", -1), ""),
     )
 
 
-def _sampling(settings: Mapping[str, Any]) -> dict[str, float]:
+def sampling_defaults(settings: Mapping[str, Any]) -> dict[str, float]:
     # Rounding undoes a GGUF's 32-bit floats, so that both engines sample alike.
     values = {name: settings.get(name) for name in SAMPLING_KEYS}
     return {n: round(v, 6) for n, v in values.items() if isinstance(v, int | float) and v >= 0}
+
+
+read_facts = read_metadata  # ALIAS

@@ -1,19 +1,22 @@
-"""Shows a download to the operator: a bar on a terminal, and a few lines in a log."""
+"""Shows sizes, and progress: a bar on a terminal, or a few lines in a log."""
 
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from runner.models.sizes import format_size
-
 log = logging.getLogger(__name__)
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
+GB = 10**9  # as model pages state sizes
+
+
+def format_size(size: float) -> str:
+    return f"{size / GB:.1f} GB" if size >= GB else f"{size / 10**6:.0f} MB"
 
 
 @contextmanager
-def shown(label: str) -> Iterator[Progress]:
+def show_progress(label: str) -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield _logged(label)
         return
@@ -38,10 +41,10 @@ def shown(label: str) -> Iterator[Progress]:
 def _logged(label: str) -> Progress:
     last = -1
 
-    def note(done: int, total: int) -> None:
+    def report(done: int, total: int) -> None:
         nonlocal last
         if total and (tenth := done * 10 // total) != last:
             last = tenth
             log.info("downloading %s: %d%% of %s", label, done * 100 // total, format_size(total))
 
-    return note
+    return report

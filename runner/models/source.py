@@ -14,7 +14,7 @@ _NAME = re.compile(r"[^\s=]([^=]{0,198}[^\s=])?")
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     location: str | Path  # a repo, or an absolute path
     quant: str = ""
 
@@ -25,7 +25,7 @@ class Source:
     def is_repo(self) -> bool:
         return isinstance(self.location, str)
 
-    def same_place(self, other: "Source") -> bool:
+    def same_location(self, other: "ModelSource") -> bool:
         if isinstance(self.location, str) and isinstance(other.location, str):
             return self.location.casefold() == other.location.casefold()
         return self.location == other.location
@@ -36,16 +36,16 @@ def split_quant(text: str) -> tuple[str, str]:
     return (head, tail) if head and _QUANT.fullmatch(tail) else (text, "")
 
 
-def parse_source(text: str, start: Path | None = None) -> Source:
+def parse_source(text: str, start: Path | None = None) -> ModelSource:
     """A path that exists wins over a repo of the same spelling."""
     if os.path.exists(whole := _absolute(text, start)):
-        return Source(whole)
+        return ModelSource(whole)
     place, quant = split_quant(text)
     path = _absolute(place, start)
     repo = _HUB_PREFIX.sub("", place).removesuffix("/")
     if _REPO.fullmatch(repo) and not repo.endswith(".gguf") and not os.path.exists(path):
-        return Source(repo, quant)
-    return Source(path, quant)
+        return ModelSource(repo, quant)
+    return ModelSource(path, quant)
 
 
 def check_name(name: str) -> str:

@@ -13,13 +13,15 @@ from huggingface_hub import constants
 ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(tree|revision|resolve)/[^/]+/?(.*))?")
 
 
-class Hub(ThreadingHTTPServer):
+class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # each one's files, as bytes by name
         self.gated = set()
         self.damaged = set()  # files that arrive with a wrong byte
+        self.cuts = []  # the next downloads break after so many bytes
+        self.ranges = True  # False ignores the Range header
         self.asked = []  # every request's path
         self.sent = []  # each download's file name and first byte
 
@@ -35,7 +37,7 @@ class Hub(ThreadingHTTPServer):
 @contextmanager
 def local_hub(monkeypatch, folder):
     """A hub and empty caches, for this process and for those that it starts."""
-    with Hub() as hub:
+    with FakeHub() as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
@@ -82,13 +84,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, name, data, headers):
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        start = start if self.server.ranges else 0
+        cut = None
         if self.command == "GET":
             self.server.sent.append((name, start))
+            cut = self.server.cuts.pop(0) if self.server.cuts else None
         if name in self.server.damaged:
             data = data[:-1] + bytes([data[-1] ^ 1])
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        self._send(206 if start else 200, data[start:], headers)
+        headers["Content-Length"] = len(data) - start
+        self._send(206 if start else 200, data[start:][:cut], headers)
 
     def _send(self, status, body, headers=None):
         self.send_response(status)

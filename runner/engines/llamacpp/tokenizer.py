@@ -1,8 +1,8 @@
-"""A GGUF's vocabulary, through llama.cpp. ctypes lets go of the GIL during each call."""
+"""A GGUF's vocabulary, through llama.cpp. ctypes releases the GIL during each call."""
 
 import ctypes
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import llama_cpp
@@ -27,37 +27,27 @@ class LlamaTokenizer(Vocabulary):
         self._has_words = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
         texts: list[str] = []
         added: dict[int, Added] = {}
-        self._user_defined: set[str] = set()
         for token in range(llama_cpp.llama_vocab_n_tokens(vocab)):
             text = llama_cpp.llama_vocab_get_text(vocab, token).decode(errors="replace")
             texts.append(text)
             kind = llama_cpp.llama_vocab_get_attr(vocab, token)
-            if kind & (SPECIAL | USER_DEFINED) and not self._mistaken(token, text, kind):
+            if kind & (SPECIAL | USER_DEFINED) and not self._is_html_tag(token, text, kind):
                 added[token] = Added(
                     special=bool(kind & SPECIAL),
                     strips_left=bool(kind & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
                     strips_right=bool(kind & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
                 )
-                if not kind & SPECIAL:
-                    self._user_defined.add(text)
+        self._always_matched = {texts[token] for token in added if not added[token].special}
         super().__init__(texts, added)
 
-    def _mistaken(self, token: int, text: str, kind: int) -> bool:
+    def _is_html_tag(self, token: int, text: str, kind: int) -> bool:
         """llama.cpp takes any `</s>` for a control token, also where it is only an HTML tag."""
         plain = text == "</s>" and kind & llama_cpp.LLAMA_TOKEN_ATTR_NORMAL
         return bool(plain) and token != llama_cpp.llama_vocab_eos(self._vocab)
 
-    @property
-    def _always_matched(self) -> Collection[str]:
-        return self._user_defined
-
     def _native(self, text: str, *, special: bool = False, framed: bool = False) -> list[int]:
-        if len(text) <= WINDOW or not self._has_words:
-            return self._tokenize(text, special, framed)
-        tokens: list[int] = []
-        for part in _cut_runs(text):
-            tokens += self._tokenize(part, special, framed)
-        return tokens
+        parts = _cut_runs(text) if self._has_words else [text]
+        return [token for part in parts for token in self._tokenize(part, special, framed)]
 
     def _tokenize(self, text: str, special: bool, framed: bool) -> list[int]:
         data = text.encode()

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
@@ -15,7 +14,8 @@ class MlxTokenizer(Vocabulary):
         path = Path(folder) / "tokenizer.json"
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-            config = _read_config(path.with_name("tokenizer_config.json"))
+            settings = path.with_name("tokenizer_config.json")
+            config = dict(json.loads(settings.read_bytes())) if settings.exists() else {}
         except Exception as error:  # `tokenizers` raises no narrower type
             raise RunnerError(
                 f"Cannot read the tokenizer in {folder}: {error}. Download the model again."
@@ -50,12 +50,8 @@ class MlxTokenizer(Vocabulary):
     def _native(self, text: str, *, special: bool = False, framed: bool = False) -> list[int]:
         if special:  # only while loading, before any other thread has the tokenizer
             self._tokenizer.encode_special_tokens = False
-        # Unlike `encode`, the batch call lets go of the GIL.
+        # Unlike `encode`, the batch call releases the GIL.
         [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)
         if special:
             self._tokenizer.encode_special_tokens = True
         return list(encoding.ids)
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}

@@ -9,9 +9,9 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from runner.errors import RunnerError
-from runner.models import layout
-from runner.models.folder import Folder
-from runner.models.gguf_header import read_metadata
+from runner.models import filenames
+from runner.models.folder import ModelFolder
+from runner.models.headers import read_gguf_header
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Unconvertible(RunnerError):
     """The GGUF would not behave as the original does. The message follows "because"."""
 
 
-def architecture_of(folder: Folder) -> str:
+def architecture_of(folder: ModelFolder) -> str:
     """llama.cpp's name for it."""
     kind = str(folder.config.get("model_type", "unstated"))
     if kind not in _ARCHITECTURES:
@@ -34,7 +34,7 @@ def architecture_of(folder: Folder) -> str:
 
 def cached_path(folder: Path, quant: str) -> Path:
     """Where the conversion is or will be. It moves when any of the folder's files changes."""
-    names = layout.folder_files(layout.list_folder(folder), folder)
+    names = filenames.folder_files(filenames.list_folder(folder), folder)
     states = [(folder / name).stat() for name in names if (folder / name).exists()]
     content = _digest([(state.st_size, state.st_mtime_ns) for state in states])
     place = user_cache_path("tutti") / "converted" / _digest(os.path.realpath(folder))
@@ -50,24 +50,24 @@ def check(folder: Path, quant: str) -> None:
 
 def convert(folder: Path, quant: str, name: str) -> Path:
     target = cached_path(folder, quant)
-    if _is_whole(target):
+    if _is_complete(target):
         return target
     from runner.models.convert.writer import write
 
     label = target.name.partition("-")[0]
-    draft = target.with_name(f"{label}.partial")
+    partial = target.with_name(f"{label}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f"{label}.lock")):
-            if not _is_whole(target):
+            if not _is_complete(target):
                 log.info("converting %s to GGUF (%s), once", name, label)
                 try:
-                    write(folder, label, draft)
+                    write(folder, label, partial)
                     for outdated in target.parent.glob(f"{label}-*.gguf"):
                         outdated.unlink()
-                    draft.replace(target)
+                    partial.replace(target)
                 finally:
-                    draft.unlink(missing_ok=True)
+                    partial.unlink(missing_ok=True)
     except OSError as error:
         raise RunnerError(
             f"cannot write the converted model to {target.parent} ({error.strerror or error}): "
@@ -76,9 +76,9 @@ def convert(folder: Path, quant: str, name: str) -> Path:
     return target
 
 
-def _is_whole(path: Path) -> bool:
+def _is_complete(path: Path) -> bool:
     try:
-        return bool(read_metadata(path))
+        return bool(read_gguf_header(path))
     except RunnerError:
         return False
 

@@ -7,16 +7,14 @@ import gguf
 import numpy as np
 
 from runner.models.convert import Unconvertible
-from runner.models.convert.tensors import Array, Weight, renamed
 from runner.models.convert.vocabulary import write_bpe
-from runner.models.folder import Folder, Settings
-from runner.models.layout import POOLING
-from runner.models.metadata import SAMPLING_KEYS, folder_sampling
+from runner.models.convert.writer import Array, Weight, renamed
+from runner.models.filenames import POOLING
+from runner.models.folder import Json, ModelFolder
+from runner.models.metadata import SAMPLING_KEYS, sampling_defaults
 
-NAME = "llama"
 
-
-def describe(folder: Folder, writer: gguf.GGUFWriter) -> None:
+def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     config, rope = folder.config, _rope(folder.config)
     context = config.get("max_position_embeddings", 2048)
     if folder.settings(POOLING):
@@ -31,10 +29,6 @@ def describe(folder: Folder, writer: gguf.GGUFWriter) -> None:
         raise Unconvertible("its RoPE layout is not the usual one")
 
     writer.add_context_length(context)
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
     writer.add_key_length(_head_size(config))
     writer.add_value_length(_head_size(config))
@@ -45,7 +39,7 @@ def describe(folder: Folder, writer: gguf.GGUFWriter) -> None:
     if rope["type"] == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(float(rope["factor"]))
-    for name, value in folder_sampling(folder).items():
+    for name, value in sampling_defaults(folder.settings("generation_config.json")).items():
         if name == "top_k":
             writer.add_int32(SAMPLING_KEYS[name], int(value))
         else:
@@ -53,35 +47,30 @@ def describe(folder: Folder, writer: gguf.GGUFWriter) -> None:
     write_bpe(folder, writer)
 
 
-def weights(folder: Folder) -> Iterator[Weight]:
+def weights(folder: ModelFolder) -> Iterator[Weight]:
     config, head_size = folder.config, _head_size(folder.config)
     tensors = {n: t for n, t in folder.tensors.items() if not n.endswith("rotary_emb.inv_freq")}
     if config.get("tie_word_embeddings") and "model.embed_tokens.weight" in tensors:
         tensors.pop("lm_head.weight", None)  # llama.cpp then uses the embeddings
     for weight in renamed(tensors, gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]):
-        if ".attn_q." in weight.name or ".attn_k." in weight.name:
-            yield weight._replace(load=partial(_interleaved, weight, head_size))
-        else:
-            yield weight
+        rotated = ".attn_q." in weight.name or ".attn_k." in weight.name
+        yield weight._replace(load=partial(_interleaved, weight, head_size)) if rotated else weight
     if (rope := _rope(config))["type"] == "llama3":
-        yield Weight("rope_freqs.weight", (head_size // 2,), partial(_stretch, rope, head_size))
+        yield Weight(
+            "rope_freqs.weight", (head_size // 2,), partial(_llama3_rope_factors, rope, head_size)
+        )
 
 
-def _head_size(config: Settings) -> int:
+def _head_size(config: Json) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
-def _rope(config: Settings) -> Settings:
+def _rope(config: Json) -> Json:
     """The RoPE settings, from where any release of transformers puts them."""
-    rope: Settings = {
-        key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config
-    }
+    rope: Json = {"rope_theta": 10_000}
+    rope |= {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
     rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
-    return {
-        "rope_theta": 10_000,
-        **rope,
-        "type": rope.get("rope_type", rope.get("type", "default")),
-    }
+    return rope | {"type": rope.get("rope_type", rope.get("type", "default"))}
 
 
 def _interleaved(weight: Weight, head_size: int) -> Array:
@@ -90,8 +79,8 @@ def _interleaved(weight: Weight, head_size: int) -> Array:
     return halves.swapaxes(1, 2).reshape(weight.shape)
 
 
-def _stretch(rope: Settings, head_size: int) -> Array:
-    """What each frequency is divided by: 1 for short waves, `factor` for long, a blend between."""
+def _llama3_rope_factors(rope: Json, head_size: int) -> Array:
+    """What each frequency is divided by: 1 for high ones, `factor` for low, a blend between."""
     frequencies = float(rope["rope_theta"]) ** (-np.arange(0, head_size, 2) / head_size)
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]

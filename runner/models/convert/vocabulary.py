@@ -6,7 +6,7 @@ import gguf
 from gguf import TokenType
 
 from runner.models.convert import Unconvertible
-from runner.models.folder import Folder, Settings
+from runner.models.folder import Json, ModelFolder
 from runner.models.metadata import STOP_IDS_KEY, TOKEN_KEYS
 
 _WORDS = (
@@ -30,37 +30,35 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
 _SPACE = "▁"
 
 
-def write_bpe(folder: Folder, writer: gguf.GGUFWriter) -> None:
-    tokenizer = folder.read("tokenizer.json", Settings)
+def write_bpe(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
+    tokenizer = folder.tokenizer
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise Unconvertible(f"its tokenizer is {model['type']}")
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
-    tokens = _write_tokens(folder, tokenizer, writer)
+    tokens = _write_tokens(folder, writer)
     if model.get("byte_fallback"):
         _write_sentencepiece(tokenizer, tokens, merges, writer)
     else:
         _write_byte_level(tokenizer, merges, writer)
 
-    frame = [s["single"] for s in _steps(tokenizer["post_processor"]) if "single" in s]
-    writer.add_add_bos_token(any("SpecialToken" in parts[0] for parts in frame))
-    writer.add_add_eos_token(any("SpecialToken" in parts[-1] for parts in frame))
+    templates = [s["single"] for s in _steps(tokenizer["post_processor"]) if "single" in s]
+    writer.add_add_bos_token(any("SpecialToken" in parts[0] for parts in templates))
+    writer.add_add_eos_token(any("SpecialToken" in parts[-1] for parts in templates))
     writer.add_array(STOP_IDS_KEY, folder.stop_ids)
     if folder.template:
         writer.add_chat_template(folder.template)
 
 
-def write_wordpiece(folder: Folder, writer: gguf.GGUFWriter) -> None:
-    tokenizer = folder.read("tokenizer.json", Settings)
+def write_wordpiece(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
+    tokenizer = folder.tokenizer
     normalizer = tokenizer["normalizer"] or {}
     if tokenizer["model"].get("type") != "WordPiece" or normalizer.get("type") != "BertNormalizer":
         raise Unconvertible("its tokenizer is not BERT's own")
-    # WordPiece marks the pieces that go on with a word; llama.cpp marks those that begin one.
-    _write_tokens(folder, tokenizer, writer, lambda t: t[2:] if t.startswith("##") else _SPACE + t)
-    first = tokenizer["model"]["vocab"][
-        folder.settings("tokenizer_config.json").get("cls_token", "[CLS]")
-    ]
-    writer.add_bos_token_id(first)
+    # WordPiece marks the pieces that continue a word; llama.cpp marks those that begin one.
+    _write_tokens(folder, writer, lambda t: t[2:] if t.startswith("##") else _SPACE + t)
+    first = folder.settings("tokenizer_config.json").get("cls_token", "[CLS]")
+    writer.add_bos_token_id(tokenizer["model"]["vocab"][first])
     writer.add_tokenizer_model("bert")
     writer.add_bool("tokenizer.ggml.normalizer.lowercase", normalizer["lowercase"])
     if normalizer["strip_accents"] is not None:
@@ -68,9 +66,9 @@ def write_wordpiece(folder: Folder, writer: gguf.GGUFWriter) -> None:
 
 
 def _write_tokens(
-    folder: Folder, tokenizer: Settings, writer: gguf.GGUFWriter, spell: Callable[[str], str] = str
+    folder: ModelFolder, writer: gguf.GGUFWriter, spell: Callable[[str], str] = str
 ) -> list[str]:
-    model = tokenizer["model"]
+    model = folder.tokenizer["model"]
     entries = {index: (spell(text), TokenType.NORMAL) for text, index in model["vocab"].items()}
     if model.get("byte_fallback"):
         bytes_ = (f"<0x{byte:02X}>" for byte in range(256))
@@ -91,7 +89,7 @@ def _write_tokens(
     return tokens
 
 
-def _write_byte_level(tokenizer: Settings, merges: list[str], writer: gguf.GGUFWriter) -> None:
+def _write_byte_level(tokenizer: Json, merges: list[str], writer: gguf.GGUFWriter) -> None:
     splits = tuple(filter(None, map(_split_rule, _steps(tokenizer["pre_tokenizer"]))))
     name = _PRE_TOKENIZERS.get((splits, bool(tokenizer["model"].get("ignore_merges"))))
     normalizers = [step["type"] for step in _steps(tokenizer["normalizer"])]
@@ -105,7 +103,7 @@ def _write_byte_level(tokenizer: Settings, merges: list[str], writer: gguf.GGUFW
 
 
 def _write_sentencepiece(
-    tokenizer: Settings, tokens: list[str], merges: list[str], writer: gguf.GGUFWriter
+    tokenizer: Json, tokens: list[str], merges: list[str], writer: gguf.GGUFWriter
 ) -> None:
     normalizers = [step["type"] for step in _steps(tokenizer["normalizer"])]
     match normalizers, list(_steps(tokenizer["pre_tokenizer"])):
@@ -124,7 +122,7 @@ def _write_sentencepiece(
     writer.add_add_space_prefix(spaced)
 
 
-def _split_rule(step: Settings) -> str:
+def _split_rule(step: Json) -> str:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return "ByteLevel" if step.get("use_regex", True) else ""
@@ -135,7 +133,7 @@ def _split_rule(step: Settings) -> str:
     return "unknown"
 
 
-def _steps(stage: Settings | None) -> Iterator[Settings]:
+def _steps(stage: Json | None) -> Iterator[Json]:
     """One stage of the tokenizer, with its sequences flattened."""
     if stage and stage["type"] == "Sequence":
         for step in next(value for value in stage.values() if isinstance(value, list)):

@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.engines.markers import marker_pattern
 from runner.engines.mlx.tokenizer import MlxTokenizer
-from runner.engines.tokenizer import Span
+from runner.engines.tokenizer import Span, marker_pattern
 from runner.errors import RunnerError
 from tests.support.models import ENGINES, SMOLLM
 from tests.support.prompts import gguf_tokenizer, tokenizer_of

@@ -10,6 +10,7 @@ from tests.support.models import scripted_model
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
+    monkeypatch.setattr("runner.models.hub._RETRY_SECONDS", 0)
     with local_hub(monkeypatch, tmp_path) as hub:
         yield hub
 
@@ -22,7 +23,7 @@ def spec():
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """A small safetensors model that a test may spoil, and an empty cache of conversions."""
+    """A small safetensors model that a test may change, and an empty cache of conversions."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return shutil.copytree(scripted_model("gemma", "mlx"), tmp_path / "model")
 

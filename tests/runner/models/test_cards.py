@@ -79,7 +79,7 @@ def test_a_bad_card_is_named_with_its_key_and_the_others_load(tmp_path, text, wo
 
 @settings(max_examples=50)
 @given(st.integers(0, len(GPT_OSS)), st.integers(0, 12), st.text("[]=.\"'\n 01e-x\0", max_size=4))
-def test_no_slip_of_the_keyboard_gives_a_traceback(tmp_path, at, lost, typed):
+def test_no_typo_gives_a_traceback(tmp_path, at, lost, typed):
     (tmp_path / "card.toml").write_text(GPT_OSS[:at] + typed + GPT_OSS[at + lost :])
     catalog = Catalog.load(tmp_path)
     assert bool(catalog.named("card")) != bool(catalog.problems)

@@ -156,8 +156,8 @@ def test_changed_weights_and_a_damaged_conversion_are_converted_again(spec, fold
 
 def test_a_conversion_that_fails_halfway_leaves_nothing(spec, folder, monkeypatch, tmp_path):
     def full(*_):
-        (draft,) = conversions(tmp_path)
-        assert draft.suffix != ".gguf"
+        (partial,) = conversions(tmp_path)
+        assert partial.suffix != ".gguf"
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", full)

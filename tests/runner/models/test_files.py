@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gguf
 import pytest
 from hypothesis import given, settings
@@ -5,7 +7,9 @@ from hypothesis import strategies as st
 
 from runner.errors import RunnerError
 from runner.models.files import fetch
-from runner.models.gguf_header import read_metadata
+from runner.models.headers import read_gguf_header
+from runner.models.metadata import ModelKind, read_metadata
+from runner.models.profile import Profile
 from tests.support.models import MINILM, scripted_model
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -20,7 +24,7 @@ def refusal(spec):
 
 def test_metadata_is_what_the_gguf_package_reads():
     path = scripted_model("gemma", "llamacpp")
-    ours = read_metadata(path)
+    ours = read_gguf_header(path)
     for name, field in gguf.GGUFReader(path).fields.items():
         if not name.startswith("GGUF."):
             theirs = field.contents()
@@ -28,7 +32,7 @@ def test_metadata_is_what_the_gguf_package_reads():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("corrupt", "words"),
     [
         (lambda data: b"", "not a GGUF"),
         (lambda data: b"<html>Sign in</html>", "not a GGUF"),
@@ -39,8 +43,8 @@ def test_metadata_is_what_the_gguf_package_reads():
         (lambda data: data[:8] + b"\xff" * 16 + data[24:], "corrupt"),
     ],
 )
-def test_a_corrupt_gguf_gets_one_line(spec, tmp_path, gguf_bytes, spoil, words):
-    (path := tmp_path / "m.gguf").write_bytes(spoil(gguf_bytes))
+def test_a_corrupt_gguf_gets_one_line(spec, tmp_path, gguf_bytes, corrupt, words):
+    (path := tmp_path / "m.gguf").write_bytes(corrupt(gguf_bytes))
     assert words in (line := refusal(spec(path))) and str(path) in line
 
 
@@ -57,7 +61,7 @@ def test_no_damage_to_a_header_gives_a_traceback(spec, tmp_path, gguf_bytes, at,
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil", "words"),
+    ("name", "corrupt", "words"),
     [
         ("model.safetensors", lambda data: data[:-8], "is cut short"),
         ("model.safetensors", lambda data: b"", "corrupt or cut short"),
@@ -72,11 +76,11 @@ def test_no_damage_to_a_header_gives_a_traceback(spec, tmp_path, gguf_bytes, at,
         ("chat_template.jinja", lambda data: b"\xff\xfe\xff", "make no sense"),
     ],
 )
-def test_a_corrupt_folder_gets_one_line(spec, folder, engine_name, name, spoil, words):
+def test_a_corrupt_folder_gets_one_line(spec, folder, engine_name, name, corrupt, words):
     data = (folder / name).read_bytes()
     (folder / name).unlink()
-    if spoil:
-        (folder / name).write_bytes(spoil(data))
+    if corrupt:
+        (folder / name).write_bytes(corrupt(data))
     assert words in refusal(spec(folder, engine_name))
 
 
@@ -108,3 +112,29 @@ def test_a_folders_architecture_is_judged_before_its_other_files(spec, tmp_path)
 def test_the_wrong_kind_of_file_for_an_engine_says_what_to_do(spec, folder):
     assert "name its folder" in refusal(spec(folder / "model.safetensors", "mlx"))
     assert "--engine llamacpp" in refusal(spec(MINILM, "mlx"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_read_the_same_however_they_were_saved(folder, encoding):
+    clean = read_metadata(folder)
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert read_metadata(folder) == clean
+
+
+def test_a_bundle_has_a_kind_and_counts_all_its_files(spec, folder):
+    files = fetch(spec(folder))
+    assert (files.kind, fetch(spec(MINILM)).kind) == (ModelKind.GENERATION, ModelKind.EMBEDDING)
+    size = files.path.stat().st_size + (folder / "model.safetensors").stat().st_size
+    assert replace(files, draft=folder).describe(Profile()).size_bytes == size
+
+
+def test_a_reranking_model_is_not_served_as_another_kind(spec, tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "bert")
+    writer.add_token_list(["a"])
+    writer.add_embedding_length(8)
+    writer.add_pooling_type(gguf.PoolingType.RANK)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert "is a reranking model" in refusal(spec(path))

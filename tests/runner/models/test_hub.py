@@ -79,6 +79,20 @@ def test_an_interrupted_download_resumes(ggufs, spec, gguf_bytes, monkeypatch):
     assert ggufs.sent[1][1] == seen[0] >= len(gguf_bytes) // 2 - 4096
 
 
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_connection_is_resumed(ggufs, spec, gguf_bytes, monkeypatch, ranges):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 4096)
+    ggufs.cuts, ggufs.ranges = [8192, 0, 4096], ranges
+    assert fetch(spec("me/m-GGUF")).path.read_bytes() == gguf_bytes
+    assert [start for _, start in ggufs.sent] == ([0, 8192, 8192, 12288] if ranges else [0] * 4)
+
+
+def test_a_connection_that_keeps_breaking_is_given_up(ggufs, spec):
+    ggufs.cuts = [0] * 100
+    with pytest.raises(RunnerError, match=r"keeps breaking.*again to resume"):
+        fetch(spec("me/m-GGUF"))
+
+
 def test_a_download_that_arrives_damaged_is_not_kept(ggufs, spec, gguf_bytes):
     ggufs.damaged.add("m-Q4_K_M.gguf")
     with pytest.raises(RunnerError, match="damaged on its way"):
@@ -88,7 +102,7 @@ def test_a_download_that_arrives_damaged_is_not_kept(ggufs, spec, gguf_bytes):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
-def test_a_file_damaged_in_the_cache_is_mended_by_a_refresh(hub, spec, folder, name):
+def test_a_file_damaged_in_the_cache_is_repaired_by_a_refresh(hub, spec, folder, name):
     hub.publish("me/m", folder)
     path = fetch(spec("me/m", "mlx")).path / name
     path.write_bytes(path.read_bytes()[:100])
@@ -107,7 +121,7 @@ def test_a_refresh_takes_a_newer_revision(ggufs, spec, gguf_bytes):
     assert fetch(spec("me/m-GGUF")).path == new
 
 
-def test_a_split_gguf_comes_whole(hub, spec, tmp_path):
+def test_a_split_gguf_is_downloaded_in_all_its_parts(hub, spec, tmp_path):
     (parts := tmp_path / "repo" / "Q8_0").mkdir(parents=True)
     writer = gguf.GGUFWriter(parts / "m-Q8_0.gguf", "llama", split_max_tensors=1)
     writer.add_token_list(["a", "b"])

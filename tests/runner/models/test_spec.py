@@ -1,7 +1,7 @@
 import pytest
 
 from runner.errors import RunnerError
-from runner.models import layout
+from runner.models import filenames
 
 GPT_OSS = "ggml-org/gpt-oss-20b-GGUF:MXFP4"
 MLX_GPT_OSS = "mlx-community/gpt-oss-20b-MXFP4-Q8"
@@ -96,4 +96,4 @@ REPO = [
     ],
 )
 def test_a_quantization_picks_one_model(quant, files):
-    assert layout.gguf_files(REPO, quant) == files
+    assert filenames.gguf_files(REPO, quant) == files

@@ -20,8 +20,8 @@ _SETTINGS = (
     "tokenizer_config.json",
     POOLING,
 )
-# Published beside a model, but no model: vision projectors, draft heads, calibration data.
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle\d?|dflash)[-_/]|(^|/)imatrix", re.IGNORECASE)
+# Published beside a model, but no model: vision projectors, partial heads, calibration data.
+_AUXILIARY = re.compile(r"mmproj|(^|/)(mtp|eagle\d?|dflash)[-_/]|(^|/)imatrix", re.IGNORECASE)
 _PREFERRED = ("Q4_K_M", "MXFP4", "Q4_K_XL", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 _QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f(16|32)|mxfp4\w*)", re.IGNORECASE)
 
@@ -44,10 +44,8 @@ def shards(name: str) -> list[str]:
     """Every part of the file that `name` is one part of."""
     if not (match := SHARD.search(name)):
         return [name]
-    stem, count = name[: match.start()], match[2]
-    return [f"{stem}-{part:05}-of-{count}.{match[3]}" for part in range(1, int(count) + 1)] or [
-        name
-    ]
+    stem, parts = name[: match.start()], range(1, int(match[2]) + 1)
+    return [f"{stem}-{part:05}-of-{match[2]}.{match[3]}" for part in parts] or [name]
 
 
 def gguf_files(names: Collection[str], quant: str) -> list[str]:
@@ -93,4 +91,4 @@ def folder_files(names: Collection[str], where: object) -> list[str]:
 
 
 def _models(names: Collection[str]) -> list[str]:
-    return [name for name in names if is_gguf(name) and not _COMPANION.search(name)]
+    return [name for name in names if is_gguf(name) and not _AUXILIARY.search(name)]

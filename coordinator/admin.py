@@ -1,4 +1,4 @@
-"""Routes for operators: probes, metrics, the cluster's state, and orders to its nodes."""
+"""Routes for operators: probes, metrics, the cluster's state, and commands to its nodes."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -11,26 +11,23 @@ from starlette.routing import Route
 from coordinator import metrics
 from coordinator.api.body import read_json
 from coordinator.api.wire import json_response
-from coordinator.cluster import orders, view
+from coordinator.cluster import view
+from coordinator.cluster.commands import MODEL_VERBS, VERBS, run_command
 from coordinator.errors import ApiError
 from coordinator.security.caller import caller_of
 from coordinator.services import Services
 
 
-class ModelOrder(Struct):
+class _ModelBody(Struct):
     model: str
 
 
 def routes(services: Services) -> list[Route]:
     admin = _Admin(services)
     # `path`, since a node's name may hold a slash.
-    on_node = [
-        Route(f"/api/nodes/{{node:path}}/{verb}", partial(handler, verb), methods=["POST"])
-        for handler, verbs in (
-            (admin.order_model, ("load", "unload", "pull")),
-            (admin.order_drain, ("drain", "resume")),
-        )
-        for verb in verbs
+    commands = [
+        Route(f"/api/nodes/{{node:path}}/{verb}", partial(admin.command, verb), methods=["POST"])
+        for verb in VERBS
     ]
     return [
         Route("/health", admin.health),
@@ -40,7 +37,7 @@ def routes(services: Services) -> list[Route]:
         Route("/api/join", admin.join),
         Route("/api/requests", admin.requests),
         Route("/api/requests/{id}/cancel", admin.cancel, methods=["POST"]),
-        *on_node,
+        *commands,
     ]
 
 
@@ -49,12 +46,12 @@ class _Admin:
     services: Services
 
     async def health(self, _: Request) -> Response:
-        return _fresh({"status": "ok"})
+        return _uncached({"status": "ok"})
 
     async def ready(self, _: Request) -> Response:
-        if self.services.cluster.ready():
-            return _fresh({"status": "ready"})
-        return _fresh({"status": "no model can be served"}, 503)
+        if self.services.cluster.registry.ready():
+            return _uncached({"status": "ready"})
+        return _uncached({"status": "no model can be served"}, 503)
 
     async def metrics(self, _: Request) -> Response:
         text = view.exposition(self.services.cluster, self.services.store)
@@ -62,34 +59,25 @@ class _Admin:
 
     async def cluster(self, request: Request) -> Response:
         overview = view.overview(self.services.cluster, self.services.store)
-        return _fresh(overview | {"admin": caller_of(request.scope).admin})
+        return _uncached(overview | {"admin": caller_of(request.scope).admin})
 
     async def join(self, request: Request) -> Response:
         _need_admin(request, "Adding a node")
-        return _fresh({"command": self.services.join_command})
+        return _uncached({"command": self.services.join_command})
 
     async def requests(self, request: Request) -> Response:
-        tickets = self.services.cluster.tickets_of(caller_of(request.scope))
-        return _fresh({"requests": [view.request(ticket) for ticket in tickets]})
+        states = self.services.cluster.requests_of(caller_of(request.scope))
+        return _uncached({"requests": [each.describe() | {"phase": each.phase} for each in states]})
 
     async def cancel(self, request: Request) -> Response:
-        cluster = self.services.cluster
-        return _fresh(
-            {"cancelled": cluster.cancel(request.path_params["id"], caller_of(request.scope))}
-        )
+        count = self.services.cluster.cancel(request.path_params["id"], caller_of(request.scope))
+        return _uncached({"cancelled": count})
 
-    async def order_model(self, verb: str, request: Request) -> Response:
+    async def command(self, verb: str, request: Request) -> Response:
         _need_admin(request, "Managing nodes")
-        model = (await read_json(request, ModelOrder)).model
-        registry = self.services.cluster.registry
-        await orders.order_model(registry, request.path_params["node"], verb, model)
-        return _fresh({"status": "ok"})
-
-    async def order_drain(self, verb: str, request: Request) -> Response:
-        _need_admin(request, "Managing nodes")
-        registry = self.services.cluster.registry
-        await orders.order_drain(registry, request.path_params["node"], verb == "drain")
-        return _fresh({"status": "ok"})
+        model = (await read_json(request, _ModelBody)).model if verb in MODEL_VERBS else ""
+        await run_command(self.services.cluster.registry, request.path_params["node"], verb, model)
+        return _uncached({"status": "ok"})
 
 
 def _need_admin(request: Request, action: str) -> None:
@@ -98,5 +86,5 @@ def _need_admin(request: Request, action: str) -> None:
         raise ApiError(403, message, code="admin_key_required")
 
 
-def _fresh(value: object, status: int = 200) -> Response:
+def _uncached(value: object, status: int = 200) -> Response:
     return json_response(value, status, {"Cache-Control": "no-store"})

@@ -1,6 +1,5 @@
-"""The nodes and their workers, and the way of each request to one of them and back."""
+"""Membership, queueing, routing and failover: all between the HTTP APIs and the workers."""
 
 from coordinator.cluster.cluster import Cluster
-from coordinator.cluster.reply import Reply
 
-__all__ = ["Cluster", "Reply"]
+__all__ = ["Cluster"]

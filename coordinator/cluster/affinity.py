@@ -1,14 +1,14 @@
-"""Which nodes have lately computed a prompt's beginning, told by hashes of its text."""
+"""Prefix affinity: which nodes have lately computed a prompt's prefixes, by hashes of its text."""
 
 import hashlib
 from array import array
 from dataclasses import dataclass, field
 
 from coordinator.security.caller import Caller
-from coordinator.store import MemoryLimits, Store
+from coordinator.store import CacheLimits, Store
 from tutti_proto.generation_pb2 import ROLE_ASSISTANT, Request
 
-_LIMITS = MemoryLimits(max_bytes=6 << 20, lifetime=3600, patience=0.05)
+_LIMITS = CacheLimits(max_bytes=6 << 20, lifetime=3600, timeout=0.05)
 _BYTES_PER_TOKEN = 4
 _FIRST_MARK = 1024
 _TURNS = 2  # one back for a follow-up, two for an edited or retried one
@@ -17,12 +17,12 @@ _HOLDERS = 8
 
 @dataclass(slots=True)
 class Prefixes:
-    """One request's prompt, and where its beginnings are."""
+    """One request's prompt, and where its prefixes are cached."""
 
     tokens: int = 0  # estimated, as only a worker has the tokenizer
     holders: dict[str, list[str]] = field(default_factory=dict)  # nodes by hash, latest first
     cached: dict[str, int] = field(default_factory=dict)  # tokens by node
-    home: str = ""  # the node that served the conversation's last turn
+    last_turn_node: str = ""
 
     def uncached_on(self, node: str) -> int:
         return max(self.tokens - self.cached.get(node, 0), 0)
@@ -30,7 +30,7 @@ class Prefixes:
 
 class Affinity:
     def __init__(self, store: Store) -> None:
-        self._memory = store.memory("affinity:1", _LIMITS)
+        self._cache = store.cache("affinity:1", _LIMITS)
 
     async def locate(self, request: Request, caller: Caller) -> Prefixes:
         text, turns = _flatten(request)
@@ -45,18 +45,18 @@ class Affinity:
             keys.append(digest.hexdigest()[:24])
 
         prefixes = Prefixes(tokens=len(text) // _BYTES_PER_TOKEN)
-        for mark, key, value in zip(marks, keys, await self._memory.get(keys), strict=True):
+        for mark, key, value in zip(marks, keys, await self._cache.get(keys), strict=True):
             nodes = value.decode(errors="replace").split("\n") if value else []
             prefixes.holders[key] = nodes
             prefixes.cached |= dict.fromkeys(nodes, mark // _BYTES_PER_TOKEN)
             if nodes and mark in turns:
-                prefixes.home = nodes[0]
+                prefixes.last_turn_node = nodes[0]
         return prefixes
 
     def record(self, prefixes: Prefixes, node: str) -> None:
         for key, nodes in prefixes.holders.items():
             others = [other for other in nodes if other != node]
-            self._memory.put(key, "\n".join([node, *others][:_HOLDERS]).encode())
+            self._cache.put(key, "\n".join([node, *others][:_HOLDERS]).encode())
 
 
 def _flatten(request: Request) -> tuple[bytes, list[int]]:

@@ -10,21 +10,20 @@ import grpc
 
 from coordinator.cluster.affinity import Affinity
 from coordinator.cluster.dispatcher import Dispatcher
-from coordinator.cluster.mailbox import Pacer
+from coordinator.cluster.generation import GenerationStream, SharedState
+from coordinator.cluster.loading import Loader
 from coordinator.cluster.membership import Membership
-from coordinator.cluster.reasoning import ReasoningMemory
-from coordinator.cluster.refusals import Refusals
+from coordinator.cluster.output_queue import FlushScheduler
+from coordinator.cluster.reasoning import ReasoningCache
 from coordinator.cluster.registry import Registry
-from coordinator.cluster.reply import Relay, Reply
+from coordinator.cluster.request_state import ClusterRequest, UnaryRequest
 from coordinator.cluster.service import Service
-from coordinator.cluster.ticket import Question, Ticket
 from coordinator.cluster.watchdog import Watchdog
 from coordinator.errors import ApiError, StartupError
 from coordinator.metrics import Metrics
 from coordinator.security.caller import Caller
 from coordinator.settings import Settings
 from coordinator.store import Store
-from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.cluster_pb2_grpc import add_ClusterServicer_to_server
 from tutti_proto.generation_pb2 import TASK_GENERATE, Request, Update
 from tutti_proto.joining import join_address
@@ -35,17 +34,18 @@ class Cluster:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.grpc_port = settings.grpc_port
         self.metrics = Metrics()
-        self.refusals = Refusals()
-        self.registry = Registry(settings)
+        self.registry = registry = Registry(settings)
+        self.models, self.loaded, self.resolve = registry.models, registry.loaded, registry.resolve
         self._settings = settings
         self._store = store
         self._affinity = Affinity(store)
-        self._relay = Relay(Pacer(), ReasoningMemory(store), self.metrics, settings.keep_alive)
-        self.dispatcher = Dispatcher(
-            self.registry, self._affinity, self.metrics, settings.queue_limit
+        self._shared = SharedState(
+            FlushScheduler(), ReasoningCache(store), self.metrics, settings.keep_alive
         )
-        self.members = Membership(self.registry, self.dispatcher, self.metrics)
-        self._watchdog = Watchdog(settings, self.registry, self.dispatcher, self.members)
+        self.dispatcher = Dispatcher(registry, self._affinity, self.metrics, settings.queue_limit)
+        self.members = Membership(registry, self.dispatcher, self.metrics)
+        self._loader = Loader(registry, self.dispatcher, settings.queue_timeout)
+        self._watchdog = Watchdog(settings, registry, self.dispatcher, self.members, self._loader)
         self._arrivals: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
@@ -54,7 +54,7 @@ class Cluster:
     ) -> AsyncIterator[None]:
         """Admit nodes, which must give `secret` if there is one."""
         server = grpc.aio.server(options=SERVER_OPTIONS)
-        service: Any = Service(secret, self.members, self.dispatcher, self.refusals)
+        service: Any = Service(secret, self.members, self.dispatcher)
         add_ClusterServicer_to_server(service, server)
         self._bind(server, credentials)
         await server.start()
@@ -93,87 +93,69 @@ class Cluster:
         """Where nodes reach this coordinator."""
         return join_address(self._settings.advertise or self._settings.host, self.grpc_port)
 
-    def models(self) -> list[ModelInfo]:
-        """Those that are loaded, or that a node has on disk."""
-        return self.registry.models()
-
-    def loaded(self) -> set[str]:
-        return self.registry.loaded()
-
-    def ready(self) -> bool:
-        return self.registry.ready()
-
-    def resolve(self, name: str) -> ModelInfo:
-        """Raises ApiError. Until the first model appears it accepts any name, for a while."""
-        return self.registry.resolve(name)
-
-    def submit(self, request: Request, caller: Caller, node: str = "") -> Reply:
+    def submit(self, request: Request, caller: Caller, node: str = "") -> GenerationStream:
         """Start a reply, which `node` pins to one node. Cancel it if it is not read to its end."""
-        reply = Reply(request, caller, self._relay)
-        self._start(reply, node)
-        return reply
+        stream = GenerationStream(request, caller, node, self._shared)
+        self._start(stream)
+        return stream
 
     async def ask(self, request: Request, caller: Caller, node: str = "") -> Update:
         """Return the answer to TASK_RENDER or TASK_EMBED. Raises ApiError."""
-        question = Question(request, caller)
-        self._start(question, node)
+        state = UnaryRequest(request, caller, node)
+        self._start(state)
         try:
-            return await question.answer
+            return await state.answer
         finally:
-            question.cancel()
+            state.cancel()
 
     @property
     def running(self) -> int:
         """How many requests have not ended."""
-        return len(self.dispatcher.tickets)
+        return len(self.dispatcher.requests)
 
-    def tickets_of(self, caller: Caller) -> list[Ticket]:
+    def requests_of(self, caller: Caller) -> list[ClusterRequest]:
         """The unfinished requests that `caller` may see and cancel, oldest first."""
-        tickets = self.dispatcher.tickets.values()
-        return [ticket for ticket in tickets if caller.admin or ticket.caller.id == caller.id]
+        states = self.dispatcher.requests.values()
+        return [state for state in states if caller.admin or state.caller.id == caller.id]
 
     def cancel(self, name: str, caller: Caller) -> int:
         """End a request by its id, or all of an HTTP request's by that one's. Raises ApiError."""
-        found = [t for t in self.tickets_of(caller) if name in (t.id, t.request.trace_id)]
+        found = [s for s in self.requests_of(caller) if name in (s.id, s.request.trace_id)]
         if not found:
             message = f"No request {name!r:.80} is running on this coordinator. It may have ended."
             raise ApiError(404, message, code="request_not_found")
         # Not a status that client libraries retry, or the request would come straight back.
         error = ApiError(410, "The request was cancelled through /api/requests.", code="cancelled")
-        for ticket in reversed(found):
-            self.dispatcher.abort(ticket, error)
+        for state in reversed(found):
+            self.dispatcher.abort(state, error)
         return len(found)
 
     def abort_all(self) -> None:
         """End every request with an error, since none outlives its coordinator."""
         message = "The coordinator is stopping. Send the request again."
         # The latest first, so that no freed slot goes to a request that still waits.
-        for ticket in reversed(list(self.dispatcher.tickets.values())):
-            self.dispatcher.abort(ticket, ApiError(503, message, code="stopping", retry_after=1))
+        for state in reversed(list(self.dispatcher.requests.values())):
+            self.dispatcher.abort(state, ApiError(503, message, code="stopping", retry_after=1))
 
-    def _start(self, ticket: Ticket, node: str) -> None:
-        ticket.only_node = node
-        self.dispatcher.register(ticket)
-        task = asyncio.create_task(self._arrive(ticket))
+    def _start(self, state: ClusterRequest) -> None:
+        self.dispatcher.register(state)
+        task = asyncio.create_task(self._arrive(state))
         self._arrivals.add(task)
         task.add_done_callback(self._arrivals.discard)
 
-    async def _arrive(self, ticket: Ticket) -> None:
+    async def _arrive(self, state: ClusterRequest) -> None:
         try:
-            await self._prepare(ticket)
-        except ApiError as error:
-            self.dispatcher.abort(ticket, error)
-        if ticket.id in self.dispatcher.tickets:
-            self.dispatcher.enqueue(ticket)
-            pool = self.registry.pool(ticket.model)
-            if not pool.workers and len(pool.queue) == 1:
-                self._watchdog.check_queue(pool)  # so that a load need not wait for its next round
-
-    async def _prepare(self, ticket: Ticket) -> None:
-        request = ticket.request
-        request.model = ticket.model = self.resolve(request.model).name
-        if ticket.only_node:
-            self.registry.check_serves(ticket.only_node, ticket.model)
-        await self._relay.reasoning.restore(request, ticket.caller)
-        if request.task == TASK_GENERATE:
-            ticket.prefixes = await self._affinity.locate(request, ticket.caller)
+            request = state.request
+            request.model = state.model = self.resolve(request.model).name
+            if state.only_node:
+                self.registry.check_serves(state.only_node, state.model)
+            await self._shared.reasoning.restore(request, state.caller)
+            if request.task == TASK_GENERATE:
+                state.prefixes = await self._affinity.locate(request, state.caller)
+            if state.id in self.dispatcher.requests:
+                self.dispatcher.enqueue(state)
+                pool = self.registry.pool(state.model)
+                if not pool.workers and len(pool.queue) == 1:
+                    self._loader.check(pool)  # so that a load need not wait for the watchdog
+        except Exception as error:
+            self.dispatcher.abort(state, error)

@@ -1,23 +1,23 @@
-"""Each request's way: into the queue, to a worker, to another if need be, and out."""
+"""Moves each request from the queue to a worker, to another if need be, and to its end.
+
+Until it ends, a request is in one queue or on one worker. An exception while one is handled ends
+that request alone, with an error.
+"""
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from coordinator.cluster.affinity import Affinity
+from coordinator.cluster.members import Worker
 from coordinator.cluster.pool import Pool
 from coordinator.cluster.registry import Registry
-from coordinator.cluster.ticket import Ticket
-from coordinator.cluster.worker import Worker
+from coordinator.cluster.request_state import ClusterRequest
 from coordinator.errors import ApiError
 from coordinator.metrics import Metrics
+from tutti_proto import generation_pb2 as pb
 from tutti_proto.cluster_pb2 import WorkerReport
-from tutti_proto.generation_pb2 import (
-    FAILURE_KIND_INVALID,
-    FAILURE_KIND_TOO_LONG,
-    TASK_RENDER,
-    Failure,
-    Update,
-)
 
 log = logging.getLogger(__name__)
 
@@ -26,161 +26,167 @@ class Dispatcher:
     def __init__(
         self, registry: Registry, affinity: Affinity, metrics: Metrics, queue_limit: int
     ) -> None:
-        self.tickets: dict[str, Ticket] = {}
+        self.requests: dict[str, ClusterRequest] = {}
         self._registry = registry
         self._affinity = affinity
         self._metrics = metrics
         self._queue_limit = queue_limit
 
-    def register(self, ticket: Ticket) -> None:
-        self.tickets[ticket.id] = ticket
-        ticket.on_cancel = self.abort
+    def register(self, state: ClusterRequest) -> None:
+        self.requests[state.id] = state
+        state.on_cancel = self.abort
 
-    def enqueue(self, ticket: Ticket) -> None:
-        pool = self._registry.pool(ticket.model)
-        if ticket.request.task == TASK_RENDER and (worker := pool.choose(ticket)):
-            self._place(ticket, worker, pool)
+    def enqueue(self, state: ClusterRequest) -> None:
+        pool = self._registry.pool(state.model)
+        if state.request.task == pb.TASK_RENDER and (worker := pool.choose(state)):
+            self._assign(state, worker, pool)
             return
-        pool.queue.add(ticket)
+        pool.queue.add(state)
         self.dispatch(pool)
         while pool.queue.is_over(self._queue_limit):
             seconds = pool.retry_after()
             message = f"The queue for {pool.model!r} is full. Try again in {seconds} s."
             error = ApiError(429, message, code="queue_full", retry_after=seconds)
-            self.abort(pool.queue.least_deserving(ticket), error)
+            self._fail(pool.queue.to_shed(state), error)
 
     def dispatch(self, pool: Pool) -> None:
         """Fill free slots: first with draining workers' replies, then from the queue."""
-        for ticket in [each for worker in pool.draining for each in worker.tickets.values()]:
+        for worker, state in [(w, each) for w in pool.draining for each in w.assigned.values()]:
             if not pool.free:
                 return
-            if target := pool.choose(ticket, ticket.context_wanted()):
-                self._take_back(ticket, cancel=True)
-                self._metrics.failovers.labels(pool.model, "drain").inc()
-                self._place(ticket, target, pool)
+            if target := pool.choose(state, state.context_wanted()):
+                with self._isolated(state):
+                    self._take_back(state, worker, cancel=True)
+                    self._metrics.failovers.labels(pool.model, "drain").inc()
+                    self._assign(state, target, pool)
         while pool.free and pool.queue:
-            choices = ((ticket, pool.choose(ticket)) for ticket in pool.queue)
-            choice = next(((t, worker) for t, worker in choices if worker is not None), None)
+            choice = next(((s, w) for s in pool.queue if (w := pool.choose(s)) is not None), None)
             if choice is None:
                 return
-            pool.queue.remove(choice[0])
-            self._place(*choice, pool)
+            with self._isolated(choice[0]):
+                pool.queue.remove(choice[0])
+                self._assign(*choice, pool)
 
-    def _place(self, ticket: Ticket, worker: Worker, pool: Pool) -> None:
-        if not ticket.nodes:
-            self._metrics.queue_wait.labels(pool.model).observe(time.monotonic() - ticket.arrived)
-        ticket.nodes.append(worker.node)
-        ticket.stranded_seconds = 0.0
-        worker.send(ticket, ticket.next_request())
-        worker.backlog += ticket.prefixes.uncached_on(worker.node)
-        self._affinity.record(ticket.prefixes, worker.node)
+    def _assign(self, state: ClusterRequest, worker: Worker, pool: Pool) -> None:
+        if not state.nodes:
+            self._metrics.queue_wait.labels(pool.model).observe(time.monotonic() - state.arrived)
+        state.nodes.append(worker.node)
+        state.unserved_seconds = 0.0
+        worker.assign(state)
+        worker.backlog += state.prefixes.uncached_on(worker.node)
+        self._affinity.record(state.prefixes, worker.node)
         pool.review(worker)
 
     def receive(self, worker: Worker, report: WorkerReport) -> None:
         worker.silent_seconds = 0.0
-        tickets = worker.tickets
-        changed = False
+        changed = report.HasField("load")
         for update in report.updates:
-            ticket = tickets.get(update.id)
-            if ticket is None:
+            state = worker.assigned.get(update.id)
+            if state is None:
                 continue
-            try:
-                ticket.receive(update)
+            try:  # not `_isolated`, which is slower, since this runs for every token
+                worker.generated_tokens += len(update.tokens)
+                state.receive(update)
                 if end := update.WhichOneof("end"):
                     changed = True
-                    self._end(ticket, worker, update, end)
-            except ApiError as error:
-                self.abort(ticket, error)
-        if report.HasField("load"):
-            changed = True
-            worker.observe(report.load)
+                    self._end(state, worker, update, end)
+            except Exception as error:
+                changed = True
+                self._fail(state, error)
         if changed:
+            if report.HasField("load"):
+                worker.observe(report.load)
             pool = self._registry.pool(worker.model)
             pool.review(worker)
             self.dispatch(pool)
 
-    def _end(self, ticket: Ticket, worker: Worker, update: Update, end: str) -> None:
+    def _end(self, state: ClusterRequest, worker: Worker, update: pb.Update, end: str) -> None:
         pool = self._registry.pool(worker.model)
         worker.refusing = end == "busy"
-        if end == "busy":
-            ticket.nodes.pop()
-            self._take_back(ticket, cancel=False)
-            pool.queue.give_back(ticket)
-        elif end == "failure":
-            self._take_back(ticket, cancel=False)
-            self._handle_failure(ticket, worker, update.failure, pool)
-        else:
-            outcome = ticket.complete(update)
-            worker.release(ticket, cancel=False)
+        if end not in ("busy", "failure"):
+            worker.release(state, cancel=False)
             if end == "finish":
-                pool.learn(update.finish.completion_tokens, time.monotonic() - ticket.arrived)
-            self._close(ticket, outcome)
-
-    def _handle_failure(self, ticket: Ticket, worker: Worker, failure: Failure, pool: Pool) -> None:
-        """Queue the request for a worker that may do better, or raise its error."""
-        field = failure.field or None
-        if failure.kind == FAILURE_KIND_INVALID:
-            raise ApiError(400, failure.message, field=field)
-        if failure.kind == FAILURE_KIND_TOO_LONG:
-            ticket.min_context = worker.context + 1
-            if not pool.can_serve(ticket):
-                raise ApiError(400, failure.message, field=field, code="context_length_exceeded")
-            ticket.nodes.pop()
-            pool.queue.give_back(ticket)
+                pool.learn(update.finish.completion_tokens, time.monotonic() - state.arrived)
+            self._close(state, state.complete(update))
             return
-        ticket.avoid.add(worker)
-        if not pool.can_serve(ticket):
-            raise ApiError(500, failure.message, code="worker_failed")
-        self._retry(ticket, pool, "fault")
+        self._take_back(state, worker, cancel=False)
+        kind, message = update.failure.kind, update.failure.message
+        field = update.failure.field or None
+        if kind == pb.FAILURE_KIND_INVALID:
+            raise ApiError(400, message, field=field)
+        if kind == pb.FAILURE_KIND_TOO_LONG:
+            state.min_context = worker.context + 1
+            if not pool.can_serve(state):
+                raise ApiError(400, message, field=field, code="context_length_exceeded")
+        elif end == "failure":
+            state.avoid.add(worker.id)
+            if not pool.can_serve(state):
+                raise ApiError(500, message, code="worker_failed")
+            return self._retry(state, pool, "fault")
+        state.nodes.pop()
+        pool.queue.requeue(state)
 
     def evacuate(self, worker: Worker, cause: str) -> None:
         """Move everything off a worker that has left its pool or is marked as stalled."""
         pool = self._registry.pool(worker.model)
         pool.review(worker)
-        for ticket in list(worker.tickets.values()):
-            self._take_back(ticket, cancel=True)
-            self._retry(ticket, pool, "drain" if worker.draining else cause)
+        for state in list(worker.assigned.values()):
+            with self._isolated(state):
+                self._take_back(state, worker, cancel=True)
+                self._retry(state, pool, "drain" if worker.load.draining else cause)
         self.dispatch(pool)
 
-    def _take_back(self, ticket: Ticket, *, cancel: bool) -> None:
-        assert ticket.worker is not None
-        ticket.interrupt()
-        ticket.worker.release(ticket, cancel=cancel)
+    def _take_back(self, state: ClusterRequest, worker: Worker, *, cancel: bool) -> None:
+        worker.release(state, cancel=cancel)
+        state.interrupt()
 
-    def _retry(self, ticket: Ticket, pool: Pool, cause: str) -> None:
+    def _retry(self, state: ClusterRequest, pool: Pool, cause: str) -> None:
         if cause != "drain":
-            ticket.losses += 1
-            ticket.losses_in_place += 1
-        if ticket.out_of_tries:
+            state.retries += 1
+            state.retries_without_progress += 1
+        if state.out_of_retries:
             message = (
-                f"{ticket.losses} workers in turn failed while they had this request, so it is "
-                f"not tried again. See the logs on {', '.join(dict.fromkeys(ticket.nodes))}."
+                f"{state.retries} workers in turn failed while they had this request, so it is "
+                f"not tried again. See the logs on {', '.join(dict.fromkeys(state.nodes))}."
             )
-            self.abort(ticket, ApiError(502, message, code="worker_lost"))
-        else:
-            self._metrics.failovers.labels(pool.model, cause).inc()
-            pool.queue.give_back(ticket)
+            raise ApiError(502, message, code="worker_lost")
+        self._metrics.failovers.labels(pool.model, cause).inc()
+        pool.queue.requeue(state)
 
-    def abort(self, ticket: Ticket, error: ApiError | None = None) -> None:
-        """End a request wherever it is. Without an error, its caller has gone."""
-        if ticket.on_cancel is None:
-            return
-        ticket.abort(error)
-        self._close(ticket, "cancelled" if error is None else error.code or f"error_{error.status}")
-        pool = self._registry.pools.get(ticket.model)
-        if pool is None:
-            return
-        pool.queue.remove(ticket)
-        if (worker := ticket.worker) is not None:
-            worker.release(ticket, cancel=True)
-            pool.review(worker)
-            self.dispatch(pool)
+    def abort(self, state: ClusterRequest, error: Exception | None = None) -> None:
+        """End a request wherever it is, and refill its slot. With no error, its caller has gone."""
+        had_slot = state.worker is not None
+        self._fail(state, error)
+        if had_slot:
+            self.dispatch(self._registry.pool(state.model))
 
-    def _close(self, ticket: Ticket, outcome: str) -> None:
-        ticket.on_cancel = None
-        del self.tickets[ticket.id]
-        fields = ticket.describe() | {"outcome": outcome}
-        if not self._registry.known(ticket.model):
+    @contextmanager
+    def _isolated(self, state: ClusterRequest) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(state, error)
+
+    def _fail(self, state: ClusterRequest, error: Exception | None) -> None:
+        if error is not None and not isinstance(error, ApiError):
+            log.error("a request failed", exc_info=error, extra={"fields": {"id": state.id}})
+            error = ApiError(500, "The coordinator failed on this request. See its log.")
+        if state.on_cancel is None:
+            return
+        if pool := self._registry.pools.get(state.model):
+            pool.queue.remove(state)
+            if state.worker is not None:
+                worker = pool.workers[state.worker.node]
+                worker.release(state, cancel=True)
+                pool.review(worker)
+        state.abort(error)
+        self._close(state, "cancelled" if error is None else error.code or f"error_{error.status}")
+
+    def _close(self, state: ClusterRequest, outcome: str) -> None:
+        state.on_cancel = None
+        del self.requests[state.id]
+        fields = state.describe() | {"outcome": outcome}
+        if not self._registry.known(state.model):
             fields["model"] = ""  # a client's text, which may become neither a label nor a log
         self._metrics.requests.labels(fields["model"], outcome).inc()
         log.info("request", extra={"fields": fields})

@@ -1,18 +1,17 @@
-"""Load on request: getting a worker for a model that nodes have on disk. It never downloads."""
+"""Requests that no worker can take: a node is asked to load their model, or they time out."""
 
 import asyncio
 import logging
 import time
 from dataclasses import dataclass, field
 
-from coordinator.cluster.node import Node
+from coordinator.cluster.dispatcher import Dispatcher
+from coordinator.cluster.members import Node
+from coordinator.cluster.pool import Pool
 from coordinator.cluster.registry import Registry
-from tutti_proto.cluster_pb2 import (
-    OFFER_STATE_LOADING,
-    OFFER_STATE_ON_DISK,
-    CommandResult,
-    NodeCommand,
-)
+from coordinator.cluster.request_state import ClusterRequest
+from coordinator.errors import ApiError
+from tutti_proto import cluster_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -20,60 +19,93 @@ _RETRY_SECONDS = 1.0
 
 
 @dataclass
-class Search:
-    """The tries to load one model, for as long as requests wait for it."""
+class _Attempts:
+    """The attempts to load one model, for as long as requests wait for it. None downloads."""
 
-    under_way: bool = False  # a node is loading it, so waiting makes sense however long it takes
-    hopeless: bool = False  # every node that has it has failed, or is too small
+    loading: bool = False  # so waiting makes sense, however long it takes
+    failed: bool = False  # every node that has it has failed, or is too small
     reasons: dict[str, str] = field(default_factory=dict)  # by node
-    _order: tuple[Node, asyncio.Future[CommandResult]] | None = None
+    _pending: tuple[Node, asyncio.Future[pb.CommandResult]] | None = None
     _next_try: dict[Node, float] = field(default_factory=dict)
-    _failed: set[Node] = field(default_factory=set)
+    _failed_nodes: set[Node] = field(default_factory=set)
 
     def advance(self, model: str, registry: Registry) -> None:
         self._collect()
         offers = [(n, offer) for n, offer in registry.offers(model) if not n.report.draining]
-        ordered = self._order[0] if self._order else None
+        asked = self._pending[0] if self._pending else None
         # A worker that restarts after an error may never come up, unless we have just asked for it.
-        self.under_way = any(
-            offer.state == OFFER_STATE_LOADING and (node is ordered or not offer.error)
+        self.loading = any(
+            offer.state == pb.OFFER_STATE_LOADING and (node is asked or not offer.error)
             for node, offer in offers
         )
+        self.failed, candidates = bool(offers), []
         for node, offer in offers:
-            if offer.state == OFFER_STATE_ON_DISK and not offer.fits:
+            on_disk = offer.state == pb.OFFER_STATE_ON_DISK
+            if on_disk and not offer.fits:
                 self.reasons[node.name] = "it does not fit this node's memory"
-            elif offer.error:
+                continue
+            if offer.error:
                 self.reasons.setdefault(node.name, offer.error)
-        hopeful = [
-            (node, offer)
-            for node, offer in offers
-            if node not in self._failed and (offer.fits or offer.state != OFFER_STATE_ON_DISK)
-        ]
-        self.hopeless = bool(offers) and not hopeful
-        if ordered or self.under_way:
-            return
-        now = time.monotonic()
-        nodes = [
-            node
-            for node, offer in hopeful
-            if offer.state == OFFER_STATE_ON_DISK and self._next_try.get(node, 0) <= now
-        ]
-        if nodes:
+            if node not in self._failed_nodes:
+                self.failed = False
+                if on_disk and self._next_try.get(node, 0) <= time.monotonic():
+                    candidates.append(node)
+        if candidates and not (asked or self.loading):
             # By name in a tie, so that all coordinators ask the same node.
-            node = max(nodes, key=lambda node: (node.report.memory_free, node.name))
+            node = max(candidates, key=lambda node: (node.report.memory_free, node.name))
             log.info("loading on request", extra={"fields": {"model": model, "node": node.name}})
-            self._order = (node, node.order(NodeCommand(load=model)))
+            self._pending = (node, node.call(pb.NodeCommand(load=model)))
 
     def _collect(self) -> None:
-        if self._order is None or not self._order[1].done():
+        if self._pending is None or not self._pending[1].done():
             return
-        node, result = self._order[0], self._order[1].result()
-        self._order = None
+        node, result = self._pending[0], self._pending[1].result()
+        self._pending = None
         self._next_try[node] = time.monotonic() + _RETRY_SECONDS
         if result.error:
             self.reasons[node.name] = result.error
             if not result.retry:
-                self._failed.add(node)
+                self._failed_nodes.add(node)
 
-    def explanation(self) -> str:
-        return " ".join(f"On {node}: {why.rstrip('.')}." for node, why in self.reasons.items())
+
+class Loader:
+    def __init__(self, registry: Registry, dispatcher: Dispatcher, timeout: float) -> None:
+        self._registry = registry
+        self._dispatcher = dispatcher
+        self._timeout = timeout
+        self._attempts: dict[str, _Attempts] = {}
+
+    def check(self, pool: Pool, seconds: float = 0.0) -> None:
+        """`seconds` have passed since the last check."""
+        served = bool(pool.queue and pool.serving())
+        unserved = [
+            s for s in pool.queue if not served or (s.constrained and not pool.can_serve(s))
+        ]
+        if unserved:
+            attempts = self._attempts.setdefault(pool.model, _Attempts())
+            attempts.advance(pool.model, self._registry)
+            for state in () if attempts.loading else unserved:
+                state.unserved_seconds += seconds
+                if error := self._error_for(state, pool, attempts):
+                    self._dispatcher.abort(state, error)
+        if not (unserved and pool.queue):
+            self._attempts.pop(pool.model, None)
+
+    def _error_for(self, state: ClusterRequest, pool: Pool, attempts: _Attempts) -> ApiError | None:
+        model, timeout = pool.model, self._timeout
+        if not self._registry.known(model):
+            return None if self._registry.starting() else self._registry.unknown(model, model)
+        reasons = " ".join(f"On {n}: {why.rstrip('.')}." for n, why in attempts.reasons.items())
+        if attempts.failed and time.monotonic() - pool.last_departure > timeout:
+            message = f"The model {model!r} cannot be loaded. {reasons}"
+            return ApiError(503, message, code="model_load_failed")
+        if state.unserved_seconds < timeout:
+            return None
+        lost = f"The worker on {state.nodes[-1]} was lost. " if state.nodes else ""
+        cure = reasons or "Start a node that serves it, or resume a drained one."
+        if state.only_node:
+            cure = "The request was pinned to that node by X-Tutti-Node."
+        elif pool.serving():
+            cure = "Those that run have too small a --context for it, or other weights."
+        message = f"{lost}No worker of {model!r} was available within {timeout:g} s. {cure}"
+        return ApiError(503, message, code="no_worker", retry_after=5)

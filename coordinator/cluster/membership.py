@@ -1,21 +1,42 @@
-"""Nodes, workers and other coordinators coming and going."""
+"""Nodes, workers and other coordinators joining and leaving, and those that are refused."""
 
 import asyncio
 import logging
 import secrets
+import time
+from dataclasses import dataclass
+
+from grpc import StatusCode
 
 from coordinator.cluster.dispatcher import Dispatcher
-from coordinator.cluster.node import Node
-from coordinator.cluster.registry import Registry
-from coordinator.cluster.worker import Worker
+from coordinator.cluster.members import Node, Worker
+from coordinator.cluster.registry import MAX_NAME, Registry
 from coordinator.metrics import Metrics
 from coordinator.store import Store
-from tutti_proto.cluster_pb2 import NodeCommand, NodeReport, Welcome, WorkerReport
+from tutti_proto.cluster_pb2 import NodeCommand, NodeReport, Welcome, WorkerHello, WorkerReport
 
 log = logging.getLogger(__name__)
 
 _ANNOUNCE_SECONDS = 1.0
 _REPLACED = "it has connected again"
+_KEPT_REFUSALS = 50
+_REFUSAL_SECONDS = 300.0
+
+
+class JoinError(Exception):
+    def __init__(self, status: StatusCode, reason: str, node: str = "") -> None:
+        super().__init__(reason)
+        self.status = status
+        self.node = node
+
+
+@dataclass
+class Refusal:
+    node: str  # empty if it was refused before it could say
+    address: str
+    reason: str
+    time: float  # of the last attempt, in Unix seconds
+    attempts: int = 1
 
 
 class Membership:
@@ -25,14 +46,17 @@ class Membership:
         self._registry = registry
         self._dispatcher = dispatcher
         self._metrics = metrics
+        self._refusals: dict[tuple[str, str, str], Refusal] = {}
 
     def add_node(self, report: NodeReport) -> Node:
         """Raises JoinError."""
-        self._registry.check_name(report.name, report.instance)
+        self._check_name(report.name, report.instance)
         if old := self._registry.nodes.get(report.name):
             self.drop_node(old, _REPLACED)
         node = self._registry.nodes[report.name] = Node(report)
         self._welcome(node)
+        # If it is still refused anything, that will recur.
+        self._refusals = {key: each for key, each in self._refusals.items() if key[0] != node.name}
         fields = {"node": node.name, "engine": report.engine, "device": report.device}
         log.info("node joined", extra={"fields": fields})
         return node
@@ -50,8 +74,8 @@ class Membership:
     def add_worker(self, report: WorkerReport) -> Worker:
         """Raises JoinError."""
         hello = report.hello
-        self._registry.check_name(hello.node, hello.instance)
-        self._registry.check_vocabulary(hello)
+        self._check_name(hello.node, hello.instance)
+        self._check_vocabulary(hello)
         pool = self._registry.pool(hello.model.name)
         if old := pool.workers.get(hello.node):
             self.drop_worker(old, _REPLACED)
@@ -65,13 +89,13 @@ class Membership:
         return worker
 
     def drop_worker(self, worker: Worker, reason: str) -> None:
-        if worker.link.closed.done():
+        if worker.closed.done():
             return
-        worker.link.close(reason)
+        worker.close(reason)
         pool = self._registry.pool(worker.model)
         self._registry.note_departure(pool.info)
         pool.remove(worker)
-        moved = len(worker.tickets)
+        moved = len(worker.assigned)
         fields = {"node": worker.node, "model": worker.model, "reason": reason, "requests": moved}
         level = logging.WARNING if moved else logging.INFO
         log.log(level, "worker left", extra={"fields": fields})
@@ -82,6 +106,44 @@ class Membership:
             self.drop_node(node, reason)
         for worker in [w for pool in self._registry.pools.values() for w in pool.workers.values()]:
             self.drop_worker(worker, reason)
+
+    def _check_name(self, name: str, instance: str) -> None:
+        if not name.isprintable() or not 0 < len(name) <= MAX_NAME:
+            reason = f"a node's name must be 1 to {MAX_NAME} printable characters; set --name"
+            raise JoinError(StatusCode.FAILED_PRECONDITION, reason)
+        holders = {worker.hello.instance for worker in self._registry.workers_on(name)}
+        if node := self._registry.nodes.get(name):
+            holders.add(node.report.instance)
+        if holders - {instance}:
+            reason = f"another node is already named {name!r}; give this one another --name"
+            raise JoinError(StatusCode.ALREADY_EXISTS, reason, name)
+
+    def _check_vocabulary(self, hello: WorkerHello) -> None:
+        for node, other in self._registry.pool(hello.model.name).workers.items():
+            same = other.hello.model.vocabulary_hash == hello.model.vocabulary_hash
+            if node != hello.node and not same:
+                reason = (
+                    f"{hello.model.name!r} has a different vocabulary on {hello.node!r} than on "
+                    f"{node!r}; serve one of them under another name, as --model NAME=SOURCE"
+                )
+                raise JoinError(StatusCode.FAILED_PRECONDITION, reason, hello.node)
+
+    def note_refusal(self, error: JoinError, address: str) -> None:
+        """Keep it for the operator to see. A node that keeps trying is logged once."""
+        key = (error.node, address, str(error))
+        earlier = self._refusals.pop(key, None)
+        refusal = self._refusals[key] = Refusal(*key, time.time())
+        if earlier is not None and refusal.time - earlier.time < _REFUSAL_SECONDS:
+            refusal.attempts += earlier.attempts
+        else:
+            fields = {"node": error.node, "address": address, "reason": refusal.reason}
+            log.warning("refused a node", extra={"fields": fields})
+        if len(self._refusals) > _KEPT_REFUSALS:
+            del self._refusals[next(iter(self._refusals))]
+
+    def recent_refusals(self) -> list[Refusal]:
+        since = time.time() - _REFUSAL_SECONDS
+        return [refusal for refusal in reversed(self._refusals.values()) if refusal.time > since]
 
     async def announce(self, store: Store, address: str) -> None:
         """Keep this coordinator listed in the store, and the nodes told of the others."""
@@ -95,4 +157,4 @@ class Membership:
             await asyncio.sleep(_ANNOUNCE_SECONDS)
 
     def _welcome(self, node: Node) -> None:
-        node.link.send(NodeCommand(welcome=Welcome(peers=self.peers, coordinator=self.coordinator)))
+        node.send(NodeCommand(welcome=Welcome(peers=self.peers, coordinator=self.coordinator)))

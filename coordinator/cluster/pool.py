@@ -5,9 +5,9 @@ import random
 import time
 
 from coordinator.cluster import routing
+from coordinator.cluster.members import Worker
 from coordinator.cluster.queue import FairQueue
-from coordinator.cluster.ticket import Ticket
-from coordinator.cluster.worker import Worker
+from coordinator.cluster.request_state import ClusterRequest
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import TASK_RENDER
 
@@ -44,38 +44,38 @@ class Pool:
     def serving(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.serving]
 
-    def can_serve(self, ticket: Ticket) -> bool:
+    def can_serve(self, state: ClusterRequest) -> bool:
         """Whether some worker could take it, now or once it has room."""
-        return any(worker.serving and ticket.suits(worker) for worker in self.workers.values())
+        return any(worker.suits(state) for worker in self.serving())
 
     def review(self, worker: Worker) -> None:
         """Call after any change in a worker's state."""
         present = self.workers.get(worker.node) is worker
-        for group, member in ((self.free, worker.has_room), (self.draining, worker.draining)):
+        for group, member in ((self.free, worker.has_room), (self.draining, worker.load.draining)):
             if present and member:
                 group[worker] = None
             else:
                 group.pop(worker, None)
 
-    def choose(self, ticket: Ticket, min_context: int = 0) -> Worker | None:
+    def choose(self, state: ClusterRequest, min_context: int = 0) -> Worker | None:
         """The best worker, or None while all that suit are full: then any may be first free."""
-        if ticket.request.task == TASK_RENDER:  # takes no slot
-            able = [w for w in self.serving() if not w.refusing and ticket.suits(w)]
+        if state.request.task == TASK_RENDER:  # takes no slot
+            able = [w for w in self.serving() if not w.refusing and w.suits(state)]
             return min(able, key=lambda worker: worker.requests, default=None)
-        if len(self.free) > _SAMPLE and not (ticket.picky or min_context):
-            holders = (self.workers.get(node) for node in ticket.prefixes.cached)
+        if len(self.free) > _SAMPLE and not (state.constrained or min_context):
+            holders = (self.workers.get(node) for node in state.prefixes.cached)
             workers = [*random.sample(list(self.free), _SAMPLE), *filter(None, holders)]
         else:
             workers = [
-                w for w in self.workers.values() if w.context >= min_context and ticket.suits(w)
+                w for w in self.workers.values() if w.context >= min_context and w.suits(state)
             ]
-        if ticket.suspect:  # one at a time, so that a fatal request takes no other with it
-            workers = [w for w in workers if not any(t.suspect for t in w.tickets.values())]
+        if state.maybe_poison:  # one at a time, so that a poison request takes no other with it
+            workers = [w for w in workers if not any(s.maybe_poison for s in w.assigned.values())]
         if not any(worker in self.free for worker in workers):
             return None
         # A short wait at a fast worker, or at the prompt's cache, can beat a free slow one.
         workers = [w for w in workers if w.serving and not w.refusing and w.requests < 2 * w.slots]
-        return routing.choose(ticket, workers, self._typical_tokens)
+        return routing.choose(state, workers, self._typical_tokens)
 
     def learn(self, tokens: int, seconds: float) -> None:
         """A reply has finished."""

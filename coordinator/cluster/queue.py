@@ -3,52 +3,53 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from coordinator.cluster.ticket import Ticket
+from coordinator.cluster.request_state import ClusterRequest
 
 MAX_BYTES = 512 << 20
 
 
 class FairQueue:
     def __init__(self) -> None:
-        self._returned: dict[Ticket, None] = {}
-        self._lines: OrderedDict[str, OrderedDict[Ticket, None]] = OrderedDict()
-        self.fresh = 0  # those that no worker has had yet
+        self._requeued: dict[ClusterRequest, None] = {}
+        self._by_caller: OrderedDict[str, OrderedDict[ClusterRequest, None]] = OrderedDict()
+        self._fresh = 0  # those that no worker has had yet
         self._bytes = 0  # of those
 
     def __len__(self) -> int:
-        return len(self._returned) + self.fresh
+        return len(self._requeued) + self._fresh
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[ClusterRequest]:
         """In the order of service. The queue must not change meanwhile."""
-        yield from self._returned
-        for line in self._lines.values():
-            yield from line
+        yield from self._requeued
+        for states in self._by_caller.values():
+            yield from states
 
-    def add(self, ticket: Ticket) -> None:
-        self._lines.setdefault(ticket.caller.id, OrderedDict())[ticket] = None
-        self.fresh += 1
-        self._bytes += ticket.size
+    def add(self, state: ClusterRequest) -> None:
+        self._by_caller.setdefault(state.caller.id, OrderedDict())[state] = None
+        self._fresh += 1
+        self._bytes += state.size
 
     def is_over(self, limit: int) -> bool:
-        return self.fresh > limit or self._bytes > MAX_BYTES
+        return self._fresh > limit or self._bytes > MAX_BYTES
 
-    def give_back(self, ticket: Ticket) -> None:
+    def requeue(self, state: ClusterRequest) -> None:
         """A request that comes back from a worker has had its wait, and goes first."""
-        self._returned[ticket] = None
+        self._requeued[state] = None
 
-    def remove(self, ticket: Ticket) -> None:
+    def remove(self, state: ClusterRequest) -> None:
         """Take it out, if it is in, and pass the turn to the next caller."""
-        self._returned.pop(ticket, None)
-        line = self._lines.get(ticket.caller.id)
-        if line is not None and ticket in line:
-            del line[ticket]
-            self.fresh -= 1
-            self._bytes -= ticket.size
-            self._lines.move_to_end(ticket.caller.id)
-            if not line:
-                del self._lines[ticket.caller.id]
+        self._requeued.pop(state, None)
+        states = self._by_caller.get(state.caller.id)
+        if states is not None and state in states:
+            del states[state]
+            self._fresh -= 1
+            self._bytes -= state.size
+            self._by_caller.move_to_end(state.caller.id)
+            if not states:
+                del self._by_caller[state.caller.id]
 
-    def least_deserving(self, newcomer: Ticket) -> Ticket:
+    def to_shed(self, newcomer: ClusterRequest) -> ClusterRequest:
         """The latest request of the caller with the most; the newcomer loses a tie."""
-        own = self._lines.get(newcomer.caller.id)
-        return next(reversed(max(self._lines.values(), key=lambda line: (len(line), line is own))))
+        own = self._by_caller.get(newcomer.caller.id)
+        longest = max(self._by_caller.values(), key=lambda states: (len(states), states is own))
+        return next(reversed(longest))

@@ -5,10 +5,10 @@ import re
 import secrets
 
 from coordinator.security.caller import Caller
-from coordinator.store import MemoryLimits, Store
+from coordinator.store import CacheLimits, Store
 from tutti_proto.generation_pb2 import ROLE_ASSISTANT, Message, Request
 
-_LIMITS = MemoryLimits(max_bytes=16 << 20, lifetime=24 * 3600, patience=1.0)
+_LIMITS = CacheLimits(max_bytes=16 << 20, lifetime=24 * 3600, timeout=1.0)
 _CALL_ID = re.compile(r"call_[0-9a-f]{24}")
 _MAX_CALLS = 1024  # looked up for one request, the latest
 
@@ -17,15 +17,15 @@ def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-class ReasoningMemory:
+class ReasoningCache:
     def __init__(self, store: Store) -> None:
-        self._memory = store.memory("reasoning:1", _LIMITS)
-        self.when_shared = self._memory.when_shared
+        self._cache = store.cache("reasoning:1", _LIMITS)
+        self.when_shared = self._cache.when_shared
 
     def remember(self, caller: Caller, model: str, call_id: str, reasoning: bytes) -> None:
         """`reasoning` is what came after the reply's previous call, so none is stored twice."""
         if reasoning:
-            self._memory.put(_key(caller, model, call_id), reasoning)
+            self._cache.put(_key(caller, model, call_id), reasoning)
 
     async def restore(self, request: Request, caller: Caller) -> None:
         wanted: dict[str, Message] = {}  # by call id, so a repeated id is restored once
@@ -35,7 +35,7 @@ class ReasoningMemory:
             if not reasoned:
                 wanted |= {c.id: message for c in message.calls if _CALL_ID.fullmatch(c.id)}
         ids = list(wanted)[-_MAX_CALLS:]
-        found = await self._memory.get([_key(caller, request.model, each) for each in ids])
+        found = await self._cache.get([_key(caller, request.model, each) for each in ids])
         for call_id, reasoning in zip(ids, found, strict=True):
             if reasoning:
                 wanted[call_id].reasoning += reasoning.decode(errors="replace")

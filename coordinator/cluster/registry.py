@@ -1,26 +1,16 @@
-"""Who is in the cluster, who may join it, and which models that makes."""
+"""The cluster's nodes and workers, and the models that they serve or could load."""
 
 import time
 from fnmatch import fnmatchcase
 
-import grpc
-
-from coordinator.cluster.node import Node
+from coordinator.cluster.members import Node, Worker
 from coordinator.cluster.pool import Pool
-from coordinator.cluster.refusals import JoinError
-from coordinator.cluster.worker import Worker
 from coordinator.errors import ApiError
 from coordinator.settings import Settings
-from tutti_proto.cluster_pb2 import (
-    OFFER_STATE_ABSENT,
-    OFFER_STATE_ON_DISK,
-    OFFER_STATE_PULLING,
-    ModelInfo,
-    Offer,
-    WorkerHello,
-)
+from tutti_proto import cluster_pb2 as pb
+from tutti_proto.cluster_pb2 import ModelInfo, Offer
 
-_MAX_NAME = 255
+MAX_NAME = 255
 # For this long after its last node has gone, a model's requests wait instead of getting a 404.
 _DEPARTED_SECONDS = 600.0
 # Running nodes find a restarted coordinator within this time, but not all at once.
@@ -43,35 +33,12 @@ class Registry:
     def workers_on(self, node: str) -> list[Worker]:
         return [pool.workers[node] for pool in self.pools.values() if node in pool.workers]
 
-    def check_name(self, name: str, instance: str) -> None:
-        """Raises JoinError unless `name` is sound, and free or held by this very node."""
-        if not name.isprintable() or not 0 < len(name) <= _MAX_NAME:
-            reason = f"a node's name must be 1 to {_MAX_NAME} printable characters; set --name"
-            raise JoinError(grpc.StatusCode.FAILED_PRECONDITION, reason)
-        holders = {worker.hello.instance for worker in self.workers_on(name)}
-        if name in self.nodes:
-            holders.add(self.nodes[name].report.instance)
-        if holders - {instance}:
-            reason = f"another node is already named {name!r}; give this one another --name"
-            raise JoinError(grpc.StatusCode.ALREADY_EXISTS, reason, name)
-
-    def check_vocabulary(self, hello: WorkerHello) -> None:
-        for other in self.pool(hello.model.name).workers.values():
-            if other.node == hello.node:
-                continue
-            if other.hello.model.vocabulary_hash != hello.model.vocabulary_hash:
-                reason = (
-                    f"{hello.model.name!r} has a different vocabulary on {hello.node!r} than on "
-                    f"{other.node!r}; serve one of them under another name, as --model NAME=SOURCE"
-                )
-                raise JoinError(grpc.StatusCode.FAILED_PRECONDITION, reason, hello.node)
-
     def check_serves(self, node: str, model: str) -> None:
         """Raises ApiError unless the node takes requests for the model now."""
         nodes = sorted(worker.node for worker in self.pool(model).serving())
         if node not in nodes:
             message = (
-                f"No node named {node[:_MAX_NAME]!r} is serving {model!r}. "
+                f"No node named {node[:MAX_NAME]!r} is serving {model!r}. "
                 f"Those that are: {', '.join(nodes) or 'none'}."
             )
             raise ApiError(404, message, code="node_not_found")
@@ -112,7 +79,7 @@ class Registry:
             return True
         nodes = [node for node in self.nodes.values() if not node.report.draining]
         offers = [o for node in nodes for o in node.offers.values() if _has_weights(o)]
-        return all(offer.state == OFFER_STATE_ON_DISK for offer in offers) and any(
+        return all(offer.state == pb.OFFER_STATE_ON_DISK for offer in offers) and any(
             offer.fits and not offer.error for offer in offers
         )
 
@@ -121,7 +88,7 @@ class Registry:
         return self.find(name) or (departed[0] if departed else None)
 
     def resolve(self, name: str) -> ModelInfo:
-        """The model that serves `name`. A real name wins over an alias."""
+        """A real name wins over an alias. While `starting`, any name passes. Raises ApiError."""
         if model := self.known(name):
             return model
         aliases = self._settings.aliases
@@ -143,9 +110,9 @@ class Registry:
         alias = "" if target == name else f", an alias of {target!r},"
         names = ", ".join(model.name for model in self.models())
         cure = f"Known models: {names}." if names else "No node has joined with a model yet."
-        message = f"The model {name[:_MAX_NAME]!r}{alias} does not exist. {cure}"
+        message = f"The model {name[:MAX_NAME]!r}{alias} does not exist. {cure}"
         return ApiError(404, message, field="model", code="model_not_found")
 
 
 def _has_weights(offer: Offer) -> bool:
-    return offer.state not in (OFFER_STATE_PULLING, OFFER_STATE_ABSENT)
+    return offer.state not in (pb.OFFER_STATE_PULLING, pb.OFFER_STATE_ABSENT)

@@ -7,47 +7,42 @@ from tutti_proto.generation_pb2 import ToolCall
 
 
 class Transcript:
-    """Text is kept as UTF-8: a list of its pieces would take ten times the memory."""
-
     def __init__(self) -> None:
+        # As UTF-8: a list of the text's pieces would take ten times the memory.
         self.reasoning = bytearray()
         self.content = bytearray()
         self.calls: list[ToolCall] = []
+        self._unreplayed = (0, 0, 0)  # how much of each the present worker has yet to repeat
+        self.replaying = False
 
+    def rewind(self) -> None:
+        """A worker that resumes a reply sends all of it again."""
+        self._unreplayed = (len(self.reasoning), len(self.content), len(self.calls))
+        self.replaying = any(self._unreplayed)
 
-class Replay:
-    """A worker that resumes a reply says all of it again. This drops the part that is not new."""
-
-    def __init__(self, transcript: Transcript) -> None:
-        self._reasoning = memoryview(bytes(transcript.reasoning))
-        self._content = memoryview(bytes(transcript.content))
-        self._calls = list(transcript.calls)
-
-    @property
-    def caught_up(self) -> bool:
-        return not (self._reasoning or self._content or self._calls)
-
-    def news(
+    def skip_replayed(
         self, reasoning: str, content: str, calls: Sequence[ToolCall]
     ) -> tuple[str, str, Sequence[ToolCall]]:
         """Return what the client lacks. Raises ApiError if the rest is not what it has."""
-        self._reasoning, reasoning = _skip(self._reasoning, reasoning)
-        self._content, content = _skip(self._content, content)
-        for sent, call in zip(self._calls, calls, strict=False):
+        reasoning_left, reasoning = _skip(self.reasoning, self._unreplayed[0], reasoning)
+        content_left, content = _skip(self.content, self._unreplayed[1], content)
+        expected = self.calls[len(self.calls) - self._unreplayed[2] :]
+        for sent, call in zip(expected, calls, strict=False):
             if (sent.name, sent.arguments) != (call.name, call.arguments):
                 raise mismatch()
-        self._calls, calls = self._calls[len(calls) :], calls[len(self._calls) :]
-        if (reasoning or content or calls) and not self.caught_up:
+        self._unreplayed = (reasoning_left, content_left, len(expected[len(calls) :]))
+        self.replaying, calls = any(self._unreplayed), calls[len(expected) :]
+        if self.replaying and (reasoning or content or calls):
             raise mismatch()
         return reasoning, content, calls
 
 
-def _skip(expected: memoryview, text: str) -> tuple[memoryview, str]:
-    said = text.encode()
-    shared = min(len(expected), len(said))
-    if expected[:shared] != said[:shared]:
+def _skip(sent: bytearray, left: int, text: str) -> tuple[int, str]:
+    """Match `text` with the last `left` bytes of `sent`, and return what is left of both."""
+    data = text.encode()
+    if not sent.startswith(data[:left], len(sent) - left):
         raise mismatch()
-    return expected[shared:], said[shared:].decode()
+    return max(left - len(data), 0), data[left:].decode()
 
 
 def mismatch() -> ApiError:

@@ -5,9 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from coordinator.cluster.cluster import Cluster
-from coordinator.cluster.node import Node
-from coordinator.cluster.ticket import Ticket
-from coordinator.cluster.worker import Worker
+from coordinator.cluster.members import Node, Worker
 from coordinator.store import Store
 from tutti_proto.cluster_pb2 import NodeReport, Offer, OfferState
 
@@ -24,7 +22,7 @@ def overview(cluster: Cluster, store: Store) -> dict[str, Any]:
         "queued": {
             name: len(p.queue) for name, p in registry.pools.items() if registry.known(name)
         },
-        "refusals": [asdict(refusal) for refusal in cluster.refusals.recent()],
+        "refusals": [asdict(refusal) for refusal in cluster.members.recent_refusals()],
         "coordinator": {
             "id": cluster.members.coordinator,
             "address": cluster.address,
@@ -60,13 +58,13 @@ def _node(node: Node | None, workers: list[Worker]) -> dict[str, Any]:
 def _worker(worker: Worker) -> dict[str, Any]:
     return {
         "model": worker.model,
-        "state": "stalled" if worker.stalled else "draining" if worker.draining else "serving",
+        "state": "serving" if worker.serving else "stalled" if worker.stalled else "draining",
         "slots": worker.slots,
         "context": worker.context,
         "running": worker.load.running,
         "waiting": worker.load.waiting,
-        "prefill_speed": round(worker.prefill_speed, 1),
-        "decode_speed": round(worker.decode_speed, 1),
+        "prefill_speed": round(worker.load.prefill_speed, 1),
+        "decode_speed": round(worker.load.decode_speed, 1),
         "generated_tokens": worker.generated_tokens,
     }
 
@@ -85,10 +83,6 @@ def _offer(offer: Offer) -> dict[str, Any]:
     }
 
 
-def request(ticket: Ticket) -> dict[str, Any]:
-    return ticket.describe() | {"phase": ticket.phase}
-
-
 def exposition(cluster: Cluster, store: Store) -> bytes:
     metrics, registry = cluster.metrics, cluster.registry
     for gauge in (metrics.queued, metrics.running, metrics.workers):
@@ -96,7 +90,7 @@ def exposition(cluster: Cluster, store: Store) -> bytes:
     for name, pool in registry.pools.items():
         if registry.known(name):
             metrics.queued.labels(name).set(len(pool.queue))
-            metrics.running.labels(name).set(sum(len(w.tickets) for w in pool.workers.values()))
+            metrics.running.labels(name).set(sum(len(w.assigned) for w in pool.workers.values()))
             metrics.workers.labels(name).set(len(pool.serving()))
     metrics.nodes.set(len(registry.nodes))
     metrics.redis_down.set(store.state == "redis-down")

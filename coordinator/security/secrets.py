@@ -65,13 +65,13 @@ def ensure_secrets(home: Path) -> tuple[Secrets, bool]:
     fresh = _generate()
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=home) as draft:
-            draft.write(msgspec.json.format(msgspec.json.encode(fresh)))
-            draft.flush()
-            os.fsync(draft.fileno())
+        with tempfile.NamedTemporaryFile(dir=home) as temporary:
+            temporary.write(msgspec.json.format(msgspec.json.encode(fresh)))
+            temporary.flush()
+            os.fsync(temporary.fileno())
             # Unlike a rename, a link lets the first of two racing coordinators win.
             with suppress(FileExistsError):
-                os.link(draft.name, home / FILE_NAME)
+                os.link(temporary.name, home / FILE_NAME)
     except OSError as error:
         raise StartupError(
             f"cannot keep keys in {home}: {error.strerror}; choose another --home"

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from coordinator.settings import Settings
-from coordinator.store.embedded import Memory, MemoryLimits, Store
+from coordinator.store.embedded import CacheLimits, ExpiringCache, Store
 
-__all__ = ["Memory", "MemoryLimits", "Store", "open_store"]
+__all__ = ["CacheLimits", "ExpiringCache", "Store", "open_store"]
 
 
 @asynccontextmanager

@@ -10,16 +10,16 @@ _ENTRY_OVERHEAD = 280  # bytes that Python spends on an entry, beside its key an
 
 
 @dataclass(frozen=True)
-class MemoryLimits:
+class CacheLimits:
     max_bytes: int
     lifetime: float  # seconds from an entry's last write
-    patience: float  # seconds that a read may wait for Redis
+    timeout: float  # seconds that a read may wait for Redis
 
 
-class Memory:
-    """Keys and values that expire. When it is full, the oldest writes give way."""
+class ExpiringCache:
+    """Keys and values that expire. When it is full, the oldest writes are evicted."""
 
-    def __init__(self, limits: MemoryLimits) -> None:
+    def __init__(self, limits: CacheLimits) -> None:
         self._limits = limits
         self._entries: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
         self._bytes = 0
@@ -73,9 +73,9 @@ class Store:
         """`embedded`, `redis` or `redis-down`."""
         return "embedded"
 
-    def memory(self, name: str, limits: MemoryLimits) -> Memory:
+    def cache(self, name: str, limits: CacheLimits) -> ExpiringCache:
         """A key space with its own limits. `name` ends in the version of its values' format."""
-        return Memory(limits)
+        return ExpiringCache(limits)
 
     async def over_rate(self, key: str, per_minute: int) -> int:
         """Count a request. Return 0 if it is allowed, or else the seconds until one will be.

@@ -77,15 +77,15 @@ class RedisLink:
             await asyncio.wait(tasks)
             await self._redis.aclose()
 
-    async def call(self, command: Command, patience: float) -> Any:
-        """Run `command`. Return None if Redis is down or does not answer within `patience`."""
+    async def call(self, command: Command, timeout: float) -> Any:
+        """Run `command`. Return None if Redis is down or does not answer within `timeout`."""
         # A frozen Redis shows first as an unanswered call. Later ones need not find out again.
         if self._calls:
-            patience -= time.monotonic() - next(iter(self._calls.values()))
-        if not self.up or patience <= 0:
+            timeout -= time.monotonic() - next(iter(self._calls.values()))
+        if not self.up or timeout <= 0:
             return None
         task = self._start(command)
-        done, _ = await asyncio.wait([task], timeout=patience)
+        done, _ = await asyncio.wait([task], timeout=timeout)
         return task.result() if done and not task.cancelled() else None
 
     def write(self, key: str, value: bytes | None, lifetime: float) -> None:

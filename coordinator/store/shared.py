@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 
-from coordinator.store.embedded import Memory, MemoryLimits, Store
+from coordinator.store.embedded import CacheLimits, ExpiringCache, Store
 from coordinator.store.link import TIMEOUT_SECONDS, RedisLink
 
 _MEMBERS = "tutti:coordinators:1"
 _MEMBER_SECONDS = 10
-_RATE_PATIENCE = 0.25
+_SHORT_TIMEOUT = 0.25
 
 # Both scripts read Redis's clock, so the coordinators' clocks need not agree.
 _NOW = "local clock = redis.call('TIME'); local now = clock[1] + clock[2] / 1e6\n"
@@ -26,10 +26,10 @@ return redis.call('ZRANGE', KEYS[1], 0, -1)
 """
 
 
-class SharedMemory(Memory):
+class SharedCache(ExpiringCache):
     """What a coordinator evicts it also deletes from Redis, so its limits bind there too."""
 
-    def __init__(self, link: RedisLink, name: str, limits: MemoryLimits) -> None:
+    def __init__(self, link: RedisLink, name: str, limits: CacheLimits) -> None:
         super().__init__(limits)
         self._link = link
         self._prefix = f"tutti:{name}:"
@@ -39,7 +39,7 @@ class SharedMemory(Memory):
         missing = [index for index, value in enumerate(values) if value is None]
         if missing:
             names = [self._prefix + keys[index] for index in missing]
-            found = await self._link.call(lambda redis: redis.mget(names), self._limits.patience)
+            found = await self._link.call(lambda redis: redis.mget(names), self._limits.timeout)
             for index, value in zip(missing, found or (), strict=False):
                 values[index] = value
         return values
@@ -61,14 +61,14 @@ class SharedStore(Store):
     def state(self) -> str:
         return "redis" if self.link.up else "redis-down"
 
-    def memory(self, name: str, limits: MemoryLimits) -> Memory:
-        return SharedMemory(self.link, name, limits)
+    def cache(self, name: str, limits: CacheLimits) -> ExpiringCache:
+        return SharedCache(self.link, name, limits)
 
     async def over_rate(self, key: str, per_minute: int) -> int:
         own = await super().over_rate(key, per_minute)
         shared = await self.link.call(
             lambda redis: redis.eval(_OVER_RATE, 1, f"tutti:rate:1:{key}", per_minute),
-            _RATE_PATIENCE,
+            _SHORT_TIMEOUT,
         )
         return own if shared is None else int(shared)
 
@@ -85,4 +85,4 @@ class SharedStore(Store):
         return sorted(self._peers.keys() - {address})
 
     async def withdraw(self, address: str) -> None:
-        await self.link.call(lambda redis: redis.zrem(_MEMBERS, address), _RATE_PATIENCE)
+        await self.link.call(lambda redis: redis.zrem(_MEMBERS, address), _SHORT_TIMEOUT)

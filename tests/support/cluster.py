@@ -1,4 +1,4 @@
-"""A real coordinator in the test's own event loop, so that puppets can play it step by step."""
+"""A real coordinator in the test's own event loop, for fake workers to drive step by step."""
 
 import asyncio
 import functools
@@ -62,24 +62,28 @@ class Chat:
 
 class ClusterFixture:
     def __init__(self, coordinator, http, stack):
-        self.coordinator, self.cluster, self.http = coordinator, coordinator.cluster, http
+        self.coordinator, self.http = coordinator, http
+        self.registry, self.dispatcher = (
+            coordinator.cluster.registry,
+            coordinator.cluster.dispatcher,
+        )
         self.address = coordinator.inside_grpc_address
         self._stack = stack
 
     async def worker(self, name, **options):
         """Returns once it has joined or been refused, as does `node`."""
-        workers = self.cluster.registry.workers_on
+        workers = self.registry.workers_on
         return await self._join(FakeWorker(self.address, name, **options), lambda: workers(name))
 
     async def node(self, name, **options):
         node = FakeNode(self.address, name, **options)
         return await self._join(node, lambda: [] if node.peers is None else [node])
 
-    async def _join(self, puppet, members):
-        self._stack.push_async_callback(puppet.close)
+    async def _join(self, fake, members):
+        self._stack.push_async_callback(fake.close)
         before = set(members())
-        await until(lambda: set(members()) - before or puppet.ended.done())
-        return puppet
+        await until(lambda: set(members()) - before or fake.ended.done())
+        return fake
 
     def chat(self, text="Hello", model="m", key=None, **fields):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -88,7 +92,7 @@ class ClusterFixture:
         return chat
 
     async def queued(self, count, model="m"):
-        await until(lambda: len(self.cluster.registry.pool(model).queue) == count)
+        await until(lambda: len(self.registry.pool(model).queue) == count)
 
     async def get(self, path, **options):
         return (await self.http.get(path, **options)).json()
@@ -130,8 +134,8 @@ def with_cluster(**settings):
     def decorate(test):
         @functools.wraps(test)
         async def run(**arguments):
-            async with open_cluster(**settings) as stage:
-                await test(stage, **arguments)
+            async with open_cluster(**settings) as cluster:
+                await test(cluster, **arguments)
 
         run.__signature__ = inspect.Signature([*inspect.signature(test).parameters.values()][1:])
         return in_loop(run)

@@ -40,7 +40,7 @@ class FakePeer:
     async def _listen(self):
         try:
             async for command in self._call:
-                self._hear(command)
+                self._receive(command)
             self.ended.set_result((grpc.StatusCode.OK, ""))
         except grpc.RpcError as error:
             self.ended.set_result((error.code(), error.details()))
@@ -68,12 +68,12 @@ class FakeWorker(FakePeer):
         self.model = wire.ModelInfo(**{"context": 4096, "vocabulary_hash": "v"} | info)
         self.model.name = model
         hello = wire.WorkerHello(
-            node=name, instance=instance or name, engine="puppet", model=self.model, slots=slots
+            node=name, instance=instance or name, engine="fake", model=self.model, slots=slots
         )
         self._unsent.put_nowait(wire.WorkerReport(hello=hello, load=self.load))
         self._tasks.append(asyncio.create_task(self._beat()))
 
-    def _hear(self, command):
+    def _receive(self, command):
         for request in command.requests:
             self.requests.put_nowait(request)
         for request_id in command.cancels:
@@ -112,14 +112,12 @@ class FakeWorker(FakePeer):
 class FakeNode(FakePeer):
     def __init__(self, address, name, *, instance=None, metadata=None, **report):
         super().__init__(address, "Control", metadata)
-        self.state = wire.NodeReport(
-            name=name, instance=instance or name, engine="puppet", **report
-        )
+        self.state = wire.NodeReport(name=name, instance=instance or name, engine="fake", **report)
         self.commands = asyncio.Queue()
         self.peers = None
         self.report()
 
-    def _hear(self, command):
+    def _receive(self, command):
         if command.HasField("welcome"):
             self.peers = list(command.welcome.peers)
         else:
@@ -130,7 +128,7 @@ class FakeNode(FakePeer):
         report.MergeFrom(self.state)
         self._unsent.put_nowait(report)
 
-    def settle(self, command, **result):
+    def send_result(self, command, **result):
         self.report(wire.CommandResult(id=command.id, **result))
 
 
@@ -139,12 +137,12 @@ def offer(model="m", **fields):
 
 
 class BackgroundWorkers:
-    """Use it in `with`. Its puppets' methods are called plainly, and block until they are done."""
+    """Use it in `with`. Its fakes' methods are called plainly, and block until they are done."""
 
     def __init__(self, coordinator):
         self._coordinator = coordinator
         self._loop = asyncio.new_event_loop()
-        self._puppets = []
+        self._fakes = []
 
     def do(self, function, *arguments, **options):
         async def run():
@@ -164,13 +162,13 @@ class BackgroundWorkers:
         return node
 
     def clear(self):
-        while self._puppets:
-            self.do(self._puppets.pop().close)
-        wait_for(lambda: not self._coordinator.nodes(), "the puppets to leave")
+        while self._fakes:
+            self.do(self._fakes.pop().close)
+        wait_for(lambda: not self._coordinator.nodes(), "the fakes to leave")
 
     def _start(self, kind, name, **options):
-        self._puppets.append(self.do(kind, self._coordinator.address, name, **options))
-        return _Strings(self, self._puppets[-1])
+        self._fakes.append(self.do(kind, self._coordinator.address, name, **options))
+        return _Blocking(self, self._fakes[-1])
 
     def __enter__(self):
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -181,15 +179,15 @@ class BackgroundWorkers:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
 
-class _Strings:
-    def __init__(self, backstage, puppet):
-        self._backstage, self._puppet = backstage, puppet
+class _Blocking:
+    def __init__(self, fakes, fake):
+        self._fakes, self._fake = fakes, fake
 
     def __getattr__(self, name):
-        found = getattr(self._puppet, name)
+        found = getattr(self._fake, name)
         if isinstance(found, asyncio.Queue):
-            return partial(self._backstage.do, found.get)
-        return partial(self._backstage.do, found) if callable(found) else found
+            return partial(self._fakes.do, found.get)
+        return partial(self._fakes.do, found) if callable(found) else found
 
 
 ACCEPT = pb.Update(accepted=pb.Accepted(prompt=range(10), max_tokens=100))

@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager
 import psutil
 import pytest
 
-from coordinator.cluster.ticket import Question
+from coordinator.cluster.request_state import UnaryRequest
 from coordinator.security.caller import LOCAL
 from tests.scripted.check import request_for
 from tests.support.cluster import in_loop, open_cluster, until
@@ -42,12 +42,12 @@ class Pair(ExitStack):
         self.nodes[engine] = self.enter_context(Node(engine, engine, models, address, *self._flags))
 
     @asynccontextmanager
-    async def stage(self):
-        async with open_cluster(grpc_port=self._port, queue_timeout=120) as stage:
+    async def cluster(self):
+        async with open_cluster(grpc_port=self._port, queue_timeout=120) as cluster:
             for engine in ENGINES:
-                await joined(stage, engine)
-                await order(stage, engine, "resume")
-            yield stage
+                await joined(cluster, engine)
+                await send_command(cluster, engine, "resume")
+            yield cluster
 
 
 @pytest.fixture(scope="module")
@@ -56,23 +56,22 @@ def pair():
         yield running
 
 
-async def joined(stage, node):
-    registry = stage.cluster.registry
+async def joined(cluster, node):
+    registry = cluster.registry
     return (await until(lambda: node in registry.nodes and registry.workers_on(node)))[0]
 
 
-async def order(stage, node, verb):
-    assert (await stage.http.post(f"/api/nodes/{node}/{verb}")).is_success
+async def send_command(cluster, node, verb):
+    assert (await cluster.http.post(f"/api/nodes/{node}/{verb}")).is_success
 
 
-async def record(stage, node, request):
+async def record(cluster, node, request):
     """What one real worker says to a request."""
-    ticket, updates = Question(request, LOCAL), []
-    ticket.receive = updates.append
-    ticket.avoid = {w for w in stage.cluster.registry.pool("m").workers.values() if w.node != node}
-    stage.cluster.dispatcher.register(ticket)
-    stage.cluster.dispatcher.enqueue(ticket)
-    await ticket.answer
+    state, updates = UnaryRequest(request, LOCAL, node), []
+    state.receive = updates.append
+    cluster.dispatcher.register(state)
+    cluster.dispatcher.enqueue(state)
+    await state.answer
     return updates
 
 
@@ -85,52 +84,52 @@ def summary(chat):
 @both_ways
 @in_loop
 async def test_a_cut_after_any_token_changes_nothing(pair, source, target):
-    """An engine sends several tokens at a time, so a puppet says its words and dies for it."""
-    async with pair.stage() as stage:
-        vocabulary = (await joined(stage, source)).hello.model.vocabulary_hash
+    """An engine sends several tokens at a time, so a fake worker says its words and dies for it."""
+    async with pair.cluster() as cluster:
+        vocabulary = (await joined(cluster, source)).hello.model.vocabulary_hash
         for case in CUT_EVERYWHERE:
             body = request_for(case, "m", {})
-            await order(stage, target, "drain")
-            unbroken = await stage.chat(**body)
-            await order(stage, source, "drain")
-            puppet = await stage.worker("puppet", slots=200, vocabulary_hash=vocabulary)
-            chats = [stage.chat(**body) for _ in range(unbroken.usage["completion_tokens"])]
-            requests = [await puppet.requests.get() for _ in chats]
+            await send_command(cluster, target, "drain")
+            unbroken = await cluster.chat(**body)
+            await send_command(cluster, source, "drain")
+            fake = await cluster.worker("fake", slots=200, vocabulary_hash=vocabulary)
+            chats = [cluster.chat(**body) for _ in range(unbroken.usage["completion_tokens"])]
+            requests = [await fake.requests.get() for _ in chats]
 
-            await order(stage, source, "resume")
-            opening, *rest = await record(stage, source, requests[0])
+            await send_command(cluster, source, "resume")
+            opening, *rest = await record(cluster, source, requests[0])
             tokens = [token for update in rest for token in update.tokens]
 
-            async def say_until(cut, request, accepted=opening.accepted, tokens=tokens, by=puppet):
+            async def say_until(cut, request, accepted=opening.accepted, tokens=tokens, by=fake):
                 request.resume.CopyFrom(pb.Resume(accepted=accepted, generated=tokens[:cut]))
-                updates = await record(stage, source, request)
+                updates = await record(cluster, source, request)
                 by.say(request, accepted=accepted, tokens=tokens[:cut])
                 for old in itertools.takewhile(lambda each: not each.tokens, updates):
                     by.say(request, reasoning=old.reasoning, content=old.content, calls=old.calls)
 
             await asyncio.gather(*itertools.starmap(say_until, enumerate(requests)))
-            await order(stage, source, "drain")
-            await order(stage, target, "resume")
-            await puppet.die()
+            await send_command(cluster, source, "drain")
+            await send_command(cluster, target, "resume")
+            await fake.die()
             for chat in chats:
-                assert ((await chat).error, chat.nodes) == (None, ["puppet", target])
+                assert ((await chat).error, chat.nodes) == (None, ["fake", target])
                 assert summary(chat) == summary(unbroken), case["id"]
-            await order(stage, source, "resume")
+            await send_command(cluster, source, "resume")
 
 
-async def begin_on(stage, source, target, **body):
+async def begin_on(cluster, source, target, **body):
     """Start a reply on `source`, with `target` drained, and return at its first text."""
-    await order(stage, target, "drain")
-    chat = stage.chat(**body)
+    await send_command(cluster, target, "drain")
+    chat = cluster.chat(**body)
     await until(lambda: chat.reasoning or chat.content or chat.task.done())
     return chat
 
 
-async def assert_long_reply_moves(stage, source, target, act):
-    workers = [await joined(stage, node) for node in (source, target)]
-    chat = await begin_on(stage, source, target, **request_for(LONG[0], "m", {}))
+async def assert_long_reply_moves(cluster, source, target, act):
+    workers = [await joined(cluster, node) for node in (source, target)]
+    chat = await begin_on(cluster, source, target, **request_for(LONG[0], "m", {}))
     act()
-    await order(stage, target, "resume")
+    await send_command(cluster, target, "resume")
     await chat
 
     wanted = LONG[0]["expect"]
@@ -147,14 +146,14 @@ async def test_a_frozen_node_loses_its_reply_and_rejoins_when_it_wakes(pair, sou
     def freeze():
         pair.nodes[source].signal_all(signal.SIGSTOP)
 
-    async with pair.stage() as stage:
+    async with pair.cluster() as cluster:
         try:
-            await assert_long_reply_moves(stage, source, target, freeze)
+            await assert_long_reply_moves(cluster, source, target, freeze)
         finally:
             pair.nodes[source].signal_all(signal.SIGCONT)
-        await joined(stage, source)
-        await order(stage, target, "drain")
-        assert (await stage.chat()).nodes == [source]
+        await joined(cluster, source)
+        await send_command(cluster, target, "drain")
+        assert (await cluster.chat()).nodes == [source]
 
 
 @both_ways
@@ -164,12 +163,12 @@ async def test_a_killed_worker_loses_its_reply(pair, source, target):
         for worker in psutil.Process(pair.nodes[source].popen.pid).children():
             worker.kill()
 
-    async with pair.stage() as stage:
-        await assert_long_reply_moves(stage, source, target, kill)
+    async with pair.cluster() as cluster:
+        await assert_long_reply_moves(cluster, source, target, kill)
 
 
-async def run(stage, *arguments):
-    command = (BIN / "runner", *arguments, "--url", stage.coordinator.inside_url)
+async def run(cluster, *arguments):
+    command = (BIN / "runner", *arguments, "--url", cluster.coordinator.inside_url)
     process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     output, _ = await process.communicate()
     assert process.returncode == 0
@@ -178,9 +177,9 @@ async def run(stage, *arguments):
 
 @in_loop
 async def test_drain_and_status_commands(pair):
-    async with pair.stage() as stage:
-        assert "mlx is drained" in await run(stage, "drain", "mlx")
-        rows = [line.split() for line in (await run(stage, "status")).splitlines()]
+    async with pair.cluster() as cluster:
+        assert "mlx is drained" in await run(cluster, "drain", "mlx")
+        rows = [line.split() for line in (await run(cluster, "status")).splitlines()]
         assert [row[0] for row in rows if "serving" in row] == ["llamacpp"]
         assert [row[0] for row in rows if "draining" in row] == ["mlx"]
 
@@ -189,9 +188,9 @@ async def test_drain_and_status_commands(pair):
 async def test_sigterm_hands_a_reply_over_and_exits(pair):
     node = pair.nodes["mlx"]
 
-    async with pair.stage() as stage:
-        await assert_long_reply_moves(stage, "mlx", "llamacpp", node.popen.terminate)
-        assert await stage.metric("failovers_total", cause="drain") == 1
+    async with pair.cluster() as cluster:
+        await assert_long_reply_moves(cluster, "mlx", "llamacpp", node.popen.terminate)
+        assert await cluster.metric("failovers_total", cause="drain") == 1
         assert await asyncio.to_thread(node.exit_status) == 0
     pair.start("mlx")
 
@@ -205,10 +204,10 @@ async def test_a_sampled_reply_of_a_real_model_goes_there_and_back():
         "logit_bias": {"2": -100},  # <|im_end|>, so that it cannot end before it has moved
     }
     with Pair(lambda _: SMOLLM, "--context", 512, "--slots", 1) as pair:
-        async with pair.stage() as stage:
-            chat = await begin_on(stage, "llamacpp", "mlx", **body)
+        async with pair.cluster() as cluster:
+            chat = await begin_on(cluster, "llamacpp", "mlx", **body)
             pair.nodes["llamacpp"].signal_all(signal.SIGSTOP)
-            await order(stage, "mlx", "resume")
+            await send_command(cluster, "mlx", "resume")
             await until(lambda: len(chat.nodes) > 1 or chat.task.done())
             pair.nodes["llamacpp"].signal_all(signal.SIGCONT)
             said = chat.content

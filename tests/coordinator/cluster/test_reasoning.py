@@ -14,15 +14,15 @@ def follow_up(calls, **fields):
     ]
 
 
-async def restored(stage, worker, messages, **options):
-    chat = stage.chat(messages=messages, **options)
+async def restored(cluster, worker, messages, **options):
+    chat = cluster.chat(messages=messages, **options)
     request = await worker.answer()
     await chat
     return request.chat.messages[1].reasoning
 
 
-async def calls_after(stage, worker, **options):
-    chat, request = stage.chat(**options), await worker.accept()
+async def calls_after(cluster, worker, **options):
+    chat, request = cluster.chat(**options), await worker.accept()
     worker.say(request, tokens=[1], reasoning="First é.", calls=[CALL])
     worker.say(request, tokens=[2], reasoning=" Second.", calls=[CALL])
     worker.finish(request)
@@ -30,17 +30,17 @@ async def calls_after(stage, worker, **options):
 
 
 @with_cluster(api_keys=("alice", "bob"), admin_key="admin")
-async def test_only_for_the_same_key_and_model_and_only_if_it_is_missing(stage):
-    worker = await stage.worker("a")
-    calls = await calls_after(stage, worker, key="alice")
+async def test_only_for_the_same_key_and_model_and_only_if_it_is_missing(cluster):
+    worker = await cluster.worker("a")
+    calls = await calls_after(cluster, worker, key="alice")
     messages = follow_up(calls)
 
-    assert await restored(stage, worker, messages, key="alice") == "First é. Second."
-    assert await restored(stage, worker, messages, key="bob") == ""
+    assert await restored(cluster, worker, messages, key="alice") == "First é. Second."
+    assert await restored(cluster, worker, messages, key="bob") == ""
     own = follow_up(calls, reasoning_content="Mine.")
-    assert await restored(stage, worker, own, key="alice") == "Mine."
+    assert await restored(cluster, worker, own, key="alice") == "Mine."
     foreign = follow_up([calls[0] | {"id": "call_" + "0" * 24}])
-    assert await restored(stage, worker, foreign, key="alice") == ""
+    assert await restored(cluster, worker, foreign, key="alice") == ""
 
-    other = await stage.worker("b", model="n")
-    assert await restored(stage, other, messages, key="alice", model="n") == ""
+    other = await cluster.worker("b", model="n")
+    assert await restored(cluster, other, messages, key="alice", model="n") == ""

@@ -33,31 +33,31 @@ def conversation(*turns):
     ],
 )
 @with_cluster()
-async def test_the_worker_that_would_finish_first(stage, better, worse):
-    workers = await stage.worker("better", **better), await stage.worker("worse", **worse)
+async def test_the_worker_that_would_finish_first(cluster, better, worse):
+    workers = await cluster.worker("better", **better), await cluster.worker("worse", **worse)
     for n in range(5):
-        chat = stage.chat(f"{n} " + "text" * 1000)
+        chat = cluster.chat(f"{n} " + "text" * 1000)
         await (await taker(*workers)).answer()
         assert (await chat).nodes == ["better"]
 
 
 @with_cluster()
-async def test_a_burst_spreads_over_equal_workers(stage):
-    workers = [await stage.worker(name, load=FAST) for name in "abc"]
+async def test_a_burst_spreads_over_equal_workers(cluster):
+    workers = [await cluster.worker(name, load=FAST) for name in "abc"]
     for n in range(9):
-        stage.chat(str(n))
+        cluster.chat(str(n))
     await until(lambda: sum(worker.requests.qsize() for worker in workers) == 9)
     assert [worker.requests.qsize() for worker in workers] == [3, 3, 3]
 
 
 @pytest.mark.parametrize("size", [3, 24], ids=["small pool", "sampled pool"])
 @with_cluster()
-async def test_follow_ups_return_to_their_cache(stage, size):
-    workers = [await stage.worker(f"w{n}", load=FAST) for n in range(size)]
+async def test_follow_ups_return_to_their_cache(cluster, size):
+    workers = [await cluster.worker(f"w{n}", load=FAST) for n in range(size)]
     talks = [[f"Question {n}"] for n in range(6)]
     homes = []
     for _ in range(3):
-        chats = [stage.chat(messages=conversation(*talk)) for talk in talks]
+        chats = [cluster.chat(messages=conversation(*talk)) for talk in talks]
         await until(lambda: sum(worker.requests.qsize() for worker in workers) == 6)
         for _ in talks:
             await (await taker(*workers)).answer()
@@ -68,30 +68,30 @@ async def test_follow_ups_return_to_their_cache(stage, size):
 
 
 @with_cluster()
-async def test_a_long_shared_system_prompt_draws_new_conversations(stage):
-    workers = [await stage.worker(name, load=FAST, context=1 << 16) for name in "abc"]
+async def test_a_long_shared_system_prompt_draws_new_conversations(cluster):
+    workers = [await cluster.worker(name, load=FAST, context=1 << 16) for name in "abc"]
     nodes = set()
     for n in range(6):
-        chat = stage.chat("Rules. " * 3000 + f"Question {n}")
+        chat = cluster.chat("Rules. " * 3000 + f"Question {n}")
         await (await taker(*workers)).answer()
         nodes.update((await chat).nodes)
     assert len(nodes) == 1
 
 
 @with_cluster()
-async def test_a_worker_that_has_missed_heartbeats_is_passed_over(stage):
-    quiet, slow = await stage.worker("quiet", load=FAST), await stage.worker("slow", load=SLOW)
+async def test_a_worker_that_has_missed_receivetbeats_is_passed_over(cluster):
+    quiet, slow = await cluster.worker("quiet", load=FAST), await cluster.worker("slow", load=SLOW)
     quiet.beating = False
-    await until(lambda: stage.cluster.registry.workers_on("quiet")[0].overdue)
-    stage.chat()
+    await until(lambda: cluster.registry.workers_on("quiet")[0].overdue)
+    cluster.chat()
     assert await taker(quiet, slow) is slow
 
 
 @with_cluster()
-async def test_a_prompt_is_too_long_only_for_the_largest_context(stage):
-    small = await stage.worker("small", load=FAST, context=1000)
-    large = await stage.worker("large", load=SLOW, context=2000)
-    chat = stage.chat()
+async def test_a_prompt_is_too_long_only_for_the_largest_context(cluster):
+    small = await cluster.worker("small", load=FAST, context=1000)
+    large = await cluster.worker("large", load=SLOW, context=2000)
+    chat = cluster.chat()
     for worker in (small, large):
         failure = pb.Failure(kind=pb.FAILURE_KIND_TOO_LONG, message=f"Over {worker.model.context}.")
         worker.say(await worker.requests.get(), failure=failure)
@@ -100,12 +100,12 @@ async def test_a_prompt_is_too_long_only_for_the_largest_context(stage):
 
 
 @with_cluster(queue_timeout=0.2)
-async def test_a_pinned_request_goes_to_its_node_and_never_moves(stage):
-    fast, slow = await stage.worker("fast", load=FAST), await stage.worker("slow", load=SLOW)
+async def test_a_pinned_request_goes_to_its_node_and_never_moves(cluster):
+    fast, slow = await cluster.worker("fast", load=FAST), await cluster.worker("slow", load=SLOW)
     with pytest.raises(ApiError, match="Those that are: fast, slow"):
-        await anext(stage.cluster.submit(pb.Request(model="m"), LOCAL, "other"))
+        await anext(cluster.coordinator.cluster.submit(pb.Request(model="m"), LOCAL, "other"))
 
-    reply = stage.cluster.submit(pb.Request(model="m"), LOCAL, "slow")
+    reply = cluster.coordinator.cluster.submit(pb.Request(model="m"), LOCAL, "slow")
     await slow.accept()
     await slow.die()
     assert (await anext(reply)).node == "slow"

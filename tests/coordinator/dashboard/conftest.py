@@ -28,7 +28,7 @@ def coordinator(site):
 
 
 @pytest.fixture
-def backstage(coordinator):
+def fakes(coordinator):
     with BackgroundWorkers(coordinator) as started:
         yield started
 

@@ -21,8 +21,8 @@ GPT_OSS = {
 
 
 @pytest.fixture
-def worker(backstage):
-    return backstage.worker("node", **GPT_OSS)
+def worker(fakes):
+    return fakes.worker("node", **GPT_OSS)
 
 
 def said(request):
@@ -44,10 +44,10 @@ def exchange(tab, worker, question, answer):
     return request
 
 
-def test_controls_follow_the_models_capabilities(backstage, worker, visit):
-    toggleable = backstage.worker("node", "qwen", reasons=True, toggleable=True)
-    generic = backstage.worker("node", "plain")
-    backstage.worker("node", "embedder", embedding_size=8)
+def test_controls_follow_the_models_capabilities(fakes, worker, visit):
+    toggleable = fakes.worker("node", "qwen", reasons=True, toggleable=True)
+    generic = fakes.worker("node", "plain")
+    fakes.worker("node", "embedder", embedding_size=8)
     tab = visit()
     controls = tab.page.locator(".controls").locator("label, button")
     expect(tab.page.locator("option")).to_have_text(["m", "plain", "qwen"])
@@ -105,7 +105,7 @@ def test_a_reply_streams_stops_fails_and_is_retried_by_keyboard(worker, visit):
 
 
 def test_a_move_is_marked_in_place_and_is_not_copied_even_on_a_lan(
-    backstage, worker, coordinator, visit
+    fakes, worker, coordinator, visit
 ):
     tab = visit(origin=f"http://{LAN_NAME}:{coordinator.port}")
     assert not tab.page.evaluate("isSecureContext")
@@ -113,7 +113,7 @@ def test_a_move_is_marked_in_place_and_is_not_copied_even_on_a_lan(
     text = "Intro\n\n```python\nfor word in words:\n\tprint(word)\n```"
     worker.say(worker.accept(), tokens=[1], content=text[:27])
     expect(tab.answer).to_contain_text("for word i")
-    spare = backstage.worker("spare", **GPT_OSS)
+    spare = fakes.worker("spare", **GPT_OSS)
     worker.die()
     spare.answer(content=text)
     tab.wait_for_end()
@@ -141,13 +141,13 @@ def test_the_tool_loop_keeps_reasoning_and_ends_with_an_answer(worker, site, vis
     assert all("No page is open" in turn.content for turn in turns[2::2])
 
 
-def test_markup_never_runs_and_no_image_loads(backstage, site, visit):
+def test_markup_never_runs_and_no_image_loads(fakes, site, visit):
     trap = f"{site.url}/trap"
     tags = f'<img src="{trap}" onerror="ran=1"><script>ran=1</script><iframe src="{trap}"></iframe>'
     markdown = f"{tags}\n\n![pic]({trap}) [link](javascript:ran=1) $\\href{{{trap}}}{{x}}$"
     escaped = tags.replace("<", "&lt;")
     url = site.serve("/hostile", article(escaped, escaped))
-    worker = backstage.worker("<img src=x>", **GPT_OSS)
+    worker = fakes.worker("<img src=x>", **GPT_OSS)
     tab = visit()
     tab.switch("Browse").click()
     tab.send(tags)

@@ -23,8 +23,8 @@ def sign_in(tab, key):
     return tab
 
 
-def test_signing_in_with_a_key(backstage, visit):
-    worker = backstage.worker("node")
+def test_signing_in_with_a_key(fakes, visit):
+    worker = fakes.worker("node")
     tab = visit()
     for wrong in ("wrong", "ключ"):
         expect(sign_in(tab, wrong).page.get_by_role("alert")).to_contain_text("not right")
@@ -44,13 +44,13 @@ def test_signing_in_with_a_key(backstage, visit):
     expect(visit().message).to_be_visible()
 
 
-def test_the_empty_page_leads_to_a_first_model(coordinator, backstage, visit):
+def test_the_empty_page_leads_to_a_first_model(coordinator, fakes, visit):
     tab = sign_in(visit(), ADMIN_KEY)
     expect(tab.page.locator(".command")).to_have_text(f"runner --join {coordinator.address}")
 
     absent = wire.OFFER_STATE_ABSENT
     catalog = [offer("small", state=absent), offer("huge", state=absent, fits=False)]
-    node = backstage.node(
+    node = fakes.node(
         "rack/1", device="Some GPU", memory_total=24 * GB, memory_free=20 * GB, catalog=catalog
     )
     tab.page.get_by_role("link", name="Choose one to pull").click()
@@ -59,19 +59,19 @@ def test_the_empty_page_leads_to_a_first_model(coordinator, backstage, visit):
     expect(tab.button("Pull huge on rack/1")).to_have_count(0)
 
     tab.button("Pull small on rack/1").click()
-    node.settle(node.commands(), error="the disk is full")
+    node.send_result(node.commands(), error="the disk is full")
     expect(tab.page.get_by_role("status")).to_contain_text("the disk is full")
     tab.button("Pull small on rack/1").click()
     command = node.commands()
     assert command.pull == "small"
     pulling = {"state": wire.OFFER_STATE_PULLING, "pulled_bytes": GB, "pull_total_bytes": 4 * GB}
     node.state.catalog[0].CopyFrom(offer("small", **pulling))
-    node.settle(command)
+    node.send_result(command)
     expect(card.get_by_label("Pulling small")).to_have_js_property("value", 0.25)
 
 
-def test_requests_show_without_their_text_are_charted_and_can_be_cancelled(backstage, visit):
-    worker = backstage.worker("node")
+def test_requests_show_without_their_text_are_charted_and_can_be_cancelled(fakes, visit):
+    worker = fakes.worker("node")
     chat = sign_in(visit(), KEY)
     admin = sign_in(visit("/#/cluster"), ADMIN_KEY)
     expect(admin.page.get_by_text("No request is running")).to_be_visible()
@@ -93,8 +93,8 @@ def test_requests_show_without_their_text_are_charted_and_can_be_cancelled(backs
 
 def test_a_lost_coordinator_is_reported_and_the_reply_is_kept(visit):
     with Coordinator() as doomed:
-        backstage = BackgroundWorkers(doomed).__enter__()
-        worker = backstage.worker("node")
+        fakes = BackgroundWorkers(doomed).__enter__()
+        worker = fakes.worker("node")
         tab = visit(origin=doomed.url)
         tab.send("Hello")
         worker.say(worker.accept(), tokens=[1], content="Half")

@@ -30,8 +30,8 @@ GAP = "each => each.scrollHeight - each.clientHeight - each.scrollTop"
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_work_grows_with_the_length_alone(backstage, visit, shape):
-    worker, tab = backstage.worker("node"), visit()
+def test_work_grows_with_the_length_alone(fakes, visit, shape):
+    worker, tab = fakes.worker("node"), visit()
     tab.send("Go on")
     request = worker.accept()
     tab.page.evaluate(METER)
@@ -54,8 +54,8 @@ def test_work_grows_with_the_length_alone(backstage, visit, shape):
     assert tab.page.locator(".scroller").evaluate(GAP) < 8
 
 
-def test_a_reader_who_scrolls_up_is_left_there(backstage, visit):
-    worker, tab = backstage.worker("node"), visit()
+def test_a_reader_who_scrolls_up_is_left_there(fakes, visit):
+    worker, tab = fakes.worker("node"), visit()
     tab.send("Go on")
     worker.say(request := worker.accept(), tokens=[1], content="Line\n\n" * 100)
     expect(tab.answer.locator("p").nth(99)).to_be_in_viewport()

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from coordinator.cluster import affinity
-from coordinator.store import MemoryLimits, shared
+from coordinator.store import CacheLimits, shared
 from tests.coordinator.cluster.test_reasoning import calls_after, follow_up, restored
 from tests.coordinator.cluster.test_routing import conversation, taker
 from tests.support.cluster import in_loop, open_cluster, until
@@ -31,17 +31,17 @@ async def pair(redis):
         yield one, two
 
 
-async def store_becomes(state, *stages):
-    for stage in stages:
-        while (await stage.get("/api/cluster"))["coordinator"]["store"] != state:
+async def store_becomes(state, *clusters):
+    for cluster in clusters:
+        while (await cluster.get("/api/cluster"))["coordinator"]["store"] != state:
             await asyncio.sleep(0.05)
 
 
 @in_loop
 async def test_membership_affinity_reasoning_and_rates_are_shared(redis, monkeypatch):
     # A loaded machine must not look like a slow Redis.
-    monkeypatch.setattr(affinity, "_LIMITS", MemoryLimits(1 << 20, 60, patience=5))
-    monkeypatch.setattr(shared, "_RATE_PATIENCE", 5)
+    monkeypatch.setattr(affinity, "_LIMITS", CacheLimits(1 << 20, 60, timeout=5))
+    monkeypatch.setattr(shared, "_SHORT_TIMEOUT", 5)
     async with pair(redis) as (one, two):
         node = await one.node("n")
         await until(lambda: node.peers == [two.address])
@@ -51,12 +51,12 @@ async def test_membership_affinity_reasoning_and_rates_are_shared(redis, monkeyp
         assert await restored(two, there, follow_up(calls)) == "First é. Second."
 
         limited = [(one, here), (two, there)]
-        for stage, worker in limited:
-            chat = stage.chat(key="limited")
+        for cluster, worker in limited:
+            chat = cluster.chat(key="limited")
             await worker.answer()
             await chat
-        for stage, _ in limited:
-            assert (await stage.chat(key="limited")).response.status_code == 429
+        for cluster, _ in limited:
+            assert (await cluster.chat(key="limited")).response.status_code == 429
 
         others = [await two.worker(name) for name in "abcd"]
         for topic in "123":

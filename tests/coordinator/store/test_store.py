@@ -8,7 +8,7 @@ import pytest
 
 from coordinator.errors import StartupError
 from coordinator.settings import Settings
-from coordinator.store import MemoryLimits, open_store
+from coordinator.store import CacheLimits, open_store
 from tests.support.cluster import in_loop
 from tests.support.processes import RedisServer
 
@@ -28,21 +28,21 @@ def store_at(url):
     return open_store(Settings(home=Path(), redis=url))
 
 
-async def eventually(memory, keys, values):
-    while await memory.get(keys) != values:
+async def eventually(cache, keys, values):
+    while await cache.get(keys) != values:
         await asyncio.sleep(0.01)
 
 
 @in_loop
-async def test_memory_is_bounded_and_expires(url):
+async def test_a_cache_is_bounded_and_expires(url):
     async with store_at(url) as store:
-        memory = store.memory("bounded", MemoryLimits(max_bytes=3000, lifetime=60, patience=5))
+        cache = store.cache("bounded", CacheLimits(max_bytes=3000, lifetime=60, timeout=5))
         for key in "abac":
-            memory.put(key, key.encode() * 1000)
-        memory.put("huge", b"x" * 3000)
-        await eventually(memory, [*"abc", "huge"], [b"a" * 1000, None, b"c" * 1000, None])
+            cache.put(key, key.encode() * 1000)
+        cache.put("huge", b"x" * 3000)
+        await eventually(cache, [*"abc", "huge"], [b"a" * 1000, None, b"c" * 1000, None])
 
-        brief = store.memory("brief", MemoryLimits(max_bytes=3000, lifetime=0.05, patience=5))
+        brief = store.cache("brief", CacheLimits(max_bytes=3000, lifetime=0.05, timeout=5))
         brief.put("a", b"1")
         await asyncio.sleep(0.06)
         await eventually(brief, ["a"], [None])
@@ -60,9 +60,9 @@ async def test_a_rate_allows_its_burst_and_then_says_how_long_to_wait(url):
 
 @in_loop
 async def test_coordinators_share_what_they_write_and_what_they_evict(redis):
-    limits = MemoryLimits(max_bytes=2000, lifetime=60, patience=5)
+    limits = CacheLimits(max_bytes=2000, lifetime=60, timeout=5)
     async with store_at(redis.url) as one, store_at(redis.url) as two:
-        writer, reader = one.memory("shared", limits), two.memory("shared", limits)
+        writer, reader = one.cache("shared", limits), two.cache("shared", limits)
         writer.put("a", b"a" * 1000)
         await eventually(reader, ["a"], [b"a" * 1000])
         writer.put("b", b"b" * 1000)

@@ -2,14 +2,14 @@
 
 import time
 from array import array
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from coordinator.cluster.mailbox import Mailbox, Pacer
-from coordinator.cluster.reasoning import ReasoningMemory, new_call_id
-from coordinator.cluster.ticket import Ticket, copy_of
-from coordinator.cluster.transcript import Replay, Transcript, mismatch
+from coordinator.cluster.output_queue import FlushScheduler, OutputQueue
+from coordinator.cluster.reasoning import ReasoningCache, new_call_id
+from coordinator.cluster.request_state import ClusterRequest, copy_of
+from coordinator.cluster.transcript import Transcript, mismatch
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Idle, Moved, Output, Started, Usage
 from coordinator.metrics import Metrics
@@ -18,57 +18,50 @@ from tutti_proto.generation_pb2 import Accepted, FinishReason, Request, ToolCall
 
 
 @dataclass(frozen=True)
-class Relay:
+class SharedState:
     """What all replies share."""
 
-    pacer: Pacer
-    reasoning: ReasoningMemory
+    flusher: FlushScheduler
+    reasoning: ReasoningCache
     metrics: Metrics
     keep_alive: float
 
 
-class Reply(Ticket):
+class GenerationStream(ClusterRequest):
     """An async iterator of events, which raises ApiError on a refusal or a failure."""
 
-    def __init__(self, request: Request, caller: Caller, relay: Relay) -> None:
-        super().__init__(request, caller)
+    def __init__(self, request: Request, caller: Caller, node: str, shared: SharedState) -> None:
+        super().__init__(request, caller, node)
         self.usage = Usage()
-        self._relay = relay
-        self._mailbox = Mailbox(relay.pacer)
+        self._shared = shared
+        self._queue = OutputQueue(shared.flusher)
         self._transcript = Transcript()
         self._accepted: bytes | None = None  # serialized, as a message would pin its whole report
         self._max_tokens = 0
         self._tokens = array("I")
-        self._replay: Replay | None = None
-        self._opening = True  # this worker has yet to accept it and give a token
+        self._awaiting_token = True  # from the present worker
         self._first_token_at: float | None = None
         self._remembered = 0  # bytes of reasoning stored under earlier calls
 
-    def __aiter__(self) -> "Reply":
+    def __aiter__(self) -> "GenerationStream":
         return self
 
     def __anext__(self) -> Awaitable[Event]:
-        return self._mailbox.get()
-
-    def divert(self, outlet: Callable[[Output], bool]) -> None:
-        """While the reader waits, offer output to `outlet`. The reader gets what that declines."""
-        self._mailbox.outlet = outlet
+        return self._queue.get()
 
     def cancel(self) -> None:
         super().cancel()
-        self._mailbox.discard()
+        self._queue.discard()
 
     def receive(self, update: Update) -> None:
         # This runs for every token of every reply.
-        if self._opening:
-            self._open(update)
+        if self._awaiting_token:
+            self._receive_first(update)
         self._tokens.extend(update.tokens)
         reasoning, content = update.reasoning, update.content
         calls: Sequence[ToolCall] = update.calls
-        if self._replay is not None:
-            reasoning, content, calls = self._replay.news(reasoning, content, calls)
-            if self._replay.caught_up:
-                self._replay = None
+        if self._transcript.replaying:
+            reasoning, content, calls = self._transcript.skip_replayed(reasoning, content, calls)
         output = Output(reasoning, content)
         size = len(reasoning) + len(content)
         if reasoning:
@@ -76,7 +69,7 @@ class Reply(Ticket):
         if content:
             self._transcript.content += content.encode()
         if calls:
-            output.calls = [self._mint(call) for call in calls]
+            output.calls = [self._with_id(call) for call in calls]
             size += sum(call.ByteSize() for call in output.calls)
         if update.logprobs:
             # A copy, which lets go of the other replies' updates in the same report.
@@ -84,23 +77,23 @@ class Reply(Ticket):
             output.logprobs = list(copy.logprobs)
             size += copy.ByteSize() + 1
         if size:
-            self._mailbox.put_output(output, size)
+            self._queue.put_output(output, size)
 
-    def _open(self, update: Update) -> None:
+    def _receive_first(self, update: Update) -> None:
         if update.HasField("accepted"):
             self._accept(update.accepted)
         if update.tokens:
-            self._opening = False
-            self.losses_in_place = 0
+            self._awaiting_token = False
+            self.retries_without_progress = 0
             if self._first_token_at is None:
                 self._first_token_at = time.monotonic()
                 waited = self._first_token_at - self.arrived
-                self._relay.metrics.first_token.labels(self.model).observe(waited)
+                self._shared.metrics.first_token.labels(self.model).observe(waited)
 
     def _accept(self, accepted: Accepted) -> None:
         assert self.worker is not None
         if self._accepted is not None:
-            self._mailbox.put(Moved(self.worker.node))
+            self._queue.put(Moved(self.worker.node))
             return
         self._accepted = accepted.SerializeToString()
         self._max_tokens = accepted.max_tokens
@@ -108,32 +101,26 @@ class Reply(Ticket):
         self.request.ClearField("input")
         self.request = copy_of(self.request)
         self.usage.prompt_tokens = len(accepted.prompt)
-        self.vocabulary = self.worker.hello.model.vocabulary_hash
-        self._mailbox.put(Started(self.worker.node, self.usage.prompt_tokens))
+        self.vocabulary = self.worker.model.vocabulary_hash
+        self._queue.put(Started(self.worker.node, self.usage.prompt_tokens))
 
-    def _mint(self, call: ToolCall) -> ToolCall:
+    def _with_id(self, call: ToolCall) -> ToolCall:
         call = ToolCall(id=new_call_id(), name=call.name, arguments=call.arguments)
         self._transcript.calls.append(call)
         reasoning = bytes(self._transcript.reasoning[self._remembered :])
         self._remembered += len(reasoning)
-        self._relay.reasoning.remember(self.caller, self.model, call.id, reasoning)
+        self._shared.reasoning.remember(self.caller, self.model, call.id, reasoning)
         return call
 
     def interrupt(self) -> None:
-        self._count_tokens()
-        self._opening = True
+        self._awaiting_token = True
         if self._accepted is not None:
-            replay = Replay(self._transcript)
-            self._replay = None if replay.caught_up else replay
+            self._transcript.rewind()
             self.prefixes.tokens = self.usage.prompt_tokens + len(self._tokens)
             self.min_context = max(self.min_context, self.prefixes.tokens + 1)
-
-    def next_request(self) -> Request:
-        if self._accepted is not None:
             self.request.ClearField("input")
             self.request.resume.accepted.ParseFromString(self._accepted)
             self.request.resume.generated.extend(self._tokens)
-        return self.request
 
     def context_wanted(self) -> int:
         if self._accepted is None:
@@ -141,7 +128,7 @@ class Reply(Ticket):
         return self.usage.prompt_tokens + self._max_tokens
 
     def complete(self, update: Update) -> str:
-        if self._replay is not None:
+        if self._transcript.replaying:
             raise mismatch()
         self._count_tokens()
         finish, usage, now = update.finish, self.usage, time.monotonic()
@@ -153,38 +140,35 @@ class Reply(Ticket):
         event = Finished(
             finish.reason, usage, finish.stop_string, first - self.arrived, now - first
         )
-        self._relay.metrics.count_reply(self.model, event, finish)
+        self._shared.metrics.count_reply(self.model, event, finish)
         if self._remembered:  # the call's result may be sent at once, to another coordinator
-            self._relay.reasoning.when_shared(lambda: self._deliver_last(event))
+            self._shared.reasoning.when_shared(lambda: self._deliver_last(event))
         else:
             self._deliver_last(event)
         return FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_").lower()
 
     def _deliver_last(self, event: Finished) -> None:
-        self._mailbox.put(event)
-        self._mailbox.close()
+        self._queue.put(event)
+        self._queue.close()
 
     def abort(self, error: ApiError | None) -> None:
+        self._queue.close(error)
         self._count_tokens()
-        self._mailbox.close(error)
 
     def tick(self, seconds: float) -> None:
         self._count_tokens()
-        mailbox = self._mailbox
-        mailbox.idle_seconds += seconds
-        if mailbox.idle_seconds >= self._relay.keep_alive and mailbox.empty:
-            mailbox.put(Idle())
+        self._queue.idle_seconds += seconds
+        if self._queue.idle_seconds >= self._shared.keep_alive and self._queue.empty:
+            self._queue.put(Idle())
 
     def _count_tokens(self) -> None:
         if new := len(self._tokens) - self.usage.completion_tokens:
             self.usage.completion_tokens += new
-            self._relay.metrics.generated_tokens.labels(self.model).inc(new)
-            if self.worker is not None:
-                self.worker.generated_tokens += new
+            self._shared.metrics.generated_tokens.labels(self.model).inc(new)
 
     @property
     def phase(self) -> str:
-        if self._opening:
+        if self._awaiting_token:
             return "moving" if self._tokens else super().phase
         if self._transcript.content or self._transcript.calls:
             return "answering"

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 
 from coordinator.errors import ApiError
 from coordinator.events import Event, Output
@@ -12,42 +11,41 @@ _JOINED_BYTES = 16 << 10  # some clients refuse a stream's line beyond 128 KiB
 _WAKES_PER_TURN = 16
 
 
-class Pacer:
+class FlushScheduler:
     """Wakes a few writers in each turn of the event loop, first tokens first.
 
     If all woke at once, workers' streams would go unread meanwhile and new requests would wait.
-    This way a backlog gathers in the mailboxes, where it is joined and so costs fewer writes.
+    A backlog gathers in the output queues instead, where it is joined and so costs fewer writes.
     """
 
     def __init__(self) -> None:
-        self._due: deque[Mailbox] = deque()
+        self._due: deque[OutputQueue] = deque()
 
-    def add(self, mailbox: "Mailbox") -> None:
+    def add(self, queue: "OutputQueue") -> None:
         if not self._due:
-            asyncio.get_running_loop().call_soon(self._turn)
-        self._due.append(mailbox)
+            asyncio.get_running_loop().call_soon(self._run)
+        self._due.append(queue)
 
-    def _turn(self) -> None:
+    def _run(self) -> None:
         due = self._due
         for _ in range(min(len(due), _WAKES_PER_TURN)):
             due.popleft().flush()
         if due:
-            asyncio.get_running_loop().call_soon(self._turn)
+            asyncio.get_running_loop().call_soon(self._run)
 
 
-class Mailbox:
-    def __init__(self, pacer: Pacer) -> None:
+class OutputQueue:
+    def __init__(self, flusher: FlushScheduler) -> None:
         self.idle_seconds = 0.0
-        self.outlet: Callable[[Output], bool] | None = None
-        self._pacer = pacer
-        self._due = False  # it is in the pacer's line
+        self._flusher = flusher
+        self._due = False  # the flusher has it
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event] = deque()
         self._waiter: asyncio.Future[None] | None = None
         self._open: Output | None = None  # the last event, if text may be joined to it
         self._open_bytes = 0
         self._unread_bytes = 0
-        self._paced = False
+        self._has_output = False
         self._closed = False
         self._error: ApiError | None = None
 
@@ -104,29 +102,16 @@ class Mailbox:
                 "went unread. Read the stream as it arrives.",
                 code="slow_reader",
             )
-        if not self._paced:
-            self._paced = True
+        if not self._has_output:
+            self._has_output = True
             self._wake()
         elif self._waiter is not None and not self._due:
             self._due = True
-            self._pacer.add(self)
+            self._flusher.add(self)
 
     def flush(self) -> None:
-        """Hand a lone output to the outlet, or else wake the reader. Never raises."""
         self._due = False
-        output, waiter = self._open, self._waiter
-        if output is None or waiter is None or waiter.done():
-            return
-        try:
-            taken = self.outlet and len(self._events) == 1 and self.outlet(output)
-        except Exception as error:
-            waiter.set_exception(error)
-            return
-        if taken:
-            self._events.clear()
-            self._open, self._unread_bytes, self.idle_seconds = None, 0, 0.0
-        else:
-            self._wake()
+        self._wake()
 
     def close(self, error: ApiError | None = None) -> None:
         """After the events that it holds, the reader gets `error` or a plain end."""

@@ -1,4 +1,4 @@
-"""One request's passage through the cluster, whatever its task."""
+"""The coordinator's state of one request, whatever its task."""
 
 import asyncio
 import secrets
@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from coordinator.cluster.affinity import Prefixes
-from coordinator.cluster.worker import Worker
 from coordinator.errors import ApiError
 from coordinator.security.caller import Caller
+from tutti_proto.cluster_pb2 import WorkerHello
 from tutti_proto.generation_pb2 import Request, Update
 
-# A request that kills its worker must not go on to kill them all. Such a request gets no
-# further each time, which tells it from a long reply that has merely been unlucky.
+# A poison request, which kills its worker, must not go on to kill them all. It gains no token
+# between tries, which tells it from a long reply that has merely been unlucky.
 MAX_RETRIES = 5
-MAX_RETRIES_IN_PLACE = 2
+MAX_RETRIES_WITHOUT_PROGRESS = 2
 
 
 def copy_of(request: Request) -> Request:
@@ -25,52 +25,48 @@ def copy_of(request: Request) -> Request:
     return copy
 
 
-class Ticket(ABC):
-    def __init__(self, request: Request, caller: Caller) -> None:
+class ClusterRequest(ABC):
+    def __init__(self, request: Request, caller: Caller, only_node: str = "") -> None:
         self.id = secrets.token_hex(8)
         self.request = copy_of(request)
         self.size = request.ByteSize()
         self.model = request.model
         self.caller = caller
         self.arrived = time.monotonic()
-        self.on_cancel: Callable[[Ticket], None] | None = None  # set until it ends
+        self.on_cancel: Callable[[ClusterRequest], None] | None = None  # set until it ends
 
         self.prefixes = Prefixes()
-        self.worker: Worker | None = None
-        self.wire_id = 0
+        self.worker: WorkerHello | None = None  # the one that has it now
         self.nodes: list[str] = []  # that it has been sent to
 
-        self.only_node = ""  # the caller wants this node and no other
+        self.only_node = only_node
         self.min_context = 0
-        self.vocabulary = ""  # once it holds tokens, the only vocabulary that can read them
-        self.avoid: set[Worker] = set()
-        self.losses = 0
-        self.losses_in_place = 0  # since its last token
-        self.stranded_seconds = 0.0  # for which no worker could have taken it
+        self.vocabulary = ""  # once it holds tokens, the hash of the vocabulary that they are in
+        self.avoid: set[int] = set()  # the ids of workers that have failed on it
+        self.retries = 0
+        self.retries_without_progress = 0
+        self.unserved_seconds = 0.0  # for which no worker could have taken it
 
     @property
-    def picky(self) -> bool:
+    def constrained(self) -> bool:
         return bool(self.only_node or self.min_context or self.vocabulary or self.avoid)
 
     @property
-    def suspect(self) -> bool:
+    def maybe_poison(self) -> bool:
         """It may be what kills workers, and has one more try."""
-        return self.losses_in_place == MAX_RETRIES_IN_PLACE
+        return self.retries_without_progress == MAX_RETRIES_WITHOUT_PROGRESS
 
     @property
-    def out_of_tries(self) -> bool:
-        return self.losses > MAX_RETRIES or self.losses_in_place > MAX_RETRIES_IN_PLACE
+    def out_of_retries(self) -> bool:
+        stuck = self.retries_without_progress > MAX_RETRIES_WITHOUT_PROGRESS
+        return stuck or self.retries > MAX_RETRIES
 
-    def suits(self, worker: Worker) -> bool:
-        return (
-            self.only_node in ("", worker.node)
-            and worker.context >= self.min_context
-            and self.vocabulary in ("", worker.hello.model.vocabulary_hash)
-            and worker not in self.avoid
-        )
+    @property
+    def phase(self) -> str:
+        return "queued" if self.worker is None else "prefill"
 
     def cancel(self) -> None:
-        """Give the request up, which frees its place. Harmless once it has ended."""
+        """Free its place. Harmless once it has ended."""
         if self.on_cancel is not None:
             self.on_cancel(self)
 
@@ -85,27 +81,18 @@ class Ticket(ABC):
             "seconds": round(time.monotonic() - self.arrived, 3),
         }
 
-    @property
-    def phase(self) -> str:
-        return "queued" if self.worker is None else "prefill"
-
-    def next_request(self) -> Request:
-        """What to send to the next worker."""
-        return self.request
-
     def context_wanted(self) -> int:
         """The context with which another worker would do as well as its present one."""
-        return self.worker.context if self.worker else 0
+        return self.worker.model.context if self.worker else 0
+
+    def receive(self, update: Update) -> None:  # noqa: B027
+        """Take an update's output. Raises ApiError if the request cannot go on."""
 
     def interrupt(self) -> None:  # noqa: B027
-        """Its worker will not go on with it."""
+        """Its worker will not go on with it: make `request` ready for the next."""
 
     def tick(self, seconds: float) -> None:  # noqa: B027
         """Time has passed."""
-
-    @abstractmethod
-    def receive(self, update: Update) -> None:
-        """Take an update's output. Raises ApiError if the request cannot go on."""
 
     @abstractmethod
     def complete(self, update: Update) -> str:
@@ -116,15 +103,12 @@ class Ticket(ABC):
         """End with `error`, or with None because the caller has gone."""
 
 
-class Question(Ticket):
+class UnaryRequest(ClusterRequest):
     """A request that one update answers: a rendering or embeddings."""
 
-    def __init__(self, request: Request, caller: Caller) -> None:
-        super().__init__(request, caller)
+    def __init__(self, request: Request, caller: Caller, only_node: str = "") -> None:
+        super().__init__(request, caller, only_node)
         self.answer: asyncio.Future[Update] = asyncio.get_running_loop().create_future()
-
-    def receive(self, update: Update) -> None:
-        """Only the last update matters."""
 
     def complete(self, update: Update) -> str:
         if not self.answer.done():

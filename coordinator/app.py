@@ -1,4 +1,4 @@
-"""Puts a coordinator together and runs it."""
+"""Builds and runs a coordinator."""
 
 import asyncio
 import gc
@@ -19,7 +19,7 @@ from coordinator.cluster import Cluster
 from coordinator.dashboard.routes import routes as dashboard_routes
 from coordinator.errors import StartupError
 from coordinator.security.access import Access, inside_host, outside_host
-from coordinator.security.gate import Gate
+from coordinator.security.middleware import AuthMiddleware
 from coordinator.security.origins import OriginPolicy
 from coordinator.services import Services
 from coordinator.settings import Settings
@@ -68,16 +68,16 @@ async def run_coordinator(settings: Settings) -> AsyncIterator[Coordinator]:
     access = Access.of(settings)
     settings = replace(settings, advertise=outside_host(settings))
     _allow_many_connections()
-    async with AsyncExitStack() as lasting:
-        listener = lasting.enter_context(_listen(settings.host, settings.port))
-        store = await lasting.enter_async_context(open_store(settings))
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_listen(settings.host, settings.port))
+        store = await stack.enter_async_context(open_store(settings))
         cluster = Cluster(settings, store)
         token = access.join_token
-        # Left first, so that replies end with an error event while HTTP can still deliver it.
+        # Exited first, so that replies end with an error event while HTTP can still deliver it.
         async with cluster.serving(token.secret if token else None, access.grpc_credentials):
             services = Services(settings, cluster, store, access.join_command(cluster.grpc_port))
             http = _http_server(build_app(services, access), settings)
-            await lasting.enter_async_context(_serving(http, listener))
+            await stack.enter_async_context(_serving(http, listener))
             gc.freeze()  # collections need not walk all that start-up made
             yield Coordinator(access, cluster, listener.getsockname()[1], http)
 
@@ -86,12 +86,12 @@ def build_app(services: Services, access: Access) -> ASGIApp:
     routes = [*api.routes(services), *admin.routes(services), *browser_routes(services.settings)]
     routes += dashboard_routes()
     router = Router(routes, redirect_slashes=False)
-    gate = Gate(router, OriginPolicy(services.settings), access.keys, services.store)
+    app = AuthMiddleware(router, OriginPolicy(services.settings), access.keys, services.store)
     if not (origins := services.settings.cors_origins):
-        return gate
+        return app
     exposed = ["x-tutti-node", "x-request-id", "retry-after"]
     return CORSMiddleware(
-        gate, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+        app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
     )
 
 

@@ -1,4 +1,4 @@
-"""How a long-running command starts, says so, and stops."""
+"""Signal handling and start-up output for long-running commands."""
 
 import asyncio
 import json
@@ -18,14 +18,14 @@ Lines = Iterable[tuple[str, str]]
 
 
 def run_until_stopped(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
-    """SIGTERM sets the event, asking for a gentle stop. Ctrl-C or a second signal cancels."""
+    """SIGTERM sets the event, asking for a graceful stop. Ctrl-C or a second signal cancels."""
 
     async def supervised() -> None:
         stopping = asyncio.Event()
         task = asyncio.ensure_future(main(stopping))
 
-        def on_signal(gently: bool) -> None:
-            if gently and not stopping.is_set():
+        def on_signal(graceful: bool) -> None:
+            if graceful and not stopping.is_set():
                 stopping.set()
             elif not task.cancelling():
                 task.cancel()

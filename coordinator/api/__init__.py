@@ -4,7 +4,7 @@ from starlette.routing import Route
 
 from coordinator.api import anthropic, ollama, openai, responses
 from coordinator.api.openapi import document_endpoint
-from coordinator.api.responses.archive import archive_for
+from coordinator.api.responses.storage import response_store
 from coordinator.services import Services
 
 # Each is both served and described in /openapi.json.
@@ -17,5 +17,5 @@ ENDPOINTS = (
 
 
 def routes(services: Services) -> list[Route]:
-    archive_for(services)  # so that responses expire even if no request asks for one
+    response_store(services)  # so that responses expire even if no request asks for one
     return [endpoint.route(services) for endpoint in (*ENDPOINTS, document_endpoint(ENDPOINTS))]

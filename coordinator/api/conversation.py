@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-
 from coordinator.api.errors import invalid, unsupported
 from coordinator.api.limits import MAX_MESSAGES
-from coordinator.api.parsing import nested_too_deeply
+from coordinator.api.parsing import parse_json
 from coordinator.api.wire import json_text
 from coordinator.errors import ApiError
 from tutti_proto.generation_pb2 import (
@@ -38,21 +36,25 @@ def not_text(field: str, kind: str) -> ApiError:
 
 
 def past_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
-    """Arguments may be an object, or text that need not be JSON: the model may have erred."""
+    """Arguments may be an object, or text that need not be JSON: models write invalid JSON too."""
     if isinstance(arguments, dict) and arguments.keys() == {"_raw"}:
         arguments = arguments["_raw"] if isinstance(arguments["_raw"], str) else arguments
     text = arguments if isinstance(arguments, str) else json_text(arguments or {})
     return ToolCall(id=call_id or "", name=name, arguments=text if text.strip() else "{}")
 
 
+def parsed_arguments(call: ToolCall) -> Any:
+    """None if the model wrote invalid JSON."""
+    try:
+        return parse_json(call.arguments.encode())
+    except ApiError:
+        return None
+
+
 def arguments_object(call: ToolCall) -> dict[str, Any]:
     """For APIs whose arguments are an object. `past_call` undoes the `_raw` wrapping."""
-    try:
-        value: Any = msgspec.json.decode(call.arguments)
-    except (msgspec.DecodeError, RecursionError):
-        value = None
-    is_object = isinstance(value, dict) and not nested_too_deeply(value)
-    return value if is_object else {"_raw": call.arguments}
+    value = parsed_arguments(call)
+    return value if isinstance(value, dict) else {"_raw": call.arguments}
 
 
 def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
@@ -65,12 +67,12 @@ def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
         text = "\n\n".join(message.content for message in messages[:opening] if message.content)
         messages[:opening] = [Message(role=ROLE_SYSTEM, content=text)]
 
-    calls = _Calls(field)
+    calls = _CallIndex(field)
     ordered: list[Message] = []
     results: list[tuple[int, int, Message]] = []
     for index, message in enumerate(messages):
         if message.role == ROLE_TOOL:
-            results.append((calls.answer(message), index, message))
+            results.append((calls.match(message), index, message))
             continue
         # Most templates show no ids, so a result is known only by its place among its neighbours.
         ordered += [result for _, _, result in sorted(results)]
@@ -81,7 +83,7 @@ def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
     return Chat(messages=ordered + [result for _, _, result in sorted(results)])
 
 
-class _Calls:
+class _CallIndex:
     """The calls so far, numbered in order."""
 
     def __init__(self, field: str) -> None:
@@ -99,13 +101,13 @@ class _Calls:
         for number in reversed(range(first, len(self._calls))):
             call = self._calls[number]
             keys = [("id", call.id), ("name", call.name), ("name", "")]
-            # Made from the place, so that the prompt's prefix is the same on the next turn.
+            # Numbered by position, so that the prompt's prefix is the same on the next turn.
             call.id = call.id or f"call{number:05}"
             self._by_id[call.id] = number
             for key in keys:
                 self._waiting.setdefault(key, []).append(number)
 
-    def answer(self, result: Message) -> int:
+    def match(self, result: Message) -> int:
         """Complete `result` from its call, and return that call's number."""
         number = self._find(result)
         if number is not None:

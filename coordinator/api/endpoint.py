@@ -10,8 +10,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from coordinator.api.body import read_json
-from coordinator.api.errors import as_api_error, error_response
-from coordinator.api.exchange import Exchange
+from coordinator.api.context import RequestContext
 from coordinator.api.wire import json_response
 from coordinator.services import Services
 
@@ -20,8 +19,8 @@ from coordinator.services import Services
 class Endpoint:
     method: str
     path: str
-    # Called with the Exchange, then the body if there is one. It returns a Response or a value to
-    # send as JSON, or raises ApiError. Its docstring is the summary in the OpenAPI document.
+    # Called with the RequestContext, then the body if there is one. It returns a Response or a
+    # value to send as JSON, or raises ApiError. Its docstring is its summary in /openapi.json.
     handler: Callable[..., Awaitable[object]]
     body: type | None = None
     reply: Any = None  # the type of a whole reply
@@ -35,21 +34,16 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class _App:
-    """Raw ASGI: around a plain function, Starlette would put a layer in every token's way."""
+    """Raw ASGI: for a plain function Starlette wraps `send`, which every token goes through."""
 
     endpoint: Endpoint
     services: Services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._respond(Request(scope, receive))
+        endpoint, http = self.endpoint, Request(scope, receive)
+        ctx = RequestContext(self.services, http, endpoint.field_names)
+        body: list[object] = [await read_json(http, endpoint.body)] if endpoint.body else []
+        result = await endpoint.handler(ctx, *body)
+        del body  # a stream may last for hours
+        response = result if isinstance(result, Response) else json_response(result)
         await response(scope, receive, send)
-
-    async def _respond(self, request: Request) -> Response:
-        endpoint = self.endpoint
-        exchange = Exchange(self.services, request, endpoint.field_names)
-        try:
-            body: list[object] = [await read_json(request, endpoint.body)] if endpoint.body else []
-            result = await endpoint.handler(exchange, *body)
-            return result if isinstance(result, Response) else json_response(result)
-        except Exception as error:
-            return error_response(endpoint.path, as_api_error(error))

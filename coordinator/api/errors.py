@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 from msgspec import Struct
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from coordinator.api.wire import json_response
 from coordinator.errors import ApiError
+from coordinator.security.caller import trace_id_of
 
 T = TypeVar("T")
 
@@ -69,12 +72,16 @@ def unsupported(field: str, what: str, cure: str = "Remove it.") -> ApiError:
     return ApiError(400, message, field=field, code="unsupported_parameter")
 
 
-def as_api_error(error: Exception) -> ApiError:
-    """Anything but an ApiError is our own fault: the log gets its details, not the client."""
+def as_api_error(error: Exception, scope: Scope) -> ApiError:
+    """An unexpected exception's details go to the log, not to the client."""
     if isinstance(error, ApiError):
         return error
-    log.error("request failed", exc_info=error)
-    return ApiError(500, "The coordinator failed on this request. Its log has the cause.")
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {scope['method']} {scope['path'][:200]}"
+        return ApiError(error.status_code, f"{message}. /openapi.json lists the routes.")
+    trace_id = trace_id_of(scope)
+    log.error("request failed", exc_info=error, extra={"fields": {"request": trace_id}})
+    return ApiError(500, f"The coordinator failed. Its log has the cause, under {trace_id}.")
 
 
 def renamed(error: ApiError, field_names: Mapping[str, str]) -> ApiError:

@@ -1,4 +1,4 @@
-"""Prompts and embedding inputs that are given as they stand, and the vectors that come back."""
+"""Raw prompts and embedding inputs, and the vectors that come back."""
 
 import math
 from array import array

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 from starlette.routing import compile_path
 
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
 from coordinator.api.errors import error_body
-from coordinator.api.exchange import Exchange
 from coordinator.errors import ApiError
 
 _JSON = "application/json"
@@ -25,7 +25,7 @@ _STATUS_ROUTES = {
 
 
 def document_endpoint(endpoints: tuple[Endpoint, ...]) -> Endpoint:
-    async def get_document(_: Exchange) -> dict[str, Any]:
+    async def get_document(_: RequestContext) -> dict[str, Any]:
         return document(endpoints)
 
     return Endpoint("GET", "/openapi.json", get_document)

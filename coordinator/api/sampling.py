@@ -101,7 +101,7 @@ def ask_for_logprobs(request: Request, wanted: bool | None, alternatives: int | 
 def fan_out(request: Request, choices: int) -> list[Request]:
     """One request for each choice. The first keeps the seed, so it equals the reply for n = 1."""
     if choices > 1:
-        require_room(request.ByteSize(), choices)
+        check_copies(request.ByteSize(), choices)
     requests = [request]
     for index in range(1, choices):
         copy = Request()
@@ -112,7 +112,7 @@ def fan_out(request: Request, choices: int) -> list[Request]:
     return requests
 
 
-def require_room(size: int, copies: int) -> None:
+def check_copies(size: int, copies: int) -> None:
     if size * copies > MAX_COPIED_BYTES:
         problem = f"the choices of this request would take over {MAX_COPIED_BYTES >> 20} MiB"
         raise invalid("n", f"{problem}. Ask for fewer.")

@@ -12,9 +12,9 @@ from coordinator.errors import ApiError
 
 T = TypeVar("T")
 
-# A request type's `lacking` class variable: the options of its API that we do not have, by dotted
-# path, each with the values that ask for nothing. Null and empty values never ask for anything.
-Lacking = Mapping[str, tuple[object, ...]]
+# A request type's `unsupported_options` class variable: the options that we refuse, by dotted
+# path, each with its neutral values, which pass. Null and empty values always pass.
+UnsupportedOptions = Mapping[str, tuple[object, ...]]
 
 _STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
 _MISSING = re.compile(r"Object missing required field `(.+)`")
@@ -25,7 +25,7 @@ _MAX_WHOLE_FLOATS = 16
 def validate(value: Any, kind: type[T]) -> T:
     if not isinstance(value, dict):
         raise ApiError(400, "The request body must be a JSON object.")
-    _refuse_lacking(value, getattr(kind, "lacking", {}))
+    _refuse_unsupported(value, getattr(kind, "unsupported_options", {}))
     repairs = 0
     while True:
         try:
@@ -37,11 +37,11 @@ def validate(value: Any, kind: type[T]) -> T:
         steps = [name or int(index) for name, index in _STEP.findall(path)]
         repairable = repairs <= _MAX_WHOLE_FLOATS and "`int" in problem and "[...]" not in path
         if not (repairable and _make_integer(value, steps)):
-            raise _explained(problem, path, steps, kind)
+            raise _field_error(problem, path, steps, kind)
 
 
-def _refuse_lacking(body: dict[str, Any], lacking: Lacking) -> None:
-    for path, neutral in lacking.items():
+def _refuse_unsupported(body: dict[str, Any], unsupported_options: UnsupportedOptions) -> None:
+    for path, neutral in unsupported_options.items():
         name, _, inner = path.partition(".")
         value = body.get(name)
         if inner:
@@ -61,7 +61,7 @@ def _make_integer(value: Any, steps: list[str | int]) -> bool:
     return True
 
 
-def _explained(problem: str, path: str, steps: list[str | int], kind: type) -> ApiError:
+def _field_error(problem: str, path: str, steps: list[str | int], kind: type) -> ApiError:
     if missing := _MISSING.fullmatch(problem):
         return invalid(f"{path}.{missing[1]}".lstrip("."), "this field is required.")
     field = path.lstrip(".").replace("[...]", "")

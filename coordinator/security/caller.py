@@ -16,7 +16,7 @@ _SCOPE_KEY = "tutti.caller"
 _TRACE_KEY = "tutti.trace"
 
 
-def admit(scope: Scope, caller: Caller, trace_id: str) -> None:
+def set_caller(scope: Scope, caller: Caller, trace_id: str) -> None:
     scope[_SCOPE_KEY] = caller
     scope[_TRACE_KEY] = trace_id
 

@@ -3,10 +3,10 @@
 from msgspec import Struct
 from starlette.responses import Response
 
-from coordinator.api.anthropic.reply import Message, MessageWriter
+from coordinator.api.anthropic.reply import AnthropicMessage, MessageWriter
 from coordinator.api.anthropic.request import CountRequest, MessageRequest, message_request
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
-from coordinator.api.exchange import Exchange
 from coordinator.api.wire import SSE
 
 _FIELD_NAMES = {
@@ -20,23 +20,25 @@ class TokenCount(Struct):
     input_tokens: int
 
 
-async def create_message(exchange: Exchange, body: MessageRequest) -> Response:
+async def create_message(ctx: RequestContext, body: MessageRequest) -> Response:
     """Answer a conversation, in Anthropic's dialect."""
-    model = exchange.model(body.model)
+    model = ctx.model(body.model)
     request = message_request(body, model, body.max_tokens)
     writer = MessageWriter(model.name, body.max_tokens)
-    return exchange.generate(model, [request], writer, body.stream)
+    return ctx.generate(model, [request], writer, body.stream)
 
 
-async def count_tokens(exchange: Exchange, body: CountRequest) -> TokenCount:
+async def count_tokens(ctx: RequestContext, body: CountRequest) -> TokenCount:
     """Count the tokens in the prompt that a Messages request gives the model."""
-    model = exchange.model(body.model)
-    rendered = await exchange.render(model, message_request(body, model))
+    model = ctx.model(body.model)
+    rendered = await ctx.render(model, message_request(body, model))
     return TokenCount(len(rendered.tokens))
 
 
 ENDPOINTS = (
-    Endpoint("POST", "/v1/messages", create_message, MessageRequest, Message, SSE, _FIELD_NAMES),
+    Endpoint(
+        "POST", "/v1/messages", create_message, MessageRequest, AnthropicMessage, SSE, _FIELD_NAMES
+    ),
     Endpoint(
         "POST",
         "/v1/messages/count_tokens",

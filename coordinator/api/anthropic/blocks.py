@@ -1,4 +1,4 @@
-"""Turns Anthropic's content blocks into plain messages."""
+"""InputMessages Anthropic's content blocks into plain messages."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from tutti_proto.generation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_TOOL, M
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-class Source(Struct):
+class DocumentSource(Struct):
     type: str
     data: str | None = None
     content: "str | list[Block] | None" = None
@@ -36,22 +36,24 @@ class Block(Struct):
     is_error: bool | None = None
     title: str | None = None
     context: str | None = None
-    source: str | Source | None = None
+    source: str | DocumentSource | None = None
 
 
-class Turn(Struct):
+class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
 
-_Placed = tuple[str, Block]  # a block with the field that names it
+_BlockAt = tuple[str, Block]  # a block, after its path in the body
 
 
-def plain_messages(system: str | list[Block] | None, turns: Sequence[Turn]) -> Iterator[Message]:
+def plain_messages(
+    system: str | list[Block] | None, turns: Sequence[InputMessage]
+) -> Iterator[Message]:
     if text := _BILLING_LINE.sub("", _text_of(system, "system")):
         yield Message(role=ROLE_SYSTEM, content=text)
     for role, run in groupby(enumerate(turns), key=lambda pair: pair[1].role):
-        blocks = [b for i, turn in run for b in _placed(turn.content, f"messages[{i}].content")]
+        blocks = [b for i, turn in run for b in _with_paths(turn.content, f"messages[{i}].content")]
         if role == "assistant":
             yield _assistant(blocks)
             continue
@@ -62,7 +64,7 @@ def plain_messages(system: str | list[Block] | None, turns: Sequence[Turn]) -> I
             yield Message(role=ROLES[role], content=text)
 
 
-def _placed(content: str | list[Block] | dict[str, Any] | None, field: str) -> list[_Placed]:
+def _with_paths(content: str | list[Block] | dict[str, Any] | None, field: str) -> list[_BlockAt]:
     if isinstance(content, dict):
         raise invalid(field, "expected a string or an array of blocks, got an object.")
     if isinstance(content, list):
@@ -70,7 +72,7 @@ def _placed(content: str | list[Block] | dict[str, Any] | None, field: str) -> l
     return [(field, Block("text", text=content or ""))]
 
 
-def _assistant(blocks: list[_Placed]) -> Message:
+def _assistant(blocks: list[_BlockAt]) -> Message:
     texts, thoughts, calls = [], [], []
     for field, block in blocks:
         if block.type == "thinking":
@@ -93,14 +95,14 @@ def _result(field: str, block: Block) -> Message:
 
 
 def _text_of(content: str | list[Block] | dict[str, Any] | None, field: str) -> str:
-    return join_parts(_text(*placed) for placed in _placed(content, field))
+    return join_parts(_text(*pair) for pair in _with_paths(content, field))
 
 
 def _text(field: str, block: Block) -> str:
     match block.type, block.source:
         case "text", _:
             return required(block.text, f"{field}.text")
-        case "document", Source(type="text" | "content") as source:
+        case "document", DocumentSource(type="text" | "content") as source:
             text = source.data or _text_of(source.content, f"{field}.source.content")
             return join_parts([block.title, block.context, text])
         case "search_result", str(address):

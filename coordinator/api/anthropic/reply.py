@@ -6,11 +6,10 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from coordinator.api.account import Account, account, nodes_of
 from coordinator.api.conversation import arguments_object
-from coordinator.api.delivery import split_text
 from coordinator.api.errors import anthropic_error
 from coordinator.api.wire import SSE, json_text, new_id, one_line, sse_event
+from coordinator.api.writer import ServingStats, nodes_of, serving_stats, split_text
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Idle, Moved, Output, Started, Usage
 from tutti_proto import generation_pb2 as pb
@@ -53,7 +52,7 @@ class MessageUsage(Struct):
     output_tokens_details: OutputDetails
 
 
-class Message(Struct, tag="message", kw_only=True):
+class AnthropicMessage(Struct, tag="message", kw_only=True):
     id: str
     role: Literal["assistant"] = "assistant"
     model: str
@@ -61,7 +60,7 @@ class Message(Struct, tag="message", kw_only=True):
     stop_reason: str | None = None
     stop_sequence: str | None = None
     usage: MessageUsage
-    tutti: Account | UnsetType = UNSET
+    tutti: ServingStats | UnsetType = UNSET
 
 
 class MessageWriter:
@@ -87,14 +86,14 @@ class MessageWriter:
             self._nodes.append(event.node)
         if isinstance(event, Started):
             usage = _usage(Usage(prompt_tokens=event.prompt_tokens))
-            message = Message(id=self._id, model=self._model, content=[], usage=usage)
+            message = AnthropicMessage(id=self._id, model=self._model, content=[], usage=usage)
             return _event("message_start", message=message)
         if isinstance(event, Finished):
             delta = _event(
                 "message_delta",
-                delta=self._ending(event),
+                delta=self._finish_fields(event),
                 usage=_usage(event.usage),
-                tutti=account(self._nodes, event),
+                tutti=serving_stats(self._nodes, event),
             )
             return self._close() + delta + _event("message_stop")
         return _event("ping") if isinstance(event, Idle) else b""
@@ -102,16 +101,16 @@ class MessageWriter:
     def fail(self, error: ApiError) -> bytes:
         return sse_event("error", anthropic_error(error))
 
-    def whole(self, replies: Sequence[Sequence[Event]]) -> Message:
+    def whole(self, replies: Sequence[Sequence[Event]]) -> AnthropicMessage:
         *events, finished = replies[0]
         assert isinstance(finished, Finished)
-        return Message(
+        return AnthropicMessage(
             id=self._id,
             model=self._model,
             content=list(_blocks(events)),
             usage=_usage(finished.usage),
-            tutti=account(nodes_of(events), finished),
-            **self._ending(finished),
+            tutti=serving_stats(nodes_of(events), finished),
+            **self._finish_fields(finished),
         )
 
     def _text(self, kind: bytes, text: str) -> bytes:
@@ -143,7 +142,7 @@ class MessageWriter:
             return stop
         return _DELTA % (self._index, b"signature", b"signature", one_line(_SIGNATURE)) + stop
 
-    def _ending(self, finished: Finished) -> dict[str, Any]:
+    def _finish_fields(self, finished: Finished) -> dict[str, Any]:
         if finished.reason == pb.FINISH_REASON_TOOL_CALLS:
             reason = "tool_use"
         elif finished.reason == pb.FINISH_REASON_STOP:

@@ -4,13 +4,13 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from coordinator.api.anthropic.blocks import Block, Turn, plain_messages
+from coordinator.api.anthropic.blocks import Block, InputMessage, plain_messages
 from coordinator.api.conversation import normalise
 from coordinator.api.errors import required, unsupported
 from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
 from coordinator.api.sampling import Positive, SamplingOptions, Stops, new_request
 from coordinator.api.tools import Schema, ToolMode, ToolName, function_tool, offer_tools
-from coordinator.api.validation import Lacking
+from coordinator.api.validation import UnsupportedOptions
 from coordinator.api.wire import json_text
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Request, Tool
@@ -43,7 +43,7 @@ class OutputConfig(Struct):
 
 
 class CountRequest(SamplingOptions, kw_only=True):
-    messages: Annotated[list[Turn], Meta(min_length=1)]
+    messages: Annotated[list[InputMessage], Meta(min_length=1)]
     model: str | None = None
     system: str | list[Block] | None = None
     stop_sequences: Stops | None = None
@@ -53,7 +53,7 @@ class CountRequest(SamplingOptions, kw_only=True):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
 
-    lacking: ClassVar[Lacking] = {"mcp_servers": (), "container": ()}
+    unsupported_options: ClassVar[UnsupportedOptions] = {"mcp_servers": (), "container": ()}
 
 
 class MessageRequest(CountRequest, kw_only=True):

@@ -4,8 +4,8 @@ import time
 
 from msgspec import Struct
 
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
-from coordinator.api.exchange import Exchange
 from coordinator.api.inputs import Inputs, raw_prompts, vector
 from coordinator.api.limits import MAX_EMBEDDING_INPUTS
 from coordinator.api.ollama.models import untagged
@@ -36,23 +36,23 @@ class SingleEmbedReply(Struct):
     embedding: list[float]
 
 
-async def ollama_embed(exchange: Exchange, body: EmbedRequest) -> EmbedReply:
+async def ollama_embed(ctx: RequestContext, body: EmbedRequest) -> EmbedReply:
     """Give a unit vector for each input. One over the context is cut, unless told otherwise."""
     began = time.monotonic_ns()
-    model = exchange.model(untagged(exchange, body.model))
+    model = ctx.model(untagged(ctx, body.model))
     result = Embeddings()
     if body.input:
         inputs = raw_prompts(body.input, "input", MAX_EMBEDDING_INPUTS)
         embed = Embed(inputs=inputs, truncate=body.truncate is not False)
-        result = await exchange.embed(model, embed)
+        result = await ctx.embed(model, embed)
     vectors = [vector(packed, body.dimensions or None).tolist() for packed in result.vectors]
     elapsed = time.monotonic_ns() - began
     return EmbedReply(body.model or model.name, vectors, result.prompt_tokens, elapsed)
 
 
-async def ollama_embed_one(exchange: Exchange, body: SingleEmbedRequest) -> SingleEmbedReply:
+async def ollama_embed_one(ctx: RequestContext, body: SingleEmbedRequest) -> SingleEmbedReply:
     """Give a unit vector for one prompt."""
-    reply = await ollama_embed(exchange, EmbedRequest(body.model, body.prompt))
+    reply = await ollama_embed(ctx, EmbedRequest(body.model, body.prompt))
     return SingleEmbedReply(reply.embeddings[0] if reply.embeddings else [])
 
 

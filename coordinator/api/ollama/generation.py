@@ -1,14 +1,18 @@
-"""Ollama's /api/chat and /api/generate."""
+"""Ollama's /api/chat and /api/generate: a line of JSON for each event, or one for them all."""
 
 import re
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
 
+from msgspec import Struct
 from starlette.responses import Response
 
+from coordinator.api.context import RequestContext
+from coordinator.api.conversation import arguments_object
 from coordinator.api.endpoint import Endpoint
-from coordinator.api.errors import unsupported
-from coordinator.api.exchange import Exchange
+from coordinator.api.errors import OllamaError, unsupported
 from coordinator.api.ollama.models import untagged
-from coordinator.api.ollama.reply import Line, LineWriter
 from coordinator.api.ollama.request import (
     GenerateRequest,
     OllamaChatRequest,
@@ -16,40 +20,155 @@ from coordinator.api.ollama.request import (
     chat_request,
     generate_request,
 )
-from coordinator.api.wire import NDJSON
+from coordinator.api.wire import NDJSON, one_line, timestamp
+from coordinator.api.writer import (
+    CUT_SHORT,
+    Logprob,
+    ServingStats,
+    fold,
+    nodes_of,
+    serving_stats,
+    token_logprobs,
+)
+from coordinator.errors import ApiError
+from coordinator.events import Event, Finished, Moved, Output, Started
 from tutti_proto.cluster_pb2 import ModelInfo
-from tutti_proto.generation_pb2 import RawPrompt, Request
+from tutti_proto.generation_pb2 import (
+    RawPrompt,
+    Request,
+)
 
 _FIELD_NAMES = {"response_format": "format", "reasoning_effort": "think", "stop": "options.stop"}
 
 
-async def ollama_chat(exchange: Exchange, body: OllamaChatRequest) -> Response | Line:
+class OllamaFunction(Struct):
+    index: int
+    name: str
+    arguments: dict[str, Any]
+
+
+class OllamaCall(Struct):
+    id: str
+    function: OllamaFunction
+
+
+class OllamaMessage(Struct, omit_defaults=True):
+    role: Literal["assistant"]
+    content: str
+    thinking: str | None = None
+    tool_calls: list[OllamaCall] | None = None
+
+
+class Line(Struct, omit_defaults=True):
+    """Chat fills `message`; generate fills `response` and `thinking`. Times are in nanoseconds."""
+
+    model: str
+    created_at: str
+    done: bool
+    message: OllamaMessage | None = None
+    response: str | None = None
+    thinking: str | None = None
+    logprobs: list[Logprob] | None = None
+    done_reason: Literal["stop", "length", "load"] | None = None
+    total_duration: int | None = None
+    load_duration: int | None = None
+    prompt_eval_count: int | None = None
+    prompt_eval_duration: int | None = None
+    eval_count: int | None = None
+    eval_duration: int | None = None
+    tutti: ServingStats | None = None
+
+
+class LineWriter:
+    media_type = NDJSON
+
+    def __init__(self, model: str, chat: bool) -> None:
+        self._model = model
+        self._chat = chat
+        self._created = timestamp(time.time())
+        self._nodes: list[str] = []
+        self._calls_sent = 0
+
+    def write(self, event: Event, choice: int) -> bytes:
+        if type(event) is Output:
+            line = self._line(event)
+        elif isinstance(event, Finished):
+            line = self._last_line(Output(), event, self._nodes)
+        elif isinstance(event, Started | Moved):
+            self._nodes.append(event.node)
+            return b""
+        else:
+            line = self._line(Output())  # a keep-alive: Ollama's client fails on a blank line
+        return one_line(line) + b"\n"
+
+    def fail(self, error: ApiError) -> bytes:
+        return one_line(OllamaError(error.message)) + b"\n"
+
+    def whole(self, replies: Sequence[Sequence[Event]]) -> Line:
+        return self._last_line(*fold(replies[0]), nodes_of(replies[0]))
+
+    def loaded(self) -> Line:
+        line = self._line(Output())
+        line.done, line.done_reason = True, "load"
+        return line
+
+    def _line(self, output: Output) -> Line:
+        line = Line(self._model, self._created, done=False)
+        if output.logprobs:
+            line.logprobs = token_logprobs(output.logprobs)
+        if not self._chat:
+            line.response, line.thinking = output.content, output.reasoning or None
+            return line
+        line.message = OllamaMessage("assistant", output.content, output.reasoning or None)
+        if output.calls:
+            line.message.tool_calls = [
+                OllamaCall(call.id, OllamaFunction(index, call.name, arguments_object(call)))
+                for index, call in enumerate(output.calls, self._calls_sent)
+            ]
+            self._calls_sent += len(output.calls)
+        return line
+
+    def _last_line(self, output: Output, finished: Finished, nodes: Sequence[str]) -> Line:
+        line = self._line(output)
+        line.done, line.done_reason = True, "length" if finished.reason in CUT_SHORT else "stop"
+        line.tutti = serving_stats(nodes, finished)
+        line.prompt_eval_count = finished.usage.prompt_tokens
+        line.eval_count = finished.usage.completion_tokens
+        # Clients divide by these two.
+        line.prompt_eval_duration = max(round(finished.first_token_seconds * 1e9), 1)
+        line.eval_duration = max(round(finished.decode_seconds * 1e9), 1)
+        line.load_duration = 0
+        line.total_duration = line.prompt_eval_duration + line.eval_duration
+        return line
+
+
+async def ollama_chat(ctx: RequestContext, body: OllamaChatRequest) -> Response | Line:
     """Answer a conversation, in Ollama's dialect. Without messages, load the model."""
-    model = exchange.model(untagged(exchange, body.model))
+    model = ctx.model(untagged(ctx, body.model))
     writer = LineWriter(body.model or model.name, chat=True)
     if not body.messages:
-        return await _load(exchange, body, model, writer)
-    return exchange.generate(model, [chat_request(body, model)], writer, body.stream is not False)
+        return await _load(ctx, body, model, writer)
+    return ctx.generate(model, [chat_request(body, model)], writer, body.stream is not False)
 
 
-async def ollama_generate(exchange: Exchange, body: GenerateRequest) -> Response | Line:
+async def ollama_generate(ctx: RequestContext, body: GenerateRequest) -> Response | Line:
     """Answer one prompt, in Ollama's dialect. Without a prompt, load the model."""
-    model = exchange.model(untagged(exchange, body.model))
+    model = ctx.model(untagged(ctx, body.model))
     writer = LineWriter(body.model or model.name, chat=False)
     if not body.prompt:
-        return await _load(exchange, body, model, writer)
+        return await _load(ctx, body, model, writer)
     request = generate_request(body, model)
-    return exchange.generate(model, [request], writer, body.stream is not False)
+    return ctx.generate(model, [request], writer, body.stream is not False)
 
 
 async def _load(
-    exchange: Exchange, body: OllamaRequest, model: ModelInfo, writer: LineWriter
+    ctx: RequestContext, body: OllamaRequest, model: ModelInfo, writer: LineWriter
 ) -> Line:
     if re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive)):
         cure = "Unload a model from the dashboard."
         raise unsupported("keep_alive", "unloading by request", cure)
     # Any request loads its model, and this is the cheapest.
-    await exchange.render(model, Request(raw=RawPrompt(text=".")))
+    await ctx.render(model, Request(raw=RawPrompt(text=".")))
     return writer.loaded()
 
 

@@ -5,8 +5,8 @@ from importlib.metadata import version
 
 from msgspec import Struct
 
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
-from coordinator.api.exchange import Exchange
 from coordinator.api.wire import timestamp
 from tutti_proto.cluster_pb2 import ModelInfo
 
@@ -59,28 +59,28 @@ class Version(Struct):
     tutti: str
 
 
-def untagged(exchange: Exchange, name: str | None) -> str | None:
+def untagged(ctx: RequestContext, name: str | None) -> str | None:
     """Ollama's clients add `:latest` to a name without a tag."""
-    if not name or any(model.name == name for model in exchange.services.cluster.models()):
+    if not name or any(model.name == name for model in ctx.services.cluster.models()):
         return name
     return name.removesuffix(":latest") or name
 
 
-async def ollama_tags(exchange: Exchange) -> Tags:
+async def ollama_tags(ctx: RequestContext) -> Tags:
     """List the models that are loaded or can be loaded on request."""
-    return Tags([_tag(model) for model in exchange.services.cluster.models()])
+    return Tags([_tag(model) for model in ctx.services.cluster.models()])
 
 
-async def ollama_ps(exchange: Exchange) -> Tags:
+async def ollama_ps(ctx: RequestContext) -> Tags:
     """List the loaded models. None expires by time."""
-    cluster = exchange.services.cluster
+    cluster = ctx.services.cluster
     loaded = cluster.loaded()
     return Tags([_tag(model, _NEVER) for model in cluster.models() if model.name in loaded])
 
 
-async def ollama_show(exchange: Exchange, body: ShowRequest) -> ShowReply:
+async def ollama_show(ctx: RequestContext, body: ShowRequest) -> ShowReply:
     """Describe one model."""
-    model = exchange.present_model(untagged(exchange, body.model or body.name))
+    model = ctx.known_model(untagged(ctx, body.model or body.name))
     architecture = model.architecture or "unknown"
     info: dict[str, str | int] = {
         "general.architecture": architecture,
@@ -99,7 +99,7 @@ async def ollama_show(exchange: Exchange, body: ShowRequest) -> ShowReply:
     return ShowReply(timestamp(model.modified), _details(model), info, capabilities)
 
 
-async def ollama_version(_: Exchange) -> Version:
+async def ollama_version(_: RequestContext) -> Version:
     """Give the Ollama release that clients may assume, and Tutti's own."""
     return Version(_OLLAMA_VERSION, version("tutti-runner"))
 

@@ -15,7 +15,7 @@ from coordinator.api.sampling import (
     new_request,
 )
 from coordinator.api.tools import ANY_OBJECT, Schema, offer_tools
-from coordinator.api.validation import Lacking
+from coordinator.api.validation import UnsupportedOptions
 from coordinator.api.wire import json_text
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import ROLE_SYSTEM, ROLE_USER, Message, Request
@@ -36,7 +36,7 @@ class OllamaRequest(Struct, kw_only=True):
     top_logprobs: TopLogprobs | None = None
     keep_alive: float | str | None = None
 
-    lacking: ClassVar[Lacking] = {
+    unsupported_options: ClassVar[UnsupportedOptions] = {
         "options.mirostat": (0,),
         "options.typical_p": (1,),
         "options.tfs_z": (1,),
@@ -53,8 +53,8 @@ class GenerateRequest(OllamaRequest, kw_only=True):
     system: str | None = None
     raw: bool | None = None
 
-    lacking: ClassVar[Lacking] = {
-        **OllamaRequest.lacking,
+    unsupported_options: ClassVar[UnsupportedOptions] = {
+        **OllamaRequest.unsupported_options,
         **dict.fromkeys(("images", "suffix", "template", "context"), ()),
         **dict.fromkeys(("width", "height", "steps"), (0,)),
     }

@@ -1,38 +1,136 @@
-"""Chat Completions, and the prompt that a chat request renders to."""
+"""Chat Completions: the endpoint and its replies."""
 
-from msgspec import Struct
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import Response
 
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
-from coordinator.api.exchange import Exchange
-from coordinator.api.openai.chat_reply import ChatCompletion, ChatWriter
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
+from coordinator.api.openai.choices import (
+    ChoiceFinish,
+    ChoicesWriter,
+    CompletionUsage,
+    finish_fields,
+)
 from coordinator.api.sampling import fan_out
-from coordinator.api.wire import SSE
+from coordinator.api.wire import SSE, one_line
+from coordinator.api.writer import Logprob, ServingStats, fold, split_text, token_logprobs
+from coordinator.events import Event, Output
+from tutti_proto.generation_pb2 import ToolCall
 
 
-class RenderedPrompt(Struct):
-    prompt: str
+class CalledFunction(Struct):
+    name: str
+    arguments: str
 
 
-async def create_chat_completion(exchange: Exchange, body: ChatRequest) -> Response:
+class ChatCall(Struct, tag_field="type", tag="function"):
+    id: str
+    function: CalledFunction
+
+
+class AssistantMessage(Struct, tag_field="role", tag="assistant"):
+    """Reasoning is in `reasoning_content`, or in `reasoning` if the server is set up so."""
+
+    content: str | None
+    reasoning_content: str | UnsetType = UNSET
+    reasoning: str | UnsetType = UNSET
+    tool_calls: list[ChatCall] | UnsetType = UNSET
+
+
+class ChatLogprobs(Struct):
+    content: list[Logprob]
+    refusal: None = None
+
+
+class ChatChoice(ChoiceFinish, kw_only=True):
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(Struct, kw_only=True):
+    id: str
+    object: Literal["chat.completion"] = "chat.completion"
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: CompletionUsage
+    tutti: ServingStats
+
+
+class ChatWriter(ChoicesWriter):
+    id_prefix = "chatcmpl-"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest, model: str, reasoning_field: str) -> None:
+        super().__init__(model, 1, body.n or 1, body.include_usage)
+        self._with_logprobs = body.logprobs
+        self._reasoning_field = reasoning_field
+        self._reasoning_key = reasoning_field.encode()
+        self._calls_sent: Counter[int] = Counter()
+
+    def _blank(self, first: bool) -> dict[str, object]:
+        return {"delta": {"role": "assistant", "content": ""} if first else {}}
+
+    def _output(self, output: Output, choice: int) -> bytes:
+        chunks = b""
+        if output.reasoning:
+            chunks = self._text(choice, self._reasoning_key, output.reasoning)
+        if output.logprobs:
+            logprobs = ChatLogprobs(token_logprobs(output.logprobs))
+            delta = {"content": output.content}
+            chunks += self._chunk(choice, {"delta": delta, "logprobs": logprobs})
+        elif output.content:
+            chunks += self._text(choice, b"content", output.content)
+        for call in output.calls:
+            chunks += self._call(call, choice)
+        return chunks
+
+    def _text(self, choice: int, key: bytes, text: str) -> bytes:
+        """Nearly every chunk is one of these, so it is filled in rather than encoded."""
+        form = b'%b{"index":%d,"delta":{"%b":%b},"finish_reason":null}]}\n\n'
+        return form % (self._head, choice, key, one_line(text))
+
+    def _call(self, call: ToolCall, choice: int) -> bytes:
+        index = self._calls_sent[choice]
+        self._calls_sent[choice] += 1
+        first, *rest = split_text(call.arguments) or [""]
+        function = {"name": call.name, "arguments": first}
+        deltas = [{"index": index, "id": call.id, "type": "function", "function": function}]
+        deltas += [{"index": index, "function": {"arguments": text}} for text in rest]
+        return b"".join(self._chunk(choice, {"delta": {"tool_calls": [d]}}) for d in deltas)
+
+    def whole(self, replies: Sequence[Sequence[Event]]) -> ChatCompletion:
+        choices = [self._choice(events, index) for index, events in enumerate(replies)]
+        return ChatCompletion(choices=choices, **self._summary(replies))
+
+    def _choice(self, events: Sequence[Event], index: int) -> ChatChoice:
+        output, finished = fold(events)
+        calls = [
+            ChatCall(call.id, CalledFunction(call.name, call.arguments)) for call in output.calls
+        ]
+        content = None if calls and not output.content else output.content
+        message = AssistantMessage(content, tool_calls=calls or UNSET)
+        if output.reasoning:
+            setattr(message, self._reasoning_field, output.reasoning)
+        logprobs = ChatLogprobs(token_logprobs(output.logprobs)) if self._with_logprobs else None
+        return ChatChoice(message=message, logprobs=logprobs, **finish_fields(finished, index))
+
+
+async def create_chat_completion(ctx: RequestContext, body: ChatRequest) -> Response:
     """Answer a conversation."""
-    model = exchange.model(body.model)
+    model = ctx.model(body.model)
     requests = fan_out(chat_request(body, model), body.n or 1)
-    writer = ChatWriter(body, model.name, exchange.services.settings.reasoning_field)
-    return exchange.generate(model, requests, writer, body.stream)
-
-
-async def apply_template(exchange: Exchange, body: ChatRequest) -> RenderedPrompt:
-    """Show the prompt that a Chat Completions request gives the model."""
-    model = exchange.model(body.model)
-    rendered = await exchange.render(model, chat_request(body, model))
-    return RenderedPrompt(rendered.text)
+    writer = ChatWriter(body, model.name, ctx.services.settings.reasoning_field)
+    return ctx.generate(model, requests, writer, body.stream)
 
 
 ENDPOINTS = (
     Endpoint(
         "POST", "/v1/chat/completions", create_chat_completion, ChatRequest, ChatCompletion, SSE
     ),
-    Endpoint("POST", "/apply-template", apply_template, ChatRequest, RenderedPrompt),
 )

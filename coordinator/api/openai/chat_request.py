@@ -13,7 +13,7 @@ from coordinator.api.openai.chat_messages import (
     chat_messages,
     chat_tools,
 )
-from coordinator.api.openai.options import PEER_OPTIONS, CompletionOptions, response_schema
+from coordinator.api.openai.options import OTHER_SERVERS_OPTIONS, CompletionOptions, response_schema
 from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
 from coordinator.api.sampling import (
     Count,
@@ -28,11 +28,11 @@ from coordinator.api.tools import (
     offer_tools,
     require_offered,
 )
-from coordinator.api.validation import Lacking
+from coordinator.api.validation import UnsupportedOptions
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Request
 
-PeerBudget = Annotated[int, Meta(ge=-1)]  # as in llama-server, where -1 asks for the default
+TokenBudget = Annotated[int, Meta(ge=-1)]  # as in llama-server, where -1 asks for the default
 
 
 class AllowedTools(Struct):
@@ -65,13 +65,13 @@ class ChatRequest(CompletionOptions, kw_only=True):
     thinking: bool | ThinkingOptions | None = None
     enable_thinking: bool | None = None
     think: bool | Effort | None = None
-    reasoning_budget_tokens: PeerBudget | None = None
-    thinking_budget_tokens: PeerBudget | None = None
+    reasoning_budget_tokens: TokenBudget | None = None
+    thinking_budget_tokens: TokenBudget | None = None
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    lacking: ClassVar[Lacking] = {
-        **PEER_OPTIONS,
+    unsupported_options: ClassVar[UnsupportedOptions] = {
+        **OTHER_SERVERS_OPTIONS,
         **dict.fromkeys(("audio", "functions", "web_search_options", "moderation"), ()),
         "documents": (),
         "function_call": ("none", "auto"),

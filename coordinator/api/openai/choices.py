@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from coordinator.api.account import account, nodes_of, stop_reason
 from coordinator.api.errors import openai_error
 from coordinator.api.wire import SSE, encode, new_id, one_line, sse_data
+from coordinator.api.writer import nodes_of, serving_stats, stop_reason
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Moved, Output, Started
 from tutti_proto import generation_pb2 as pb
@@ -40,14 +40,14 @@ class CompletionUsage(Struct):
     completion_tokens_details: CompletionDetails
 
 
-class Ending(Struct, kw_only=True):
+class ChoiceFinish(Struct, kw_only=True):
     index: int
     finish_reason: FinishReason
     stop_reason: Literal["repetition"] | None
 
 
-def ending(finished: Finished, index: int) -> dict[str, Any]:
-    """The fields of an `Ending`."""
+def finish_fields(finished: Finished, index: int) -> dict[str, Any]:
+    """The fields of an `ChoiceFinish`."""
     return {
         "index": index,
         "finish_reason": _FINISH_REASONS[finished.reason],
@@ -104,8 +104,8 @@ class ChoicesWriter(ABC):
 
     def _finish(self, finished: Finished, choice: int) -> bytes:
         self._finished[choice] = finished
-        fields = self._blank(first=False) | ending(finished, choice)
-        chunk = self._chunk(choice, fields, account(self._nodes[choice], finished))
+        fields = self._blank(first=False) | finish_fields(finished, choice)
+        chunk = self._chunk(choice, fields, serving_stats(self._nodes[choice], finished))
         if len(self._finished) < self._choices:
             return chunk
         if self._include_usage:
@@ -116,18 +116,18 @@ class ChoicesWriter(ABC):
     def _summary(self, replies: Sequence[Sequence[Event]]) -> dict[str, Any]:
         """All of a whole reply but its choices."""
         finishes = [end for events in replies if isinstance(end := events[-1], Finished)]
-        first = account(nodes_of(replies[0]), finishes[0])
+        first = serving_stats(nodes_of(replies[0]), finishes[0])
         return self._envelope | {"usage": self._usage(finishes), "tutti": first}
 
     def _usage(self, finishes: Sequence[Finished]) -> CompletionUsage:
         usages = [finished.usage for finished in finishes]
         prompts = usages[:: self._n]  # a prompt counts once, however many choices it has
-        read = sum(usage.prompt_tokens for usage in prompts)
-        written = sum(usage.completion_tokens for usage in usages)
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in usages)
         return CompletionUsage(
-            prompt_tokens=read,
-            completion_tokens=written,
-            total_tokens=read + written,
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
+            total_tokens=prompt_tokens + completion_tokens,
             prompt_tokens_details=PromptDetails(sum(usage.cached_tokens for usage in prompts)),
             completion_tokens_details=CompletionDetails(sum(u.reasoning_tokens for u in usages)),
         )

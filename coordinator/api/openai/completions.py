@@ -1,4 +1,4 @@
-"""Completions: a prompt used as it stands, and its output unparsed."""
+"""Completions: a raw prompt, and its output unparsed."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,18 +7,21 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 from starlette.responses import Response
 
-from coordinator.api.account import Account
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
-from coordinator.api.exchange import Exchange
-from coordinator.api.fold import fold
 from coordinator.api.inputs import Inputs, raw_prompts
 from coordinator.api.limits import MAX_CHOICES
-from coordinator.api.logprobs import token_logprobs
-from coordinator.api.openai.choices import ChoicesWriter, CompletionUsage, Ending, ending
-from coordinator.api.openai.options import PEER_OPTIONS, CompletionOptions, response_schema
-from coordinator.api.sampling import TopLogprobs, fan_out, new_request, require_room
-from coordinator.api.validation import Lacking
+from coordinator.api.openai.choices import (
+    ChoiceFinish,
+    ChoicesWriter,
+    CompletionUsage,
+    finish_fields,
+)
+from coordinator.api.openai.options import OTHER_SERVERS_OPTIONS, CompletionOptions, response_schema
+from coordinator.api.sampling import TopLogprobs, check_copies, fan_out, new_request
+from coordinator.api.validation import UnsupportedOptions
 from coordinator.api.wire import SSE
+from coordinator.api.writer import ServingStats, fold, token_logprobs
 from coordinator.events import Event, Output
 from tutti_proto.generation_pb2 import Request
 
@@ -27,7 +30,7 @@ class CompletionRequest(CompletionOptions, kw_only=True):
     prompt: Inputs
     logprobs: TopLogprobs | None = None
 
-    lacking: ClassVar[Lacking] = {**PEER_OPTIONS, "suffix": ()}
+    unsupported_options: ClassVar[UnsupportedOptions] = {**OTHER_SERVERS_OPTIONS, "suffix": ()}
 
 
 class TextLogprobs(Struct):
@@ -37,7 +40,7 @@ class TextLogprobs(Struct):
     text_offset: list[int]
 
 
-class TextChoice(Ending, kw_only=True):
+class TextChoice(ChoiceFinish, kw_only=True):
     text: str
     logprobs: TextLogprobs | None
 
@@ -49,7 +52,7 @@ class Completion(Struct, kw_only=True):
     model: str
     choices: list[TextChoice]
     usage: CompletionUsage
-    tutti: Account
+    tutti: ServingStats
 
 
 class CompletionWriter(ChoicesWriter):
@@ -70,7 +73,9 @@ class CompletionWriter(ChoicesWriter):
 
     def whole(self, replies: Sequence[Sequence[Event]]) -> Completion:
         choices = [
-            TextChoice(text=output.content, logprobs=self._logprobs(output, i), **ending(end, i))
+            TextChoice(
+                text=output.content, logprobs=self._logprobs(output, i), **finish_fields(end, i)
+            )
             for i, (output, end) in enumerate(map(fold, replies))
         ]
         return Completion(choices=choices, **self._summary(replies))
@@ -91,23 +96,23 @@ class CompletionWriter(ChoicesWriter):
         return columns
 
 
-async def create_completion(exchange: Exchange, body: CompletionRequest) -> Response:
+async def create_completion(ctx: RequestContext, body: CompletionRequest) -> Response:
     """Continue one or more prompts, with no chat template."""
-    model = exchange.model(body.model)
+    model = ctx.model(body.model)
     n = body.n or 1
     prompts = raw_prompts(body.prompt, "prompt", MAX_CHOICES // n)
     shared = new_request(body, body.max_tokens, body.stop)
     shared.response_schema = response_schema(body.response_format)
     if body.logprobs is not None:
         shared.top_logprobs = body.logprobs
-    require_room(sum(shared.ByteSize() + prompt.ByteSize() for prompt in prompts), n)
+    check_copies(sum(shared.ByteSize() + prompt.ByteSize() for prompt in prompts), n)
     requests = []
     for prompt in prompts:
         request = Request(raw=prompt)
         request.MergeFrom(shared)
         requests += fan_out(request, n)
     writer = CompletionWriter(body, model.name, len(prompts))
-    return exchange.generate(model, requests, writer, body.stream)
+    return ctx.generate(model, requests, writer, body.stream)
 
 
 ENDPOINTS = (

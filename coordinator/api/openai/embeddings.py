@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
 from coordinator.api.errors import invalid
-from coordinator.api.exchange import Exchange
 from coordinator.api.inputs import Inputs, raw_prompts, vector
 from coordinator.api.limits import MAX_EMBEDDING_INPUTS
 from coordinator.api.sampling import Positive
@@ -37,13 +37,13 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
     usage: EmbeddingUsage
 
 
-async def create_embeddings(exchange: Exchange, body: EmbeddingRequest) -> EmbeddingList:
+async def create_embeddings(ctx: RequestContext, body: EmbeddingRequest) -> EmbeddingList:
     """Give a unit vector for each input."""
-    model = exchange.model(body.model)
+    model = ctx.model(body.model)
     inputs = raw_prompts(body.input, "input", MAX_EMBEDDING_INPUTS)
     if not all(each.text or each.tokens for each in inputs):
         raise invalid("input", "an empty string has no embedding. Leave it out.")
-    result = await exchange.embed(model, Embed(inputs=inputs))
+    result = await ctx.embed(model, Embed(inputs=inputs))
     vectors = [vector(packed, body.dimensions) for packed in result.vectors]
     as_base64 = body.encoding_format == "base64"
     data = [

@@ -1,17 +1,40 @@
-"""The models that the cluster serves, with their resolved capabilities."""
+"""The served models. Anthropic's clients ask at the same path as OpenAI's."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from coordinator.api.anthropic.models import (
-    AnthropicModels,
-    anthropic_model,
-    anthropic_models,
-)
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
-from coordinator.api.exchange import Exchange
+from coordinator.api.wire import timestamp
 from tutti_proto.cluster_pb2 import ModelInfo
+
+
+class AnthropicModel(Struct, tag="model"):
+    id: str
+    display_name: str
+    created_at: str
+    max_input_tokens: int
+    max_tokens: int
+    lifecycle: Literal["active"] = "active"
+
+
+class AnthropicModels(Struct):
+    data: list[AnthropicModel]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool = False
+
+
+def anthropic_model(model: ModelInfo) -> AnthropicModel:
+    created = timestamp(model.modified)
+    return AnthropicModel(model.name, model.name, created, model.context, model.context)
+
+
+def anthropic_models(models: Sequence[ModelInfo]) -> AnthropicModels:
+    first, last = (models[0].name, models[-1].name) if models else (None, None)
+    return AnthropicModels([anthropic_model(model) for model in models], first, last)
 
 
 class Capabilities(Struct):
@@ -24,7 +47,7 @@ class Capabilities(Struct):
     embedding_size: int | None
 
 
-class Model(Struct, kw_only=True):
+class OpenAIModel(Struct, kw_only=True):
     id: str
     object: Literal["model"] = "model"
     created: int
@@ -37,36 +60,36 @@ class Model(Struct, kw_only=True):
 
 class ModelList(Struct, kw_only=True):
     object: Literal["list"] = "list"
-    data: list[Model]
+    data: list[OpenAIModel]
 
 
-async def list_models(exchange: Exchange) -> ModelList | AnthropicModels:
+async def list_models(ctx: RequestContext) -> ModelList | AnthropicModels:
     """List the models that are loaded or can be loaded on request."""
-    cluster = exchange.services.cluster
+    cluster = ctx.services.cluster
     loaded = cluster.loaded()
     # Many clients take the first.
     models = sorted(cluster.models(), key=lambda model: model.name not in loaded)
-    if _from_anthropic_client(exchange):
+    if _from_anthropic_client(ctx):
         return anthropic_models(models)
     return ModelList(data=[_describe(model, loaded) for model in models])
 
 
-async def get_model(exchange: Exchange) -> Struct:
+async def get_model(ctx: RequestContext) -> Struct:
     """Describe one model, by its name or an alias."""
-    if not (name := exchange.http.path_params["model"]):
-        return await list_models(exchange)
-    model = exchange.present_model(name)
-    if _from_anthropic_client(exchange):
+    if not (name := ctx.http.path_params["model"]):
+        return await list_models(ctx)
+    model = ctx.known_model(name)
+    if _from_anthropic_client(ctx):
         return anthropic_model(model)
-    return _describe(model, exchange.services.cluster.loaded())
+    return _describe(model, ctx.services.cluster.loaded())
 
 
-def _from_anthropic_client(exchange: Exchange) -> bool:
-    return "anthropic-version" in exchange.http.headers
+def _from_anthropic_client(ctx: RequestContext) -> bool:
+    return "anthropic-version" in ctx.http.headers
 
 
-def _describe(model: ModelInfo, loaded: set[str]) -> Model:
-    return Model(
+def _describe(model: ModelInfo, loaded: set[str]) -> OpenAIModel:
+    return OpenAIModel(
         id=model.name,
         created=model.modified,
         loaded=model.name in loaded,
@@ -86,5 +109,5 @@ def _describe(model: ModelInfo, loaded: set[str]) -> Model:
 
 ENDPOINTS = (
     Endpoint("GET", "/v1/models", list_models, reply=ModelList),
-    Endpoint("GET", "/v1/models/{model:path}", get_model, reply=Model),
+    Endpoint("GET", "/v1/models/{model:path}", get_model, reply=OpenAIModel),
 )

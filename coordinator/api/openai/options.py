@@ -8,11 +8,11 @@ from coordinator.api.errors import invalid
 from coordinator.api.limits import MAX_CHOICES
 from coordinator.api.sampling import Positive, SamplingOptions, Stops
 from coordinator.api.tools import ANY_OBJECT, Schema
-from coordinator.api.validation import Lacking
+from coordinator.api.validation import UnsupportedOptions
 from coordinator.api.wire import json_text
 
 # Options of vLLM and llama-server that would change the reply, so ignoring them would mislead.
-PEER_OPTIONS: Lacking = {
+OTHER_SERVERS_OPTIONS: UnsupportedOptions = {
     **dict.fromkeys(("grammar", "json_schema", "structured_outputs", "chat_template"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("bad_words", "stop_token_ids", "allowed_token_ids", "prompt_logprobs"), ()),

@@ -1,16 +1,16 @@
-"""Tokenizing, as llama-server's and vLLM's clients ask for it."""
+"""Tokenizing and rendering, as llama-server's and vLLM's clients ask for them."""
 
 from typing import ClassVar
 
 from msgspec import Struct
 
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
 from coordinator.api.errors import invalid
-from coordinator.api.exchange import Exchange
 from coordinator.api.openai.chat_messages import ChatMessage
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
 from coordinator.api.sampling import first_set
-from coordinator.api.validation import Lacking
+from coordinator.api.validation import UnsupportedOptions
 from tutti_proto.generation_pb2 import RawPrompt, Request
 
 
@@ -23,8 +23,8 @@ class TokenizeRequest(ChatRequest, kw_only=True):
     add_special: bool | None = None
     add_special_tokens: bool | None = None
 
-    lacking: ClassVar[Lacking] = {
-        **ChatRequest.lacking,
+    unsupported_options: ClassVar[UnsupportedOptions] = {
+        **ChatRequest.unsupported_options,
         "with_pieces": (False,),
         "return_token_strs": (False,),
         "parse_special": (True,),
@@ -37,9 +37,20 @@ class Tokens(Struct):
     max_model_len: int
 
 
-async def tokenize(exchange: Exchange, body: TokenizeRequest) -> Tokens:
+class RenderedPrompt(Struct):
+    prompt: str
+
+
+async def apply_template(ctx: RequestContext, body: ChatRequest) -> RenderedPrompt:
+    """Show the prompt that a Chat Completions request gives the model."""
+    model = ctx.model(body.model)
+    rendered = await ctx.render(model, chat_request(body, model))
+    return RenderedPrompt(rendered.text)
+
+
+async def tokenize(ctx: RequestContext, body: TokenizeRequest) -> Tokens:
     """Give the token ids of a text or a conversation."""
-    model = exchange.model(body.model)
+    model = ctx.model(body.model)
     text = body.prompt if body.content is None else body.content
     if text is not None:
         special = first_set(body.add_special, body.add_special_tokens, body.content is None)
@@ -48,8 +59,11 @@ async def tokenize(exchange: Exchange, body: TokenizeRequest) -> Tokens:
         request = chat_request(body, model)
     else:
         raise invalid("content", "one of content, prompt and messages is required.")
-    tokens = list((await exchange.render(model, request)).tokens)
+    tokens = list((await ctx.render(model, request)).tokens)
     return Tokens(tokens, len(tokens), model.context)
 
 
-ENDPOINTS = (Endpoint("POST", "/tokenize", tokenize, TokenizeRequest, Tokens),)
+ENDPOINTS = (
+    Endpoint("POST", "/tokenize", tokenize, TokenizeRequest, Tokens),
+    Endpoint("POST", "/apply-template", apply_template, ChatRequest, RenderedPrompt),
+)

@@ -5,13 +5,13 @@ from typing import Literal
 from msgspec import Struct
 from starlette.responses import Response
 
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
-from coordinator.api.exchange import Exchange
 from coordinator.api.responses import stored
-from coordinator.api.responses.plan import Plan
+from coordinator.api.responses.generation import ResponseGenerator
+from coordinator.api.responses.prepared import PreparedRequest
 from coordinator.api.responses.request import ResponseRequest
 from coordinator.api.responses.response import ResponseObject
-from coordinator.api.responses.turn import Turn
 from coordinator.api.wire import SSE
 
 _FIELD_NAMES = {
@@ -27,16 +27,16 @@ class InputTokenCount(Struct, kw_only=True):
     input_tokens: int
 
 
-async def create_response(exchange: Exchange, body: ResponseRequest) -> Response:
+async def create_response(ctx: RequestContext, body: ResponseRequest) -> Response:
     """Answer a conversation, in the Responses dialect."""
-    turn = Turn(exchange, await Plan.of(exchange, body))
-    return exchange.deliver([turn], turn.outbox, body.stream)
+    generator = ResponseGenerator(ctx, await PreparedRequest.of(ctx, body))
+    return ctx.respond([generator], generator.writer, body.stream)
 
 
-async def count_input_tokens(exchange: Exchange, body: ResponseRequest) -> InputTokenCount:
+async def count_input_tokens(ctx: RequestContext, body: ResponseRequest) -> InputTokenCount:
     """Count the tokens in the prompt that a Responses request gives the model."""
-    plan = await Plan.of(exchange, body)
-    rendered = await exchange.render(plan.model, plan.request())
+    prepared = await PreparedRequest.of(ctx, body)
+    rendered = await ctx.render(prepared.model, prepared.request())
     return InputTokenCount(input_tokens=len(rendered.tokens))
 
 

@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct
 from coordinator.api.conversation import join_parts, not_text, past_call
 from coordinator.api.errors import invalid, required, unsupported
 from coordinator.api.responses import items
-from coordinator.api.responses.specs import ToolSpec
+from coordinator.api.responses.items import ToolSpec
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 

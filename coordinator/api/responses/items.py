@@ -1,14 +1,62 @@
-"""The items that a conversation is made of, as they are sent and as they are stored."""
+"""A conversation's items and tools, as they are sent and as they are stored."""
 
+import re
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from coordinator.api.logprobs import Logprob
-from coordinator.api.responses.specs import ToolSpec
+from coordinator.api.tools import Schema, ToolName
+from coordinator.api.wire import new_id
+from coordinator.api.writer import Logprob
 
 Status = Literal["in_progress", "completed", "incomplete"]
 Role = Literal["user", "assistant", "system", "developer"]
+
+_RESPONSE = "resp_"
+_ITEM = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]{6}")
+_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "web_search_call": "ws",
+}
+
+
+class InputFormat(Struct, omit_defaults=True):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class SearchFilters(Struct, omit_defaults=True):
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+
+
+class ToolSpec(Struct, omit_defaults=True):
+    """The fields of every kind of tool, since an unknown kind must be refused by its name."""
+
+    type: str
+    name: ToolName | None = None
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+    format: InputFormat | None = None
+    tools: "list[ToolSpec] | None" = None
+    execution: Literal["server", "client"] | None = None
+    external_web_access: bool | None = None
+    filters: SearchFilters | None = None
+
+
+class ToolChoice(Struct, omit_defaults=True):
+    """One tool, or with the type `allowed_tools`, several."""
+
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[ToolChoice] | None" = None
 
 
 class InputText(Struct, tag="input_text"):
@@ -115,3 +163,21 @@ class WebSearchCall(Struct, tag="web_search_call", kw_only=True):
 CallItem = FunctionCall | CustomCall | ToolSearchCall
 OutputItem = MessageItem | ReasoningItem | CallItem | WebSearchCall
 Item = OutputItem | FunctionOutput | CustomOutput | ToolSearchOutput | AdditionalTools
+
+
+class Ids:
+    """An item's id holds its response's, so a reference to an item needs no index."""
+
+    def __init__(self) -> None:
+        self.response = new_id(_RESPONSE)
+        self._count = 0
+
+    def item(self, kind: str) -> str:
+        self._count += 1
+        stem = self.response.removeprefix(_RESPONSE)
+        return f"{_PREFIXES.get(kind, 'item')}_{stem}{self._count:06x}"
+
+
+def response_of(item_id: str) -> str | None:
+    match = _ITEM.fullmatch(item_id)
+    return _RESPONSE + match[1] if match else None

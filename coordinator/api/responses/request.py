@@ -8,10 +8,10 @@ from coordinator.api.conversation import normalise
 from coordinator.api.errors import required
 from coordinator.api.reasoning import Effort, set_reasoning
 from coordinator.api.responses.inputs import InputItem
-from coordinator.api.responses.specs import ToolChoice, ToolSpec
+from coordinator.api.responses.items import ToolChoice, ToolSpec
 from coordinator.api.sampling import Positive, SamplingOptions, Stops, TopLogprobs, new_request
 from coordinator.api.tools import ANY_OBJECT, Schema, ToolMode
-from coordinator.api.validation import Lacking
+from coordinator.api.validation import UnsupportedOptions
 from coordinator.api.wire import json_text
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Message, Request
@@ -56,7 +56,7 @@ class ResponseRequest(SamplingOptions, kw_only=True):
     stop: Stops | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    lacking: ClassVar[Lacking] = {
+    unsupported_options: ClassVar[UnsupportedOptions] = {
         **dict.fromkeys(("conversation", "prompt", "context_management", "moderation"), ()),
         "background": (False,),
         # Chat Completions' names, which would otherwise be ignored as unknown.

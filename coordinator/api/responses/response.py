@@ -6,12 +6,11 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from coordinator.api.account import Account
-from coordinator.api.responses.items import OutputItem, Status
+from coordinator.api.responses.items import OutputItem, Status, ToolChoice, ToolSpec
 from coordinator.api.responses.request import EffortOptions, ResponseRequest, TextOptions
-from coordinator.api.responses.specs import ToolChoice, ToolSpec
-from coordinator.api.responses.toolbox import Toolbox
+from coordinator.api.responses.tools import ToolSet
 from coordinator.api.tools import ToolMode
+from coordinator.api.writer import ServingStats
 from coordinator.errors import ApiError
 from coordinator.events import Usage
 
@@ -72,11 +71,11 @@ class ResponseObject(Struct, kw_only=True):
     store: bool
     metadata: dict[str, str]
     warnings: list[str]  # what was asked for and not done
-    tutti: Account | UnsetType = UNSET
+    tutti: ServingStats | UnsetType = UNSET
 
 
 def new_response(
-    response_id: str, model: str, body: ResponseRequest, toolbox: Toolbox
+    response_id: str, model: str, body: ResponseRequest, tools: ToolSet
 ) -> ResponseObject:
     wanted = body.text_format
     if wanted.type == "json_schema" and not wanted.name:
@@ -87,7 +86,7 @@ def new_response(
         model=model,
         instructions=body.instructions,
         previous_response_id=body.previous_response_id,
-        tools=toolbox.specs,
+        tools=tools.specs,
         tool_choice=_choice(body.tool_choice or "auto"),
         parallel_tool_calls=body.parallel_tool_calls is not False,
         max_tool_calls=body.max_tool_calls,
@@ -100,7 +99,7 @@ def new_response(
         top_logprobs=body.top_logprobs or 0,
         store=body.store is not False,
         metadata=body.metadata or {},
-        warnings=toolbox.warnings,
+        warnings=tools.warnings,
     )
 
 

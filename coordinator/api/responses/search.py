@@ -4,8 +4,8 @@ import re
 
 from coordinator import browser
 from coordinator.api.conversation import arguments_object
-from coordinator.api.responses.archive.record import Lookup
 from coordinator.api.responses.items import Citation, WebAction, WebSearchCall, WebSource
+from coordinator.api.responses.storage.record import WebResult
 from coordinator.browser.results import Source, Visit
 from coordinator.settings import Settings
 from tutti_proto.generation_pb2 import ToolCall
@@ -20,7 +20,7 @@ _AFTER_A_URL = ".,;:!?'*`)"
 class Searches:
     """One response's use of the web. What it finds is added to `lookups`."""
 
-    def __init__(self, settings: Settings, lookups: dict[str, Lookup], most: int | None) -> None:
+    def __init__(self, settings: Settings, lookups: dict[str, WebResult], most: int | None) -> None:
         self._settings = settings
         self._lookups = lookups
         self._calls_left = min(most or MAX_CALLS, MAX_CALLS)
@@ -41,7 +41,7 @@ class Searches:
         visits = self._visits()
         result = await browser.browser_for(self._settings).run(call.name, call.arguments, visits)
         sources = tuple(Source(source.url, source.title) for source in result.sources)
-        self._lookups[item_id] = Lookup(
+        self._lookups[item_id] = WebResult(
             call.name, call.arguments, result.text, sources, result.visit
         )
         if result.action == "search":

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import Endpoint
 from coordinator.api.errors import invalid, unsupported
-from coordinator.api.exchange import Exchange
-from coordinator.api.responses.archive import archive_for
-from coordinator.api.responses.archive.record import Record
 from coordinator.api.responses.items import Item
 from coordinator.api.responses.response import ResponseObject
+from coordinator.api.responses.storage import response_store
+from coordinator.api.responses.storage.record import Record
 from coordinator.api.validation import validate
 from coordinator.errors import ApiError
 
@@ -36,28 +36,28 @@ class ItemPage(Struct, kw_only=True):
     has_more: bool
 
 
-async def get_response(exchange: Exchange) -> msgspec.Raw:
+async def get_response(ctx: RequestContext) -> msgspec.Raw:
     """Get a stored response."""
-    if exchange.http.query_params.get("stream", "").lower() == "true":
+    if ctx.http.query_params.get("stream", "").lower() == "true":
         raise unsupported("stream", "streaming a stored response")
-    return (await _record(exchange)).response
+    return (await _record(ctx)).response
 
 
-async def delete_response(exchange: Exchange) -> DeletedResponse:
+async def delete_response(ctx: RequestContext) -> DeletedResponse:
     """Delete a stored response."""
-    archive, response_id = archive_for(exchange.services), exchange.http.path_params["response_id"]
-    if not await archive.delete(exchange.caller, response_id):
-        raise _not_found(exchange)
+    store, response_id = response_store(ctx.services), ctx.http.path_params["response_id"]
+    if not await store.delete(ctx.caller, response_id):
+        raise _not_found(ctx)
     return DeletedResponse(id=response_id)
 
 
-async def list_input_items(exchange: Exchange) -> ItemPage:
+async def list_input_items(ctx: RequestContext) -> ItemPage:
     """List the items that a stored response answered, a page at a time."""
-    given: dict[str, object] = dict(exchange.http.query_params)
+    given: dict[str, object] = dict(ctx.http.query_params)
     if (limit := str(given.get("limit"))).isdecimal():
         given["limit"] = int(limit[:9])
     query = validate(given, PageQuery)
-    items = (await _record(exchange)).input[:: 1 if query.order == "asc" else -1]
+    items = (await _record(ctx)).input[:: 1 if query.order == "asc" else -1]
     if query.after:
         places = {item.id: place for place, item in enumerate(items)}
         if query.after not in places:
@@ -68,16 +68,16 @@ async def list_input_items(exchange: Exchange) -> ItemPage:
     return ItemPage(data=page, first_id=first, last_id=last, has_more=len(items) > len(page))
 
 
-async def _record(exchange: Exchange) -> Record:
-    archive = archive_for(exchange.services)
-    record = await archive.get(exchange.caller, exchange.http.path_params["response_id"])
+async def _record(ctx: RequestContext) -> Record:
+    store = response_store(ctx.services)
+    record = await store.get(ctx.caller, ctx.http.path_params["response_id"])
     if record is None:
-        raise _not_found(exchange)
+        raise _not_found(ctx)
     return record
 
 
-def _not_found(exchange: Exchange) -> ApiError:
-    message = archive_for(exchange.services).not_found(exchange.http.path_params["response_id"])
+def _not_found(ctx: RequestContext) -> ApiError:
+    message = response_store(ctx.services).not_found(ctx.http.path_params["response_id"])
     return ApiError(404, message, field="response_id", code="response_not_found")
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coordinator.api.anthropic.reply import MessageWriter
-from coordinator.api.fold import fold, joined
+from coordinator.api.writer import fold, joined
 from coordinator.events import Finished, Output, Started, Usage
 from tutti_proto.generation_pb2 import FINISH_REASON_STOP, TokenLogprob, ToolCall
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from coordinator.api.exchange import Exchange
+from coordinator.api.context import RequestContext
 from coordinator.cluster.registry import Registry
 from coordinator.errors import ApiError
 from coordinator.settings import Settings
@@ -69,7 +69,7 @@ def test_the_name_may_be_left_out_only_where_one_model_can_be_meant(coordinator,
 def test_no_model_is_described_before_a_node_has_joined(tmp_path):
     registry = Registry(Settings(tmp_path, queue_timeout=3600))
     cluster = SimpleNamespace(registry=registry, resolve=registry.resolve)
-    exchange = Exchange(SimpleNamespace(cluster=cluster), None, {})
-    assert exchange.model("later").name == "later"
+    ctx = RequestContext(SimpleNamespace(cluster=cluster), None, {})
+    assert ctx.model("later").name == "later"
     with pytest.raises(ApiError, match="does not exist"):
-        exchange.present_model("later")
+        ctx.known_model("later")

@@ -44,7 +44,11 @@ def test_every_spelling_of_a_message(api):
 def test_one_replys_items_are_one_message_and_results_follow_their_calls(api):
     items = [
         user("Go."),
-        {"type": "reasoning", "summary": [], "content": [part("reasoning_text", "Plan.")]},
+        {
+            "type": "reasoning",
+            "summary": [],
+            "content": [part("reasoning_text", "Plan.")],
+        },
         {"role": "assistant", "content": "Looking."},
         past_call("a", "f", "{not json"),
         {"type": "reasoning", "summary": [part("summary_text", "More.")]},

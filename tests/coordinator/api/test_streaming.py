@@ -25,7 +25,7 @@ def json_lines(response):
     return [json.loads(line) for line in lines if line.startswith("{")]
 
 
-def account_in(response):
+def stats_in(response):
     """It is in the last event that has one, at the top or in the object that the event holds."""
     events = json_lines(response)
     holders = [each for event in events for each in (event, *event.values())]
@@ -51,7 +51,7 @@ def test_a_lost_worker_raises_in_the_client(coordinator, worker, dialect, stream
         dialect.ask(coordinator.url, body_for(dialect, worker), stream)
 
 
-def test_a_moved_reply_is_unbroken_and_accounted_for(coordinator, worker, dialect, stream):
+def test_a_moved_reply_is_unbroken_and_reports_its_nodes(coordinator, worker, dialect, stream):
     spares = []
 
     def start_a_spare():
@@ -62,17 +62,17 @@ def test_a_moved_reply_is_unbroken_and_accounted_for(coordinator, worker, dialec
     response = post(coordinator, dialect, worker, stream)
     with spares[0]:
         assert response.headers["x-tutti-node"] == "mini"
-        account = account_in(response)
-    assert (account["node"], account["moves"]) == ("spare", 1)
-    assert account["nodes"] == ["mini", "spare"]
-    assert (account["prompt_tokens"], account["cached_tokens"]) == (10, 4)
-    assert account["tokens_per_second"] > 0
+        stats = stats_in(response)
+    assert (stats["node"], stats["moves"]) == ("spare", 1)
+    assert stats["nodes"] == ["mini", "spare"]
+    assert (stats["prompt_tokens"], stats["cached_tokens"]) == (10, 4)
+    assert stats["tokens_per_second"] > 0
 
 
 def test_a_loop_is_told_from_a_token_limit(coordinator, worker, dialect, stream):
     for reason, expected in (("REPETITION", "repetition"), ("LENGTH", None)):
         worker.script = [ACCEPT, say(content="Again"), finish(reason)]
-        assert account_in(post(coordinator, dialect, worker, stream))["stop_reason"] == expected
+        assert stats_in(post(coordinator, dialect, worker, stream))["stop_reason"] == expected
 
 
 def test_any_node_name_fits_in_the_header(coordinator, dialect):

@@ -31,7 +31,7 @@ PRAGMA user_version = {_LAYOUT};
 """
 
 
-class SqliteShelf:
+class SqliteBackend:
     """The file is made by the first `put`."""
 
     def __init__(self, path: Path) -> None:

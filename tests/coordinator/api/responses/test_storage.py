@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from redis import Redis
 
-from coordinator.api.responses.archive import FILE_NAME
-from coordinator.api.responses.archive.record import unpack
-from coordinator.api.responses.archive.sqlite import SqliteShelf
+from coordinator.api.responses.storage import FILE_NAME
+from coordinator.api.responses.storage.record import unpack
+from coordinator.api.responses.storage.sqlite import SqliteBackend
 from coordinator.errors import ApiError
 from tests.support.clients import PATH, Responder
 from tests.support.fake_worker import ScriptedWorker
@@ -78,23 +78,23 @@ def test_a_newer_file_is_left_alone(tmp_path):
         database.execute("PRAGMA user_version = 2")
     before = path.read_bytes()
     with pytest.raises(ApiError, match="a newer Tutti wrote it"):
-        asyncio.run(SqliteShelf(path).put("key", 0, b"record"))
+        asyncio.run(SqliteBackend(path).put("key", 0, b"record"))
     assert path.read_bytes() == before
 
 
 def test_the_files_are_private_and_keep_nothing_deleted(tmp_path):
-    async def use(shelf):
-        assert (await shelf.get("a"), list(tmp_path.iterdir())) == (None, [])
+    async def use(backend):
+        assert (await backend.get("a"), list(tmp_path.iterdir())) == (None, [])
         for age in range(450):
-            await shelf.put(f"old {age}", age, b"expired" * 100)
-        await shelf.put("a", 1000, b"deleted" * 2000)
-        await shelf.put("b", 1000, b"kept")
-        assert await shelf.delete("a", since=0)
-        await shelf.sweep(before=500)
-        return await shelf.get("b")
+            await backend.put(f"old {age}", age, b"expired" * 100)
+        await backend.put("a", 1000, b"deleted" * 2000)
+        await backend.put("b", 1000, b"kept")
+        assert await backend.delete("a", since=0)
+        await backend.sweep(before=500)
+        return await backend.get("b")
 
-    shelf = SqliteShelf(tmp_path / FILE_NAME)
-    assert asyncio.run(use(shelf)) == b"kept"
+    backend = SqliteBackend(tmp_path / FILE_NAME)
+    assert asyncio.run(use(backend)) == b"kept"
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
     on_disk = b"".join(path.read_bytes() for path in tmp_path.iterdir())
     assert b"deleted" not in on_disk

@@ -1,4 +1,4 @@
-"""Carries replies to the client, streamed or whole. Raw ASGI, to be cheap for each token."""
+"""Sends replies to the client, streamed or whole. Raw ASGI, which costs least for each token."""
 
 import asyncio
 import string
@@ -9,19 +9,17 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from coordinator.api.errors import as_api_error, error_response, renamed
-from coordinator.api.fold import joined
+from coordinator.api.errors import as_api_error, renamed
 from coordinator.api.wire import json_response
+from coordinator.api.writer import MAX_CHUNK_TEXT, Writer, joined, split_text
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Idle, Output, Started
 
-# Open WebUI fails on a line over 128 KiB, and JSON spends up to 6 bytes on a character.
-MAX_CHUNK_TEXT = 8192
 _MAX_CHUNK_LOGPROBS = 16
 _HEADER_SAFE = string.punctuation.replace("%", "")
 
 
-class Source(Protocol):
+class EventStream(Protocol):
     """One reply's events. Raises ApiError if it is refused or fails."""
 
     def __aiter__(self) -> AsyncIterator[Event]: ...
@@ -30,32 +28,17 @@ class Source(Protocol):
         """Stop generating, and wake the iterator. May be called again, and after the end."""
 
 
-class Writer(Protocol):
-    """A dialect's way to write the replies to one HTTP request."""
-
-    media_type: str
-
-    def write(self, event: Event, choice: int) -> bytes:
-        """The stream's bytes for this event, or none. Idle may come before Started."""
-
-    def fail(self, error: ApiError) -> bytes:
-        """The error event that ends a stream."""
-
-    def whole(self, replies: Sequence[Sequence[Event]]) -> object:
-        """The JSON body for each choice's events, from Started to Finished, without Idle."""
-
-
-class Delivery(Response):
+class GenerationResponse(Response):
     """Holds the headers until the first event, so that a refusal has its true status."""
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        choices: Sequence[EventStream],
         writer: Writer,
         stream: bool,
         field_names: Mapping[str, str],
     ) -> None:
-        self._sources = sources
+        self._choices = choices
         self._writer = writer
         self._stream = stream
         self._field_names = field_names
@@ -70,11 +53,10 @@ class Delivery(Response):
                 await (await self._whole())(scope, receive, send)
         except Exception as caught:
             self._cancel()
-            error = renamed(as_api_error(caught), self._field_names)
-            if self._headers_sent:
-                await send({"type": "http.response.body", "body": self._writer.fail(error)})
-            else:
-                await error_response(scope["path"], error)(scope, receive, send)
+            error = renamed(as_api_error(caught, scope), self._field_names)
+            if not self._headers_sent:
+                raise error from None
+            await send({"type": "http.response.body", "body": self._writer.fail(error)})
         finally:
             watcher.cancel()
             self._cancel()
@@ -84,17 +66,17 @@ class Delivery(Response):
         self._cancel()
 
     def _cancel(self) -> None:
-        for source in self._sources:
-            source.cancel()
+        for events in self._choices:
+            events.cancel()
 
     async def _whole(self) -> Response:
-        replies: list[list[Event]] = [[] for _ in self._sources]
-        await _together([_collect(s, into) for s, into in zip(self._sources, replies, strict=True)])
+        replies: list[list[Event]] = [[] for _ in self._choices]
+        await _run_all([_collect(s, into) for s, into in zip(self._choices, replies, strict=True)])
         return json_response(self._writer.whole(replies), headers=_node_header(replies[0][0]))
 
     async def _send_stream(self, send: Send) -> None:
-        streams = [aiter(source) for source in self._sources]
-        first = await anext(streams[0], None)
+        iterators = [aiter(events) for events in self._choices]
+        first = await anext(iterators[0], None)
         if first is None:
             raise _unfinished()
         headers = _node_header(first) | {
@@ -107,10 +89,10 @@ class Delivery(Response):
         self._headers_sent = True
         opening = self._writer.write(first, 0)
         await send({"type": "http.response.body", "body": opening, "more_body": True})
-        await _together([self._pump(events, i, send) for i, events in enumerate(streams)])
+        await _run_all([self._forward(events, i, send) for i, events in enumerate(iterators)])
         await send({"type": "http.response.body"})
 
-    async def _pump(self, events: AsyncIterator[Event], choice: int, send: Send) -> None:
+    async def _forward(self, events: AsyncIterator[Event], choice: int, send: Send) -> None:
         write = self._writer.write
         event = None
         async for event in events:
@@ -131,10 +113,6 @@ async def disconnected(receive: Receive) -> None:
         pass
 
 
-def split_text(text: str) -> list[str]:
-    return [text[at : at + MAX_CHUNK_TEXT] for at in range(0, len(text), MAX_CHUNK_TEXT)]
-
-
 def _pieces(output: Output) -> Iterator[Output]:
     step = _MAX_CHUNK_LOGPROBS
     logprobs = [output.logprobs[at : at + step] for at in range(0, len(output.logprobs), step)]
@@ -148,15 +126,15 @@ def _pieces(output: Output) -> Iterator[Output]:
         yield Output(calls=output.calls)
 
 
-async def _collect(source: Source, into: list[Event]) -> None:
-    async for event in source:
+async def _collect(events: EventStream, into: list[Event]) -> None:
+    async for event in events:
         if type(event) is not Idle and not (into and joined(into[-1], event)):
             into.append(event)
     if not (into and isinstance(into[-1], Finished)):
         raise _unfinished()
 
 
-async def _together(work: Sequence[Awaitable[None]]) -> None:
+async def _run_all(work: Sequence[Awaitable[None]]) -> None:
     """Run all until done, or until the first failure, which stops the rest.
 
     Even one gets a task of its own, so that a token does not resume every layer of the ASGI app.

@@ -1,4 +1,4 @@
-"""One HTTP request's dealings with the cluster."""
+"""What a handler gets with each HTTP request: its caller, and access to the cluster."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ from urllib.parse import unquote
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from coordinator.api.delivery import Delivery, Source, Writer, disconnected
 from coordinator.api.errors import invalid, renamed
+from coordinator.api.streaming import EventStream, GenerationResponse, disconnected
+from coordinator.api.writer import Writer
 from coordinator.errors import ApiError
 from coordinator.security.caller import Caller, caller_of, trace_id_of
 from coordinator.services import Services
@@ -26,7 +27,7 @@ from tutti_proto.generation_pb2 import (
 
 
 @dataclass(slots=True)
-class Exchange:
+class RequestContext:
     services: Services
     http: HttpRequest
     field_names: Mapping[str, str]
@@ -36,7 +37,7 @@ class Exchange:
         return caller_of(self.http.scope)
 
     @property
-    def _pin(self) -> str:
+    def _pinned_node(self) -> str:
         """The only node that may serve the request, if the client names one."""
         return unquote(self.http.headers.get("x-tutti-node", ""))
 
@@ -51,47 +52,53 @@ class Exchange:
                 return cluster.resolve(names[0])
         raise invalid("model", f"this field is required. Known: {', '.join(known) or 'none yet'}.")
 
-    def present_model(self, name: str | None) -> ModelInfo:
-        """For describing a model. `model` takes any name on trust until the first node joins."""
+    def known_model(self, name: str | None) -> ModelInfo:
+        """Like `model`, which however accepts any name until the first node joins."""
         model = self.model(name)
         registry = self.services.cluster.registry
         if not registry.known(model.name):
             raise registry.unknown(name or model.name, model.name)
         return model
 
-    def submit(self, model: ModelInfo, request: Request) -> Source:
-        return self.services.cluster.submit(self._addressed(model, request), self.caller, self._pin)
+    def submit(self, model: ModelInfo, request: Request) -> EventStream:
+        return self.services.cluster.submit(
+            self._with_ids(model, request), self.caller, self._pinned_node
+        )
 
     def generate(
         self, model: ModelInfo, requests: Sequence[Request], writer: Writer, stream: bool | None
     ) -> Response:
         """Start one reply for each request, and answer with them all."""
-        sources: list[Source] = []
+        choices: list[EventStream] = []
         try:
             for request in requests:
-                sources.append(self.submit(model, request))
+                choices.append(self.submit(model, request))
         except Exception:
-            for source in sources:
-                source.cancel()
+            for events in choices:
+                events.cancel()
             raise
-        return self.deliver(sources, writer, stream)
+        return self.respond(choices, writer, stream)
 
-    def deliver(self, sources: Sequence[Source], writer: Writer, stream: bool | None) -> Response:
-        return Delivery(sources, writer, bool(stream), self.field_names)
+    def respond(
+        self, choices: Sequence[EventStream], writer: Writer, stream: bool | None
+    ) -> Response:
+        return GenerationResponse(choices, writer, bool(stream), self.field_names)
 
     async def render(self, model: ModelInfo, request: Request) -> Rendered:
         request.task = TASK_RENDER
-        return (await self._ask(model, request)).rendered
+        return (await self._unary(model, request)).rendered
 
     async def embed(self, model: ModelInfo, inputs: Embed) -> Embeddings:
-        return (await self._ask(model, Request(task=TASK_EMBED, embed=inputs))).embeddings
+        return (await self._unary(model, Request(task=TASK_EMBED, embed=inputs))).embeddings
 
-    async def _ask(self, model: ModelInfo, request: Request) -> Update:
-        asking = self.services.cluster.ask(self._addressed(model, request), self.caller, self._pin)
-        answer = asyncio.ensure_future(asking)
-        leaving = asyncio.ensure_future(disconnected(self.http.receive))
+    async def _unary(self, model: ModelInfo, request: Request) -> Update:
+        pending = self.services.cluster.ask(
+            self._with_ids(model, request), self.caller, self._pinned_node
+        )
+        answer = asyncio.ensure_future(pending)
+        disconnect = asyncio.ensure_future(disconnected(self.http.receive))
         try:
-            await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if not answer.done():
                 raise ApiError(499, "The client closed the connection.")
             return answer.result()
@@ -99,9 +106,9 @@ class Exchange:
             raise renamed(error, self.field_names) from None
         finally:
             answer.cancel()
-            leaving.cancel()
+            disconnect.cancel()
 
-    def _addressed(self, model: ModelInfo, request: Request) -> Request:
+    def _with_ids(self, model: ModelInfo, request: Request) -> Request:
         request.model = model.name
         request.trace_id = trace_id_of(self.http.scope)
         return request

@@ -15,7 +15,7 @@ from coordinator.errors import ApiError
 FORMAT = 1
 
 
-class Lookup(Struct, omit_defaults=True):
+class WebResult(Struct, omit_defaults=True):
     """A hosted tool's call and result, as the model saw them."""
 
     name: str
@@ -30,7 +30,7 @@ class Record(Struct):
     stored_at: float
     response: msgspec.Raw  # as the client got it
     input: list[Item]
-    lookups: dict[str, Lookup]  # by the id of their web_search_call
+    lookups: dict[str, WebResult]  # by the id of their web_search_call
 
     def items(self) -> list[Item]:
         return [*self.input, *msgspec.json.decode(self.response, type=_Answered).output]

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from coordinator.api.responses.archive.record import FORMAT, Lookup, Record, pack, unpack
-from coordinator.api.responses.archive.sqlite import SqliteShelf
 from coordinator.api.responses.items import Item
 from coordinator.api.responses.response import ResponseObject
+from coordinator.api.responses.storage.record import FORMAT, Record, WebResult, pack, unpack
+from coordinator.api.responses.storage.sqlite import SqliteBackend
 from coordinator.api.wire import encode
 from coordinator.errors import ApiError
 from coordinator.security.caller import Caller
@@ -19,24 +19,28 @@ from coordinator.services import Services
 from coordinator.settings import Settings
 
 if TYPE_CHECKING:
-    from coordinator.api.responses.archive.redis import RedisShelf
+    from coordinator.api.responses.storage.redis import RedisBackend
 
 FILE_NAME = "responses.sqlite3"
 _SWEEP_SECONDS = 3600
 
 
-class Archive:
+class ResponseStore:
     """With Redis, the file holds only what was stored while Redis was down, or before it came."""
 
-    def __init__(self, settings: Settings, shared: "RedisShelf | None") -> None:
+    def __init__(self, settings: Settings, shared: "RedisBackend | None") -> None:
         self._days = settings.response_days
         self._lifetime = settings.response_days * 86400
-        self._local = SqliteShelf(settings.home / FILE_NAME)
+        self._local = SqliteBackend(settings.home / FILE_NAME)
         self._shared = shared
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def put(
-        self, caller: Caller, response: ResponseObject, given: list[Item], seen: dict[str, Lookup]
+        self,
+        caller: Caller,
+        response: ResponseObject,
+        given: list[Item],
+        seen: dict[str, WebResult],
     ) -> None:
         key, now = _key(caller, response.id), time.time()
         record = Record(FORMAT, now, msgspec.Raw(encode(response)), given, seen)
@@ -75,16 +79,16 @@ class Archive:
 
 
 @cache
-def archive_for(services: Services) -> Archive:
-    """A coordinator's one archive, which from now on deletes what has expired."""
+def response_store(services: Services) -> ResponseStore:
+    """A coordinator's one store, which from now on deletes what has expired."""
     if not services.settings.redis:
-        return Archive(services.settings, None)
+        return ResponseStore(services.settings, None)
     # The Redis client takes time and memory to import, which one coordinator need not spend.
-    from coordinator.api.responses.archive.redis import RedisShelf
+    from coordinator.api.responses.storage.redis import RedisBackend
     from coordinator.store.shared import SharedStore
 
     assert isinstance(services.store, SharedStore)
-    return Archive(services.settings, RedisShelf(services.store.link))
+    return ResponseStore(services.settings, RedisBackend(services.store.link))
 
 
 def _key(caller: Caller, response_id: str) -> str:

@@ -9,7 +9,7 @@ _PREFIX = "tutti:responses:1:"
 _LONGEST_SECONDS = 1e10  # Redis refuses an expiry that overflows
 
 
-class RedisShelf:
+class RedisBackend:
     def __init__(self, link: RedisLink) -> None:
         self._link = link
 
@@ -23,13 +23,13 @@ class RedisShelf:
 
     async def get(self, key: str) -> bytes | None:
         # MGET, whose list tells a missing key from a missing answer.
-        record: bytes | None = (await self._ask(lambda redis: redis.mget([_PREFIX + key])))[0]
+        record: bytes | None = (await self._call(lambda redis: redis.mget([_PREFIX + key])))[0]
         return record
 
     async def delete(self, key: str) -> bool:
-        return bool(await self._ask(lambda redis: redis.delete(_PREFIX + key)))
+        return bool(await self._call(lambda redis: redis.delete(_PREFIX + key)))
 
-    async def _ask(self, command: Command) -> Any:
+    async def _call(self, command: Command) -> Any:
         answer = await self._link.call(command, TIMEOUT_SECONDS)
         if answer is None:
             message = "Redis, which holds the stored responses, is unavailable. Try again shortly."

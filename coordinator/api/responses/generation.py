@@ -1,4 +1,4 @@
-"""Makes one response: a reply, or with hosted search several, stored before its last event."""
+"""Generates one response, in several rounds with hosted search, and stores it."""
 
 import asyncio
 import math
@@ -7,40 +7,42 @@ from collections.abc import AsyncIterator
 from dataclasses import astuple
 
 from coordinator import browser
-from coordinator.api.account import account
-from coordinator.api.delivery import Source
-from coordinator.api.exchange import Exchange
-from coordinator.api.responses.archive import archive_for
-from coordinator.api.responses.draft import Draft
+from coordinator.api.context import RequestContext
 from coordinator.api.responses.items import CallItem, WebSearchCall
-from coordinator.api.responses.outbox import Outbox
-from coordinator.api.responses.plan import Plan
+from coordinator.api.responses.prepared import PreparedRequest
 from coordinator.api.responses.response import Incomplete, IncompleteReason, new_response, usage_of
 from coordinator.api.responses.search import Searches, pending
+from coordinator.api.responses.storage import response_store
 from coordinator.api.responses.tools import call_item, tool_called
+from coordinator.api.responses.writer import ResponseWriter
+from coordinator.api.streaming import EventStream
+from coordinator.api.writer import CUT_SHORT, serving_stats
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Idle, Moved, Output, Started, Usage
-from tutti_proto.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION, ToolCall
+from tutti_proto.generation_pb2 import ToolCall
 
-_CUT_SHORT = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
 _TRUNCATED = "truncation: the oldest turns were left out, to fit the model's context."
 
 
-class Turn:
-    """A Source. Whatever event it yields, Delivery sends what has gathered in the outbox."""
+class ResponseGenerator:
+    """An EventStream. Each event that it yields flushes what `writer` has buffered."""
 
-    def __init__(self, exchange: Exchange, plan: Plan) -> None:
-        self._exchange = exchange
-        self._plan = plan
-        self._settings = exchange.services.settings
-        self._response = new_response(plan.ids.response, plan.model.name, plan.body, plan.toolbox)
-        self.outbox = Outbox(self._response, bool(plan.body.stream))
-        self._searches = Searches(self._settings, plan.history.lookups, plan.body.max_tool_calls)
-        self._draft = Draft(self._response.output, plan.ids, self.outbox, self._searches.cite)
+    def __init__(self, ctx: RequestContext, prepared: PreparedRequest) -> None:
+        self._ctx = ctx
+        self._prepared = prepared
+        self._settings = ctx.services.settings
+        self._response = new_response(
+            prepared.ids.response, prepared.model.name, prepared.body, prepared.tools
+        )
+        self._searches = Searches(
+            self._settings, prepared.history.lookups, prepared.body.max_tool_calls
+        )
+        stream = bool(prepared.body.stream)
+        self.writer = ResponseWriter(self._response, stream, prepared.ids, self._searches.cite)
         self._nodes: list[str] = []
         self._web_calls: list[ToolCall] = []
         self._finished: Finished | None = None  # all rounds so far, summed
-        self._running: Source | asyncio.Task[WebSearchCall] | None = None
+        self._running: EventStream | asyncio.Task[WebSearchCall] | None = None
         self._cancelled = False
 
     def cancel(self) -> None:
@@ -53,7 +55,7 @@ class Turn:
             event = None
             try:
                 async for event in self._submit():
-                    if self._take(event):
+                    if self._handle(event):
                         yield event
             except ApiError as error:
                 if error.code == "context_length_exceeded" and self._shorten():
@@ -62,72 +64,72 @@ class Turn:
             if not isinstance(event, Finished):
                 return
             wanted, self._web_calls = self._web_calls, []
-            admitted = [] if event.reason in _CUT_SHORT else self._searches.admit(wanted)
+            admitted = [] if event.reason in CUT_SHORT else self._searches.admit(wanted)
             for call in admitted:
                 async for progress in self._search(call):
                     yield progress
-            if finished := await self._conclude(len(wanted), len(admitted)):
+            if finished := await self._finish(len(wanted), len(admitted)):
                 yield finished
                 return
 
-    def _submit(self) -> Source:
+    def _submit(self) -> EventStream:
         spent = self._finished.usage.completion_tokens if self._finished else 0
-        request = self._plan.request(self._response.output, spent, self._searches.allowed)
-        self._running = reply = self._exchange.submit(self._plan.model, request)
+        request = self._prepared.request(self._response.output, spent, self._searches.allowed)
+        self._running = reply = self._ctx.submit(self._prepared.model, request)
         return reply
 
     def _add(self, output: Output) -> None:
-        reasoning, content, toolbox = output.reasoning, output.content, self._plan.toolbox
+        reasoning, content, tools = output.reasoning, output.content, self._prepared.tools
         if reasoning:
-            self._draft.add_reasoning(reasoning)
+            self.writer.add_reasoning(reasoning)
         if content or output.logprobs:
-            self._draft.add_content(content, output.logprobs)
+            self.writer.add_content(content, output.logprobs)
         for call in output.calls:
-            tool = tool_called(call.name, toolbox.client)
-            if tool is None and toolbox.searches and browser.is_browser_call(call.name):
+            tool = tool_called(call.name, tools.client)
+            if tool is None and tools.searches and browser.is_browser_call(call.name):
                 self._web_calls.append(call)
             else:
-                self._draft.add_call(call_item(call, tool, self._plan.ids))
+                self.writer.add_call(call_item(call, tool, self._prepared.ids))
 
-    def _take(self, event: Event) -> bool:
-        """Returns whether the event has given the client any news."""
+    def _handle(self, event: Event) -> bool:
+        """Returns whether there is now something to send."""
         if type(event) is Output:
             self._add(event)
             return True
         if isinstance(event, Finished):
-            self._draft.close_text("incomplete" if event.reason in _CUT_SHORT else "completed")
+            self.writer.close_item("incomplete" if event.reason in CUT_SHORT else "completed")
             self._finished = _summed(self._finished, event)
             return False
-        is_news = isinstance(event, Idle) or not self._nodes
+        report = isinstance(event, Idle) or not self._nodes
         if isinstance(event, Moved) or (
             isinstance(event, Started) and self._nodes[-1:] != [event.node]
         ):
             self._nodes.append(event.node)
-        if is_news:
-            self.outbox.report_progress()
-        return is_news
+        if report:
+            self.writer.report_progress()
+        return report
 
     def _shorten(self) -> bool:
-        shortened = self._plan.shorten(self._response.output)
+        shortened = self._prepared.shorten(self._response.output)
         if shortened and _TRUNCATED not in self._response.warnings:
             self._response.warnings.append(_TRUNCATED)
         return shortened
 
     async def _search(self, call: ToolCall) -> AsyncIterator[Event]:
-        item = pending(call, self._plan.ids.item("web_search_call"))
-        self._draft.begin_search(item)
+        item = pending(call, self._prepared.ids.item("web_search_call"))
+        self.writer.begin_search(item)
         yield Output()
         if self._cancelled:
             return
         self._running = task = asyncio.create_task(self._searches.run(call, item.id))
         while not (await asyncio.wait([task], timeout=self._settings.keep_alive))[0]:
-            self.outbox.report_progress()
+            self.writer.report_progress()
             yield Idle()
         if not task.cancelled():
-            self._draft.end_search(task.result())
+            self.writer.end_search(task.result())
             yield Output()
 
-    async def _conclude(self, wanted: int, searched: int) -> Finished | None:
+    async def _finish(self, wanted: int, searched: int) -> Finished | None:
         """End the response, unless the model is still to read what it has searched for."""
         response, finished = self._response, self._finished
         if self._cancelled or finished is None:
@@ -136,29 +138,32 @@ class Turn:
             response.warnings.append(
                 f"web_search: {wanted - searched} call(s) were over the limit."
             )
-        clients_turn = any(isinstance(item, CallItem) for item in response.output)
+        has_client_call = any(isinstance(item, CallItem) for item in response.output)
         tokens_left = finished.usage.completion_tokens < (response.max_output_tokens or math.inf)
         reason: IncompleteReason | None = None
-        if finished.reason in _CUT_SHORT:
+        if finished.reason in CUT_SHORT:
             reason = "max_output_tokens"
-        elif wanted and not clients_turn:
+        elif wanted and not has_client_call:
             if searched and tokens_left:
                 return None
             reason = "max_output_tokens" if searched else "max_messages"
         response.status = "incomplete" if reason else "completed"
         response.incomplete_details = Incomplete(reason) if reason else None
         response.completed_at = None if reason else int(time.time())
-        response.usage, response.tutti = usage_of(finished.usage), account(self._nodes, finished)
+        response.usage, response.tutti = (
+            usage_of(finished.usage),
+            serving_stats(self._nodes, finished),
+        )
         if response.store:
             await self._store()
-        self.outbox.put(f"response.{response.status}", response=response)
+        self.writer.emit(f"response.{response.status}", response=response)
         return finished
 
     async def _store(self) -> None:
-        """A store that fails must not cost the client its answer."""
-        archive, history = archive_for(self._exchange.services), self._plan.history
+        """If storing fails, the client still gets its answer."""
+        store, history = response_store(self._ctx.services), self._prepared.history
         try:
-            await archive.put(self._exchange.caller, self._response, history.items, history.lookups)
+            await store.put(self._ctx.caller, self._response, history.items, history.lookups)
         except ApiError as error:
             self._response.store = False
             self._response.warnings.append(f"store: {error.message}")

@@ -1,6 +1,5 @@
-"""What every HTTP request passes before its route: origin, key and rate."""
+"""Checks the origin, key and rate limit of every HTTP request, and gives it an id."""
 
-import logging
 import secrets
 from collections.abc import Awaitable
 
@@ -8,14 +7,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coordinator.api.errors import error_response
+from coordinator.api.errors import as_api_error, error_response
 from coordinator.errors import ApiError
-from coordinator.security.caller import LOCAL, Caller, admit
+from coordinator.security.caller import LOCAL, Caller, set_caller
 from coordinator.security.keys import KeyRing
 from coordinator.security.origins import OriginPolicy
 from coordinator.store import Store
-
-log = logging.getLogger(__name__)
 
 _ANONYMOUS = Caller(id="anonymous", admin=False)
 # Load balancers probe under any host name, and these reveal nothing.
@@ -23,12 +20,12 @@ _PROBES = ("/health", "/ready")
 # The dashboard's own files must load before it can ask for a key.
 _PUBLIC = ("/", "/openapi.json", "/favicon.ico")
 _PUBLIC_FOLDER = "/static/"
-# Drawing a reply takes many calls, none of which reaches a model or the web.
+# Rendering a reply takes many calls, none of which reaches a model or the web.
 _UNMETERED_FOLDER = "/api/dashboard/"
 
 
-class Gate:
-    """Raw ASGI, since it also stands in the path of every streamed token."""
+class AuthMiddleware:
+    """Raw ASGI, since every streamed token passes through it."""
 
     def __init__(
         self, app: ASGIApp, origins: OriginPolicy, keys: KeyRing | None, store: Store
@@ -51,14 +48,14 @@ class Gate:
 
         scope["app"] = self  # makes the router raise for 404 and 405, instead of writing plain text
         try:
-            admit(scope, await self._caller(scope), trace_id)
+            set_caller(scope, await self._caller(scope), trace_id)
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
         except Exception as error:
             if started:
                 raise
-            response = error_response(scope["path"], _explain(error, scope, trace_id))
+            response = error_response(scope["path"], as_api_error(error, scope))
             if isinstance(error, HTTPException):
                 response.headers.update(error.headers or {})
             await response(scope, receive, send_with_id)
@@ -81,10 +78,10 @@ class Gate:
         key = self._keys.identify([bearer, headers.get(b"x-api-key", b"")])
         metered = scope["method"] == "POST" and not path.startswith(_UNMETERED_FOLDER)
         if key.per_minute and metered:
-            await self._meter(key.caller, key.per_minute)
+            await self._check_rate(key.caller, key.per_minute)
         return key.caller
 
-    async def _meter(self, caller: Caller, per_minute: int) -> None:
+    async def _check_rate(self, caller: Caller, per_minute: int) -> None:
         if wait := await self._store.over_rate(caller.id, per_minute):
             raise ApiError(
                 429,
@@ -92,15 +89,3 @@ class Gate:
                 code="rate_limit_exceeded",
                 retry_after=wait,
             )
-
-
-def _explain(error: Exception, scope: Scope, trace_id: str) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, HTTPException):
-        asked = f"{scope['method']} {scope['path'][:200]}"
-        return ApiError(
-            error.status_code, f"{error.detail}: {asked}. /openapi.json lists the routes."
-        )
-    log.error("a route failed", exc_info=error, extra={"fields": {"request": trace_id}})
-    return ApiError(500, f"The coordinator failed. Its log has the cause, under {trace_id}.")

@@ -1,0 +1,168 @@
+"""Builds a response's output, and the numbered stream events for each step."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from coordinator.api.errors import openai_error
+from coordinator.api.responses import items
+from coordinator.api.responses.response import ResponseObject, failure_of
+from coordinator.api.wire import SSE, one_line, sse_event
+from coordinator.api.writer import MAX_CHUNK_TEXT, Logprob, split_text, token_logprobs
+from coordinator.errors import ApiError
+from coordinator.events import Event
+from tutti_proto.generation_pb2 import TokenLogprob
+
+_DELTA = (
+    b'event: response.%b.delta\ndata: {"type":"response.%b.delta","sequence_number":%%d,'
+    b'"item_id":"%b","output_index":%d,"content_index":0,"delta":%%b,"logprobs":%%b}\n\n'
+)
+
+
+class ResponseWriter:
+    """Events are buffered until `write`, since a response is stored before its last one is sent."""
+
+    media_type = SSE
+
+    def __init__(
+        self,
+        response: ResponseObject,
+        stream: bool,
+        ids: items.Ids,
+        cite: Callable[[str], list[items.Citation]],
+    ) -> None:
+        self._response = response
+        self._output = response.output
+        self._stream = stream
+        self._ids = ids
+        self._cite = cite
+        self._sequence = 0
+        self._buffer = b""
+        self._open: items.MessageItem | items.ReasoningItem | None = None
+        self._delta_format = b""
+        self._texts: list[str] = []
+        self._logprobs: list[Logprob] = []
+
+    def write(self, event: Event, choice: int) -> bytes:
+        buffered, self._buffer = self._buffer, b""
+        return buffered
+
+    def fail(self, error: ApiError) -> bytes:
+        """OpenAI's libraries raise only on the first event, and Codex reads only the second."""
+        detail = openai_error(error).error
+        self.emit("error", code=error.code, message=error.message, param=error.field, error=detail)
+        failed = replace(self._response, status="failed", error=failure_of(error))
+        self.emit("response.failed", response=failed)
+        return self._buffer
+
+    def whole(self, replies: Sequence[Sequence[Event]]) -> ResponseObject:
+        return self._response
+
+    def emit(self, kind: str, **fields: object) -> None:
+        if self._stream:
+            event = {"type": kind, "sequence_number": self._sequence, **fields}
+            self._buffer += sse_event(kind, event)
+            self._sequence += 1
+
+    def report_progress(self) -> None:
+        """Both the opening and the keep-alive: Codex's idle timer ignores SSE comments."""
+        opening = replace(self._response, output=[])
+        if not self._sequence:
+            self.emit("response.created", response=opening)
+        self.emit("response.in_progress", response=opening)
+
+    def add_reasoning(self, text: str) -> None:
+        if type(self._open) is not items.ReasoningItem:
+            item = items.ReasoningItem(id=self._ids.item("reasoning"), status="in_progress")
+            self._begin_text(item, items.ReasoningText(""), b"reasoning_text")
+        self._add_text(text)
+
+    def add_content(self, text: str, tokens: Sequence[TokenLogprob]) -> None:
+        if type(self._open) is not items.MessageItem:
+            item_id = self._ids.item("message")
+            item = items.MessageItem(id=item_id, role="assistant", status="in_progress")
+            self._begin_text(item, items.OutputText(""), b"output_text")
+        logprobs = token_logprobs(tokens) if tokens else ()
+        self._logprobs += logprobs
+        self._add_text(text, logprobs)
+
+    def add_call(self, call: items.CallItem) -> None:
+        if isinstance(call, items.FunctionCall):
+            self._begin(replace(call, arguments="", status="in_progress"))
+            self._emit_deltas("function_call_arguments", call.arguments)
+            self._emit_item(
+                "function_call_arguments.done", name=call.name, arguments=call.arguments
+            )
+        elif isinstance(call, items.CustomCall):
+            self._begin(replace(call, input="", status="in_progress"))
+            self._emit_deltas("custom_tool_call_input", call.input)
+            self._emit_item("custom_tool_call_input.done", input=call.input)
+        else:
+            self._begin(replace(call, status="in_progress"))
+        self._end(call)
+
+    def begin_search(self, search: items.WebSearchCall) -> None:
+        self._begin(search)
+        self._emit_item("web_search_call.in_progress")
+        self._emit_item("web_search_call.searching")
+
+    def end_search(self, search: items.WebSearchCall) -> None:
+        self._emit_item("web_search_call.completed")
+        self._end(search)
+
+    def close_item(self, status: items.Status = "completed") -> None:
+        item, self._open = self._open, None
+        if item is None:
+            return
+        text, logprobs = "".join(self._texts), self._logprobs
+        self._texts, self._logprobs = [], []
+        if isinstance(item, items.ReasoningItem):
+            item.content = [items.ReasoningText(text)]
+            self._emit_item("reasoning_text.done", content_index=0, text=text)
+        else:
+            citations = self._cite(text)
+            item.content = [items.OutputText(text, citations, logprobs)]
+            for index, citation in enumerate(citations):
+                place = {"content_index": 0, "annotation_index": index}
+                self._emit_item("output_text.annotation.added", **place, annotation=citation)
+            self._emit_item("output_text.done", content_index=0, text=text, logprobs=logprobs)
+        self._emit_item("content_part.done", content_index=0, part=item.content[0])
+        item.status = status
+        self._end(item)
+
+    def _begin_text(
+        self, item: items.MessageItem | items.ReasoningItem, empty_part: object, kind: bytes
+    ) -> None:
+        self._begin(item)
+        self._open = item
+        self._emit_item("content_part.added", content_index=0, part=empty_part)
+        self._delta_format = _DELTA % (kind, kind, item.id.encode(), len(self._output) - 1)
+
+    def _add_text(self, text: str, logprobs: Sequence[Logprob] = ()) -> None:
+        # This runs for every token.
+        if len(text) > MAX_CHUNK_TEXT:
+            *earlier, text = split_text(text)
+            for part in earlier:
+                self._add_text(part)
+        self._texts.append(text)
+        if self._stream:
+            written = one_line(logprobs) if logprobs else b"[]"
+            self._buffer += self._delta_format % (self._sequence, one_line(text), written)
+            self._sequence += 1
+
+    def _begin(self, item: items.OutputItem) -> None:
+        self.close_item()
+        self.emit("response.output_item.added", output_index=len(self._output), item=item)
+        self._output.append(item)
+
+    def _end(self, item: items.OutputItem) -> None:
+        self._output[-1] = item
+        self.emit("response.output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _emit_deltas(self, kind: str, text: str) -> None:
+        for part in split_text(text):
+            self._emit_item(f"{kind}.delta", delta=part)
+
+    def _emit_item(self, kind: str, **fields: object) -> None:
+        place = {"item_id": self._output[-1].id, "output_index": len(self._output) - 1}
+        self.emit(f"response.{kind}", **place, **fields)

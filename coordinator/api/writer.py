@@ -1,0 +1,125 @@
+"""What every dialect's writer shares. A whole reply is the folded stream."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from coordinator.errors import ApiError
+from coordinator.events import Event, Finished, Moved, Output, Started
+from tutti_proto.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION, TokenLogprob
+
+# Open WebUI fails on a line over 128 KiB, and JSON spends up to 6 bytes on a character.
+MAX_CHUNK_TEXT = 8192
+CUT_SHORT = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
+_JOINED_CHARACTERS = 1024  # joining copies the text, so it is done in short runs
+_FLOOR = -9999.0  # OpenAI's value for minus infinity, which JSON lacks
+
+
+class Writer(Protocol):
+    """Writes the replies to one HTTP request in a dialect's format."""
+
+    media_type: str
+
+    def write(self, event: Event, choice: int) -> bytes:
+        """The stream's bytes for this event, or none. Idle may come before Started."""
+
+    def fail(self, error: ApiError) -> bytes:
+        """The error event that ends a stream."""
+
+    def whole(self, replies: Sequence[Sequence[Event]]) -> object:
+        """The JSON body for each choice's events, from Started to Finished, without Idle."""
+
+
+def split_text(text: str) -> list[str]:
+    return [text[at : at + MAX_CHUNK_TEXT] for at in range(0, len(text), MAX_CHUNK_TEXT)]
+
+
+def joined(last: Event, event: Event) -> bool:
+    """Add plain text to the output before it: an event for each token takes 30 times the memory."""
+    if not (type(last) is Output and type(event) is Output):
+        return False
+    if last.calls or event.calls or event.logprobs or (last.content and event.reasoning):
+        return False
+    if len(last.reasoning) + len(last.content) >= _JOINED_CHARACTERS:
+        return False
+    last.reasoning += event.reasoning
+    last.content += event.content
+    return True
+
+
+def fold(events: Sequence[Event]) -> tuple[Output, Finished]:
+    finished = events[-1]
+    assert isinstance(finished, Finished)
+    outputs = [event for event in events if isinstance(event, Output)]
+    output = Output(
+        reasoning="".join(output.reasoning for output in outputs),
+        content="".join(output.content for output in outputs),
+        calls=[call for output in outputs for call in output.calls],
+        logprobs=[logprob for output in outputs for logprob in output.logprobs],
+    )
+    return output, finished
+
+
+class ServingStats(Struct, kw_only=True):
+    """The `tutti` field. `nodes` are those that served the reply, in order; `node` is the last."""
+
+    node: str
+    nodes: list[str]
+    moves: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    first_token_seconds: float
+    decode_seconds: float
+    tokens_per_second: float | None
+    stop_reason: Literal["repetition"] | None
+
+
+def serving_stats(nodes: Sequence[str], finished: Finished) -> ServingStats:
+    usage, seconds = finished.usage, finished.decode_seconds
+    steps = usage.completion_tokens - 1
+    return ServingStats(
+        node=nodes[-1],
+        nodes=list(nodes),
+        moves=len(nodes) - 1,
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cached_tokens,
+        completion_tokens=usage.completion_tokens,
+        reasoning_tokens=usage.reasoning_tokens,
+        first_token_seconds=round(finished.first_token_seconds, 6),
+        decode_seconds=round(seconds, 6),
+        tokens_per_second=round(steps / seconds, 2) if steps > 0 and seconds > 0 else None,
+        stop_reason=stop_reason(finished),
+    )
+
+
+def nodes_of(events: Iterable[Event]) -> list[str]:
+    return [event.node for event in events if isinstance(event, Started | Moved)]
+
+
+def stop_reason(finished: Finished) -> Literal["repetition"] | None:
+    """Tells a loop from a token limit, since no API has a finish reason for one."""
+    return "repetition" if finished.reason == FINISH_REASON_REPETITION else None
+
+
+class Alternative(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class Logprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+def token_logprobs(tokens: Iterable[TokenLogprob]) -> list[Logprob]:
+    return [
+        Logprob(*_fields(token), [Alternative(*_fields(other)) for other in token.top])
+        for token in tokens
+    ]
+
+
+def _fields(token: TokenLogprob) -> tuple[str, float, list[int]]:
+    return token.piece.decode(errors="replace"), max(_FLOOR, token.logprob), list(token.piece)

@@ -18,14 +18,26 @@ class EngineSettings:
     context: int | None = None
     threads: int | None = None
     cache_bytes: int | None = None  # the bound on KV memory, for running and cached sequences
+    memory_bytes: int | None = None  # the bound on weights and KV cache together
+    batch_size: int | None = None  # the most tokens in one forward pass
     speculate: bool = True
     gpu_layers: int | None = None
     cpu_moe: int | None = None  # how many layers keep their experts on the CPU; -1 is all
     shards: tuple[str, ...] = ()  # ggml RPC addresses that hold part of the model
+    pooling: Literal["mean", "cls", "last"] | None = None  # for a GGUF that states none
+    wired_bytes: int | None = None  # MLX's wired limit
+
+
+class MediaSpan(NamedTuple):
+    """Prompt tokens that stand for an image. A span is computed and cached whole, or not at all."""
+
+    start: int
+    end: int
+    digest: bytes  # of the content, since every image has the same placeholder tokens
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """Resolved settings, with the meaning and order given in generation.proto."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -37,6 +49,9 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
+
+
+Sampling = SamplingParams
 
 
 class Logprobs(NamedTuple):

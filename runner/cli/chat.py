@@ -46,7 +46,7 @@ def chat(
         except RunnerError as error:
             if not sys.stdin.isatty():
                 raise
-            click.secho(f"\n{_harmless(str(error))}", fg="red", err=True)
+            click.secho(f"\n{_sanitize(str(error))}", fg="red", err=True)
 
 
 def default_model(client: Client) -> str:
@@ -69,10 +69,10 @@ def print_reply(client: Client, messages: list[dict[str, str]], **options: Any) 
         for choice in chunk["choices"]:
             delta = choice["delta"]
             if reasoning := delta.get("reasoning_content") or delta.get("reasoning"):
-                click.secho(_harmless(reasoning), dim=True, nl=False)
+                click.secho(_sanitize(reasoning), dim=True, nl=False)
                 thinking = True
             if text := delta.get("content"):
-                click.echo(("\n\n" if thinking else "") + _harmless(text), nl=False)
+                click.echo(("\n\n" if thinking else "") + _sanitize(text), nl=False)
                 content, thinking = content + text, False
             if choice.get("finish_reason") == "length":
                 click.secho("\n[cut short]", dim=True, nl=False)
@@ -93,5 +93,5 @@ def _typed_lines() -> Iterator[str]:
             yield line.encode(errors="replace").decode()
 
 
-def _harmless(text: str) -> str:
+def _sanitize(text: str) -> str:
     return _CONTROL_CHARACTERS.sub("\ufffd", text.replace("\r", ""))

@@ -1,12 +1,11 @@
-"""How commands reach a running coordinator."""
+"""The HTTP and SSE client of every command."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx
 
@@ -18,56 +17,112 @@ from tutti_proto.joining import is_loopback
 
 
 class Client:
-    def __init__(self, url: str, key: str | None, *, verify: bool = True) -> None:
-        self.url = url
-        self.key = key
+    """Every failure is a RunnerError. `timeout` is the longest silence, in seconds."""
+
+    api, start_hint = "Tutti", "start `runner`"
+
+    def __init__(
+        self,
+        url: str,
+        key: str | None,
+        *,
+        headers: Mapping[str, str] = {},
+        timeout: float | None = None,
+        verify: bool = True,
+    ) -> None:
+        if key and not (key.isascii() and key.isprintable()):
+            raise RunnerError("--key holds characters that no key has: copy it again")
+        self.url, self.key = url, key
+        authorization = {"Authorization": f"Bearer {key.strip()}"} if key else {}
         self._http = httpx.Client(
             base_url=url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(10, read=None),
+            # A compressor would hold tokens back.
+            headers={"Accept-Encoding": "identity", **authorization, **headers},
+            timeout=httpx.Timeout(timeout, connect=10),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
             verify=verify,
-            trust_env=not is_loopback(urlsplit(url).hostname or ""),
+            trust_env=not is_loopback(httpx.URL(url).host),
         )
 
-    def get(self, path: str) -> Any:
-        with self._exchange("GET", path, None) as response:
-            return json.loads(response.read())
+    def __str__(self) -> str:
+        return str(httpx.URL(self.url).copy_with(userinfo=b""))
 
-    def post(self, path: str, body: object) -> Any:
-        with self._exchange("POST", path, body) as response:
+    def close(self) -> None:
+        self._http.close()
+
+    def get(self, path: str) -> Any:
+        return self.request("GET", path)
+
+    def request(self, method: str, path: str, body: object = None) -> Any:
+        with self._exchange(method, path, body) as response:
             return json.loads(response.read())
 
     def stream(self, path: str, body: object) -> Iterator[Any]:
         with self._exchange("POST", path, body) as response:
-            pending = b""
-            # Not iter_lines: it also splits at U+2028, which JSON may hold unescaped.
+            decoder = SseDecoder()
             for data in response.iter_bytes():
-                *lines, pending = (pending + data).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data: {"):
-                        chunk = json.loads(line[6:])
-                        if "error" in chunk:
-                            raise RunnerError(_message_in(chunk))
-                        yield chunk
+                yield from filter(None, decoder.decode(data))
 
     @contextmanager
     def _exchange(self, method: str, path: str, body: object) -> Iterator[httpx.Response]:
         try:
             with self._http.stream(method, path, json=body) as response:
+                if response.is_redirect:
+                    target = response.headers.get("location")
+                    raise RunnerError(f"{self} gave a redirect to {target}: give that as --url")
                 if response.is_error:
-                    raise RunnerError(_message_in(json.loads(response.read())))
+                    raise RunnerError(self._refusal(response.status_code, response.read()))
                 yield response
-        except httpx.TransportError as error:
-            raise RunnerError(
-                f"no answer from {self.url} ({error}): start `runner`, or give its --url"
-            ) from None
-        except (ValueError, KeyError):
-            raise RunnerError(f"{self.url} does not answer as Tutti does: check --url") from None
+        except httpx.ReadTimeout:
+            raise RunnerError(f"{self} fell silent: raise --timeout if it is only slow") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            cure = f"{self.start_hint}, or check --url"
+            raise RunnerError(f"no answer from {self} ({error}): {cure}") from None
+        except httpx.RequestError as error:
+            raise RunnerError(f"{self} broke off ({error}): see the server's log") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise RunnerError(f"{self} does not answer as {self.api} does: check --url") from None
+
+    def _refusal(self, status: int, body: bytes) -> str:
+        return error_message(json.loads(body)["error"])
 
 
-def _message_in(body: Any) -> str:
-    error = body["error"]
-    return str(error["message"] if isinstance(error, dict) else error)
+class SseDecoder:
+    """Not httpx's `iter_lines`, which also splits at U+2028, as JSON may hold unescaped."""
+
+    def __init__(self) -> None:
+        self._pending = b""
+
+    def decode(self, data: bytes) -> Iterator[Any]:
+        """The JSON of each event that `data` completes, and None for `[DONE]`."""
+        *lines, self._pending = (self._pending + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (text := line[5:].strip()):
+                event = None if text == b"[DONE]" else json.loads(text)
+                if event and event.get("error"):
+                    raise RunnerError(f"the reply failed midway: {error_message(event)}")
+                yield event
+
+
+def error_message(body: Any) -> str:
+    """Wherever its server puts it."""
+    while isinstance(body, dict) and (
+        inner := body.get("error") or body.get("message") or body.get("detail")
+    ):
+        body = inner
+    return " ".join(str(body).split())
+
+
+def parse_url(text: str, suffix: str) -> httpx.URL:
+    """Takes a bare host too, and drops a `suffix` that was pasted with it."""
+    text = text.strip().rstrip("/").removesuffix(suffix)
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL as error:
+        raise RunnerError(f"--url is not a URL: {error}") from None
+    if url.scheme not in ("http", "https") or not url.host or url.query or (url.port or 0) > 65535:
+        raise RunnerError("--url must look like http://HOST:PORT")
+    return url
 
 
 def with_client(command: Callable[..., None]) -> Callable[..., None]:
@@ -78,15 +133,9 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     @home_option
     @wraps(command)
     def connected(url: str, key: str | None, home: Path, **flags: Any) -> None:
-        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        try:
-            host = httpx.URL(url).host
-        except httpx.InvalidURL as error:
-            raise RunnerError(f"--url is not a URL: {error}") from None
-        if key and not (key.isascii() and key.isprintable()):
-            raise RunnerError("--key holds characters that no key has: copy it again")
-        if not key and is_loopback(host) and (secrets := read_secrets(home)):
+        base = parse_url(url, "/v1")
+        if not key and is_loopback(base.host) and (secrets := read_secrets(home)):
             key = secrets.admin_key
-        command(Client(url, key), **flags)
+        command(Client(str(base), key), **flags)
 
     return connected

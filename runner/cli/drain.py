@@ -15,7 +15,7 @@ from runner.cli.client import Client, with_client
 @with_client
 def drain(client: Client, node: str, undo: bool) -> None:
     """Move NODE's replies to other nodes and send it no more. Returns once it is idle."""
-    client.post(f"/api/nodes/{quote(node, safe='')}/{'resume' if undo else 'drain'}", {})
+    client.request("POST", f"/api/nodes/{quote(node, safe='')}/{'resume' if undo else 'drain'}", {})
     if undo:
         click.echo(f"{node} takes requests again.")
         return

@@ -1,13 +1,16 @@
 """What bare `runner` does: run a node, and a coordinator unless it joins one."""
 
 import asyncio
+import itertools
 import logging
+import socket
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
+from filelock import FileLock, Timeout
 
 from coordinator.app import Coordinator, run_coordinator
 from coordinator.errors import StartupError
@@ -23,12 +26,11 @@ from runner.errors import RunnerError
 from runner.models.catalog import Catalog
 from runner.models.fit import check_fit, default_spec
 from runner.models.spec import ModelSpec, parse_spec
+from runner.node.health import serve_health
 from runner.node.membership import JoinConfig
-from runner.node.naming import default_name
-from runner.node.pipe import Ready
-from runner.node.probes import serving_probes
-from runner.node.shelf import Shelf
-from runner.node.supervisor import Node, NodeSettings
+from runner.node.messages import Ready
+from runner.node.model_store import ModelStore
+from runner.node.node import Node, NodeSettings
 from runner.node.tasks import finish_unless, in_background, running
 from tutti_proto.joining import is_loopback, split_address
 
@@ -41,15 +43,15 @@ async def serve(flags: dict[str, Any], stopping: asyncio.Event) -> None:
         engine_settings = engine_settings_from(flags, engine)
         node: Node | None = None
         if port := flags["probe_port"]:
-            probes = serving_probes(flags["host"], port, lambda: bool(node and node.is_ready))
+            probes = serve_health(flags["host"], port, lambda: bool(node and node.is_ready))
             await stack.enter_async_context(probes)
         coordinator = None
         if not flags["join"]:
             coordinator = await stack.enter_async_context(run_coordinator(settings_from(flags)))
-        invitation = _invitation(flags, coordinator)
-        device = await in_background(partial(probe_device, engine))
+        join = _join_config(flags, coordinator)
+        device = await in_background(probe_device, engine)
         settings = NodeSettings(
-            name=flags["name"] or stack.enter_context(default_name(engine, flags["home"])),
+            name=flags["name"] or _default_name(engine, flags["home"], stack),
             engine=engine,
             device=device,
             engine_settings=engine_settings,
@@ -60,30 +62,43 @@ async def serve(flags: dict[str, Any], stopping: asyncio.Event) -> None:
         catalog = Catalog.load(flags["cards"])
         for problem in [*catalog.problems, *filter(None, [device.warning])]:
             log.warning("%s", problem)
-        specs, hint = await in_background(partial(_choose_models, flags, catalog, engine, device))
+        specs, hint = await in_background(_choose_models, flags, catalog, engine, device)
         # A split model has its shards to itself.
-        shelf = Shelf([] if flags["shards"] else catalog.specs(engine))
+        store = ModelStore([] if flags["shards"] else catalog.specs(engine))
         for spec in specs:
-            if not await finish_unless(stopping, asyncio.create_task(shelf.add(spec))):
+            if not await finish_unless(stopping, asyncio.create_task(store.add(spec))):
                 return
-        node = Node(settings, shelf, invitation)
+        node = Node(settings, store, join)
         stack.push_async_callback(node.close)
 
         async def announce() -> None:
             loaded = [ready for spec in specs if (ready := await node.start(spec.name))]
             await _announce(settings, loaded, hint, coordinator, flags)
 
-        member = await stack.enter_async_context(running(node.run()))
+        joined = await stack.enter_async_context(running(node.run()))
         starting = await stack.enter_async_context(running(announce()))
-        if await finish_unless(stopping, starting, member):
-            await finish_unless(stopping, member)
-        await node.leave()
+        if await finish_unless(stopping, starting, joined):
+            await finish_unless(stopping, joined)
+        await node.drain()
         if coordinator:
             with suppress(TimeoutError):
                 await asyncio.wait_for(coordinator.finish_replies(), flags["drain_timeout"])
 
 
-def _invitation(flags: dict[str, Any], coordinator: Coordinator | None) -> JoinConfig:
+def _default_name(engine: str, home: Path, stack: AsyncExitStack) -> str:
+    """The same after a restart, and different for each runner on one machine."""
+    name = base = f"{socket.gethostname().partition('.')[0].lower()}-{engine}"
+    with suppress(OSError):  # a read-only home: the coordinator reports a clash if there is one
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for number in itertools.count(2):
+            with suppress(Timeout):
+                stack.enter_context(FileLock(home / f"{name}.lock", blocking=False))
+                break
+            name = f"{base}-{number}"
+    return name
+
+
+def _join_config(flags: dict[str, Any], coordinator: Coordinator | None) -> JoinConfig:
     if coordinator:
         return JoinConfig([coordinator.inside_grpc_address], coordinator.access.join_token)
     if flags["ask"]:
@@ -126,21 +141,18 @@ async def _announce(
     flags: dict[str, Any],
 ) -> None:
     lines = [
-        *(
-            ("Model", f"{r.model.name}, {r.model.context:,} tokens, {r.slots} slots")
-            for r in loaded
-        ),
+        *(("Model", f"{r.info.name}, {r.info.context:,} tokens, {r.slots} slots") for r in loaded),
         ("Engine", f"{settings.engine} on {loaded[0].device if loaded else settings.device.name}"),
         *([("Next", hint)] if hint else []),
     ]
     if not coordinator:
         return print_lines([*lines, ("Node", f"{settings.name}, for {', '.join(flags['join'])}")])
-    while not {ready.model.name for ready in loaded} <= coordinator.cluster.loaded():
+    while not {ready.info.name for ready in loaded} <= coordinator.cluster.loaded():
         await asyncio.sleep(0.02)
-    model = next((r.model.name for r in loaded if not r.model.embedding_size), None)
+    model = next((r.info.name for r in loaded if not r.info.embedding_size), None)
     print_lines([*lines, *reach_lines(coordinator, model)])
     if flags["ask"] and model:
-        await in_background(partial(_ask, coordinator, model, flags["ask"]))
+        await in_background(_ask, coordinator, model, flags["ask"])
 
 
 def _ask(coordinator: Coordinator, model: str, question: str) -> None:

@@ -28,7 +28,7 @@ def status(client: Client, as_json: bool) -> None:
         print_table([_HEADINGS, *(row for node in nodes for row in _rows(node))])
     else:
         click.echo("No node has joined. `runner keys` prints the line that adds one.")
-    for line in _remarks(cluster):
+    for line in _notes(cluster):
         click.echo(printable(line))
 
 
@@ -54,7 +54,7 @@ def _models(node: Any) -> Iterator[tuple[str, str, str, str]]:
             yield offer["model"], state, "", ""
 
 
-def _remarks(cluster: Any) -> Iterator[str]:
+def _notes(cluster: Any) -> Iterator[str]:
     for model, count in cluster["queued"].items():
         if count:
             yield f"Queued for {model}: {count}"

@@ -1,9 +1,6 @@
 """The engines, behind one interface. Importing this package imports neither library."""
 
-import json
-import os
-import subprocess
-import sys
+from contextlib import closing
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,12 +8,19 @@ from typing import TYPE_CHECKING
 
 from runner.engines.machine import Device, is_apple_silicon
 from runner.errors import RunnerError
+from tutti_proto.ipc import JobError, child_environment
+from tutti_proto.ipc.pool import Pool
 
 if TYPE_CHECKING:
     from runner.engines.interface import Engine, EngineSettings
 
 _PACKAGES = {"mlx": ("mlx", "mlx_lm", "llguidance"), "llamacpp": ("llama_cpp", "llguidance")}
 ENGINES = tuple(_PACKAGES)
+_ENGINE_VARIABLES = (
+    r"(GGML|LLAMA|MLX|MTL|METAL|CUDA|CUBLAS|NCCL|NVIDIA|HIP|ROCR|ROCM|ROCBLAS|HSA|AMD|GPU|VK"
+    r"|RADV|MESA|OCL|ONEAPI|SYCL|ZE|ZES|OMP|GOMP|KMP|MKL|OPENBLAS|VECLIB|RAYON"
+    r"|GLIBC|MALLOC|GRPC|XDG)_.*"
+)
 
 
 def choose_engine(name: str) -> str:
@@ -34,18 +38,23 @@ def choose_engine(name: str) -> str:
 
 def probe_device(engine: str) -> Device:
     """Ask in a process of its own, so that the caller holds no GPU context."""
-    command = [sys.executable, "-P", "-m", "runner.engines.probe", engine]
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if done.returncode:
-        reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-        raise RunnerError(f"the {engine} engine cannot start ({reason}): install it again")
-    return Device(**json.loads(done.stdout.splitlines()[-1]))
+    with closing(Pool(__name__, 1, environment=worker_environment(engine), quiet=True)) as pool:
+        try:
+            return pool.call("_probe", engine, gives=Device)
+        except JobError as error:
+            raise RunnerError(f"the {engine} engine cannot start ({error}): reinstall it") from None
+
+
+def _probe(engine: str) -> object:
+    try:
+        return import_module(f"runner.engines.{engine}.device").probe()
+    except Exception as error:
+        raise JobError(" ".join(str(error).split())) from None
 
 
 def worker_environment(engine: str) -> dict[str, str]:
-    """A worker's environment: what its engine needs, and none of the cluster's secrets."""
-    secrets = ("TUTTI_JOIN_TOKEN", "TUTTI_API_KEY", "TUTTI_ADMIN_KEY", "TUTTI_KEY", "TUTTI_REDIS")
-    environment = {name: value for name, value in os.environ.items() if name not in secrets}
+    """What the engine and its drivers need, and no secret."""
+    environment = child_environment(_ENGINE_VARIABLES)
     if engine == "mlx":
         environment |= import_module("runner.engines.mlx.environment").worker_environment()
     return environment

@@ -1,1 +1,1 @@
-"""The supervisor and its worker processes."""
+"""A node's supervisor process, and its worker processes."""

@@ -23,19 +23,19 @@ class NoRoomYet(RunnerError):
 
 
 class NameTaken(Refused):
-    """Perhaps only by this node's own last life, which the coordinator has yet to miss."""
+    """Perhaps by this node's previous process, whose end the coordinator has not yet noticed."""
 
 
-class Member(Protocol):
+class Controlled(Protocol):
     def report(self) -> NodeReport: ...
 
-    async def obey(self, command: NodeCommand) -> None:
+    async def execute(self, command: NodeCommand) -> None:
         """Raises RunnerError with the reason why it cannot."""
 
 
 class ControlStream:
-    def __init__(self, member: Member, endpoint: Endpoint) -> None:
-        self._member = member
+    def __init__(self, node: Controlled, endpoint: Endpoint) -> None:
+        self._node = node
         self._endpoint = endpoint
         self._results: list[CommandResult] = []
         self._stale = asyncio.Event()
@@ -45,7 +45,7 @@ class ControlStream:
         self._stale.set()
 
     async def welcomes(self) -> AsyncIterator[Welcome]:
-        """Obey commands until the coordinator is lost, yielding each welcome. May raise Refused."""
+        """Run commands until the coordinator is lost, yielding each welcome. May raise Refused."""
         async with self._endpoint.async_channel() as channel:
             call = ClusterStub(channel).Control(self._reports(), metadata=self._endpoint.metadata)
             try:
@@ -53,7 +53,7 @@ class ControlStream:
                     if command.HasField("welcome"):
                         yield command.welcome
                         continue
-                    task = asyncio.create_task(self._obey(command))
+                    task = asyncio.create_task(self._execute(command))
                     self._commands.add(task)
                     task.add_done_callback(self._commands.discard)
             except grpc.RpcError as error:
@@ -68,17 +68,17 @@ class ControlStream:
     async def _reports(self) -> AsyncIterator[NodeReport]:
         while True:
             self._stale.clear()
-            report = self._member.report()
+            report = self._node.report()
             report.results.extend(self._results)
             self._results.clear()
             yield report
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stale.wait(), _REPORT_SECONDS)
 
-    async def _obey(self, command: NodeCommand) -> None:
+    async def _execute(self, command: NodeCommand) -> None:
         result = CommandResult(id=command.id)
         try:
-            await self._member.obey(command)
+            await self._node.execute(command)
         except RunnerError as error:
             result.error, result.retry = str(error), isinstance(error, NoRoomYet)
         except Exception as error:

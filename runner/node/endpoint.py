@@ -15,7 +15,7 @@ _HANDSHAKE_SECONDS = 5
 
 
 class Refused(Exception):
-    """One end will not have the other, and dialling again will not change that."""
+    """One end refuses the other, and dialling again will not change that."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ async def find_endpoint(address: str, token: JoinToken | None, *, token_needed: 
         return Endpoint(address, certificate, token.secret)
     cure = "paste the line that `runner keys` prints on the coordinator's machine"
     if token_needed:
-        await _tell(Endpoint(address, certificate), (transport.REFUSAL_KEY, "certificate"))
+        await _notify(Endpoint(address, certificate), (transport.REFUSAL_KEY, "certificate"))
         raise Refused(f"its certificate is not the one that the join token pins: {cure}")
-    await _tell(Endpoint(address, certificate))
+    await _notify(Endpoint(address, certificate))
     raise Refused(f"it needs a --join-token: {cure}")
 
 
@@ -85,7 +85,7 @@ async def _presented_certificate(address: str) -> bytes | None:
     return der
 
 
-async def _tell(endpoint: Endpoint, *metadata: tuple[str, str]) -> None:
+async def _notify(endpoint: Endpoint, *metadata: tuple[str, str]) -> None:
     """Call without the secret, so that the coordinator's operator sees the refusal too."""
     async with endpoint.async_channel() as channel:
         with suppress(grpc.RpcError):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runner.errors import RunnerError
-from runner.node.control import ControlStream, Member, NameTaken
+from runner.node.control import Controlled, ControlStream, NameTaken
 from runner.node.endpoint import Endpoint, Refused, find_endpoint
 from tutti_proto.cluster_pb2 import Welcome
 from tutti_proto.joining import JoinToken
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _REDIAL_SECONDS = 0.5
 _REFUSED_SECONDS = 5.0
-_NAME_PATIENCE = 8.0  # longer than a coordinator takes to miss a frozen node
+_NAME_GRACE_SECONDS = 8.0  # longer than a coordinator takes to notice a frozen node
 
 
 @dataclass(frozen=True)
@@ -34,29 +34,30 @@ class _Link:
     stream: ControlStream | None = None  # set while welcome
     coordinator: str = ""
     peers: Sequence[str] = ()
-    trouble: str = ""
+    problem: str = ""
     refused: bool = False
+    first_refused: float | None = None  # since it was last welcome
 
 
 class Membership:
     def __init__(
-        self, invitation: JoinConfig, member: Member, joined: Callable[[frozenset[Endpoint]], None]
+        self, config: JoinConfig, node: Controlled, joined: Callable[[frozenset[Endpoint]], None]
     ) -> None:
-        self._invitation = invitation
-        self._member = member
+        self._config = config
+        self._node = node
         self._joined = joined
         self._links: dict[str, _Link] = {}
         # By coordinator, since two addresses may lead to one. An entry outlasts a lost control
         # stream, whose workers' streams may be fine.
         self._endpoints: dict[str, Endpoint] = {}
-        self._unwelcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._rejected: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
         """Raises RunnerError if the node is refused everywhere before it has ever joined."""
-        for address in self._invitation.addresses:
+        for address in self._config.addresses:
             self._add(address)
         try:
-            await self._unwelcome
+            await self._rejected
         finally:
             tasks = [link.task for link in self._links.values()]
             for task in tasks:
@@ -74,22 +75,21 @@ class Membership:
 
     def _add(self, address: str) -> None:
         if address not in self._links:
-            self._links[address] = _Link(asyncio.create_task(self._keep(address)))
+            self._links[address] = _Link(asyncio.create_task(self._stay_joined(address)))
 
-    async def _keep(self, address: str) -> None:
+    async def _stay_joined(self, address: str) -> None:
         link = self._links[address]
-        first_refused: float | None = None
         while self._is_wanted(address):
             delay = _REDIAL_SECONDS
             try:
                 if not self._is_reached_otherwise(link):
                     await self._join(address, link)
             except OSError as error:
-                self._complain(link, f"waiting for a coordinator at {address}", error.strerror)
+                self._warn_once(link, f"waiting for a coordinator at {address}", error.strerror)
             except Refused as refusal:
-                first_refused = first_refused or time.monotonic()
-                waited = time.monotonic() - first_refused
-                if not isinstance(refusal, NameTaken) or waited > _NAME_PATIENCE:
+                link.first_refused = link.first_refused or time.monotonic()
+                waited = time.monotonic() - link.first_refused
+                if not isinstance(refusal, NameTaken) or waited > _NAME_GRACE_SECONDS:
                     self._note_refusal(link, f"cannot join {address}: {refusal}")
                     delay = _REFUSED_SECONDS
             await asyncio.sleep(delay * random.uniform(0.5, 1.0))
@@ -97,21 +97,20 @@ class Membership:
         self._publish()
 
     async def _join(self, address: str, link: _Link) -> None:
-        invitation = self._invitation
-        endpoint = await find_endpoint(
-            address, invitation.token, token_needed=invitation.token_needed
-        )
-        stream = ControlStream(self._member, endpoint)
+        config = self._config
+        endpoint = await find_endpoint(address, config.token, token_needed=config.token_needed)
+        stream = ControlStream(self._node, endpoint)
         try:
             async for welcome in stream.welcomes():
                 if not link.stream:
                     log.info("joined %s", address)
-                link.stream, link.trouble, link.refused = stream, "", False
+                link.stream, link.problem = stream, ""
+                link.refused, link.first_refused = False, None
                 self._welcome(link, welcome, endpoint)
             if not link.stream:
                 raise OSError(0, "what answers there is not one; give its --grpc-port, not --port")
             if not self._is_reached_otherwise(link):
-                self._complain(link, f"lost the coordinator at {address}; dialling again")
+                self._warn_once(link, f"lost the coordinator at {address}; dialling again")
         finally:
             link.stream = None
 
@@ -124,14 +123,14 @@ class Membership:
 
     def _publish(self) -> None:
         known = {link.coordinator for link in self._links.values()}
-        self._endpoints = {name: way for name, way in self._endpoints.items() if name in known}
+        self._endpoints = {name: at for name, at in self._endpoints.items() if name in known}
         self._joined(frozenset(self._endpoints.values()))
 
     def _is_wanted(self, address: str) -> bool:
         """A learnt address is forgotten once the coordinators in reach no longer name it."""
         reached = [link for link in self._links.values() if link.stream]
         named = any(address in link.peers for link in reached)
-        return address in self._invitation.addresses or named or not reached
+        return address in self._config.addresses or named or not reached
 
     def _is_reached_otherwise(self, link: _Link) -> bool:
         others = (other for other in self._links.values() if other is not link and other.stream)
@@ -139,14 +138,14 @@ class Membership:
 
     def _note_refusal(self, link: _Link, reason: str) -> None:
         link.refused = True
-        hopeless = not self._endpoints and all(other.refused for other in self._links.values())
-        if hopeless and not self._unwelcome.done():
-            self._unwelcome.set_exception(RunnerError(reason))
+        everywhere = not self._endpoints and all(other.refused for other in self._links.values())
+        if everywhere and not self._rejected.done():
+            self._rejected.set_exception(RunnerError(reason))
         else:
-            self._complain(link, reason)
+            self._warn_once(link, reason)
 
     @staticmethod
-    def _complain(link: _Link, trouble: str, detail: str | None = None) -> None:
-        if trouble != link.trouble:
-            log.warning("%s%s", trouble, f" ({detail})" if detail else "")
-        link.trouble = trouble
+    def _warn_once(link: _Link, problem: str, detail: str | None = None) -> None:
+        if problem != link.problem:
+            log.warning("%s%s", problem, f" ({detail})" if detail else "")
+        link.problem = problem

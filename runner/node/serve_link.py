@@ -21,7 +21,7 @@ _REDIAL_SECONDS = 0.25
 _REFUSED_SECONDS = 3.0
 
 
-class Outbox:
+class OutputQueue:
     """The updates of one connection. A new connection never sees an old one's."""
 
     def __init__(self) -> None:
@@ -36,22 +36,22 @@ class Outbox:
         self._queue.put([])
 
     def reports(self, hello: WorkerHello, scheduler: Scheduler) -> Iterator[WorkerReport]:
-        told = scheduler.load()
-        yield WorkerReport(hello=hello, load=told)
+        reported = scheduler.load()
+        yield WorkerReport(hello=hello, load=reported)
         due = time.monotonic() + HEARTBEAT_SECONDS
         while not (self._closed and self._queue.empty()):
             updates = self._take(due - time.monotonic())
             load = scheduler.load()
-            changed = (load.running, load.waiting) != (told.running, told.waiting)
+            changed = (load.running, load.waiting) != (reported.running, reported.waiting)
             if changed or not updates or time.monotonic() >= due:
-                told, due = load, time.monotonic() + HEARTBEAT_SECONDS
+                reported, due = load, time.monotonic() + HEARTBEAT_SECONDS
                 yield WorkerReport(updates=updates, load=load)
             else:
                 yield WorkerReport(updates=updates)
 
-    def _take(self, patience: float) -> list[Update]:
+    def _take(self, timeout: float) -> list[Update]:
         try:
-            updates = [*self._queue.get(timeout=max(patience, 0))]
+            updates = [*self._queue.get(timeout=max(timeout, 0))]
         except Empty:
             return []
         while not self._queue.empty():
@@ -67,49 +67,49 @@ class ServeLink:
         self._endpoint = endpoint
         self._hello = hello
         self._scheduler = scheduler
-        self._outbox = Outbox()
+        self._output = OutputQueue()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._dial, daemon=True)
         self._thread.start()
 
     def report_load(self) -> None:
-        self._outbox([])
+        self._output([])
 
     def close(self) -> None:
-        """What is already in the outbox is still delivered."""
+        """What is already queued is still delivered."""
         self._closed.set()
-        self._outbox.close()
+        self._output.close()
 
     def wait(self, seconds: float) -> None:
         self._thread.join(seconds)
 
     def _dial(self) -> None:
         while True:
-            outbox = self._outbox = Outbox()
+            output = self._output = OutputQueue()
             if self._closed.is_set():
                 return
-            refusal = self._serve(outbox)
+            refusal = self._serve(output)
             if refusal and refusal != self.refusal:
                 log.error("%s refuses this model: %s", self._endpoint.address, refusal)
             self.refusal = refusal
             self._closed.wait(_REFUSED_SECONDS if refusal else _REDIAL_SECONDS)
 
-    def _serve(self, outbox: Outbox) -> str:
+    def _serve(self, output: OutputQueue) -> str:
         scheduler = self._scheduler
         try:
             with self._endpoint.channel() as channel:
                 commands = ClusterStub(channel).Serve(
-                    outbox.reports(self._hello, scheduler), metadata=self._endpoint.metadata
+                    output.reports(self._hello, scheduler), metadata=self._endpoint.metadata
                 )
                 for command in commands:
                     self.refusal = ""
                     for request in command.requests:
-                        scheduler.submit(request, outbox)
+                        scheduler.submit(request, output)
                     for request_id in command.cancels:
-                        scheduler.cancel(outbox, request_id)
+                        scheduler.cancel(output, request_id)
         except grpc.RpcError as error:
             return refusal_in(error) or ""
         finally:
-            outbox.close()
-            scheduler.cancel_all(outbox)
+            output.close()
+            scheduler.cancel_all(output)
         return ""

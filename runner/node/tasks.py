@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
-async def in_background(work: Callable[[], Result]) -> Result:
+async def in_background(work: Callable[..., Result], *arguments: Any) -> Result:
     """Like `asyncio.to_thread`, but Ctrl-C does not wait for a download to finish."""
     outcome: Future[Result] = Future()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result(work(*arguments))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -26,7 +26,7 @@ async def in_background(work: Callable[[], Result]) -> Result:
 
 
 @asynccontextmanager
-async def running(work: Coroutine[Any, Any, None]) -> AsyncIterator[asyncio.Task[None]]:
+async def running(work: Coroutine[Any, Any, Any]) -> AsyncIterator[asyncio.Task[Any]]:
     """A task that has ended, its clean-up too, by the time that the block has."""
     task = asyncio.create_task(work)
     try:
@@ -38,11 +38,8 @@ async def running(work: Coroutine[Any, Any, None]) -> AsyncIterator[asyncio.Task
 
 async def finish_unless(stopping: asyncio.Event, *tasks: asyncio.Task[None]) -> bool:
     """Wait for one of the tasks, raising its error. Return False if told to stop first."""
-    told = asyncio.create_task(stopping.wait())
-    try:
-        done, _ = await asyncio.wait([told, *tasks], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        told.cancel()
+    async with running(stopping.wait()) as stopped:
+        done, _ = await asyncio.wait([stopped, *tasks], return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()
-    return told not in done
+    return stopped not in done

@@ -1,116 +1,76 @@
-"""The process that holds one model. It lives only as long as its supervisor's pipe."""
+"""The process that holds one model."""
 
 import gc
+import json
 import logging
 import os
-import pickle
-import socket
 import threading
 import time
 import traceback
-from typing import Any, NoReturn
+from contextlib import suppress
+from queue import Empty
+from typing import NoReturn
 
 from runner.engines import load_engine
 from runner.errors import RunnerError
 from runner.generation.scheduler import Scheduler
 from runner.models.describe import describe
 from runner.models.resolve import resolve_profile, within_card
-from runner.node import pipe
+from runner.node import messages
 from runner.node.endpoint import Endpoint
 from runner.node.serve_link import ServeLink
 from tutti_proto.cluster_pb2 import WorkerHello
+from tutti_proto.ipc import Parent
 
 
-class Supervisor(logging.Handler):
-    """The other end of the pipe, which also writes this process's log."""
+class ForwardingHandler(logging.Handler):
+    """Sends this process's log to the supervisor, which writes it."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, parent: Parent) -> None:
         super().__init__()
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.setblocking(True)
-        self._reader = self._socket.makefile("rb")
-        self._sending = threading.Lock()
-
-    def receive(self) -> Any:
-        try:
-            (size,) = pipe.HEADER.unpack(self._reader.read(pipe.HEADER.size))
-            return pickle.loads(self._reader.read(size))
-        except Exception:
-            os._exit(0)
-
-    def send(self, message: object) -> None:
-        try:
-            with self._sending:
-                self._socket.sendall(pipe.pack(message))
-        except OSError:
-            os._exit(0)
+        self._parent = parent
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = dict(getattr(record, "fields", {}))
         if record.exc_info:
             fields["traceback"] = "".join(traceback.format_exception(record.exc_info[1]))
-        self.send(pipe.Logged(record.levelno, record.getMessage(), fields))
+        content = json.dumps([record.getMessage(), fields], default=str)
+        self._parent.send(messages.LogEntry(record.levelno, content))
 
 
-class Worker:
-    def __init__(self, supervisor: Supervisor, start: pipe.Start) -> None:
-        self._supervisor = supervisor
-        self._start = start
-        self._orders = pipe.Orders()
-        self._new_orders = threading.Event()
+class Connections:
+    """Keeps the worker's streams in the state that the supervisor wants, and sends heartbeats."""
+
+    def __init__(self, parent: Parent, scheduler: Scheduler, hello: WorkerHello) -> None:
+        self._parent = parent
+        self._scheduler = scheduler
+        self._hello = hello
         self._links: dict[Endpoint, ServeLink] = {}
-        # From the very start, so that a supervisor's death also ends a long load.
-        threading.Thread(target=self._listen, daemon=True).start()
 
-    def run(self) -> None:
-        start = self._start
-        profile = resolve_profile(start.files)
-        settings = within_card(start.settings, start.files)
-        engine = load_engine(start.engine, start.files.path, settings)
-        scheduler = Scheduler(engine, profile)
-        model = describe(start.files, profile)
-        model.context = engine.context
-        model.vocabulary_hash = engine.tokenizer.vocabulary_hash
-        hello = WorkerHello(
-            node=start.node,
-            instance=start.instance,
-            engine=start.engine,
-            model=model,
-            slots=engine.slots,
-        )
-        gc.freeze()  # a full collection over the vocabulary would pause every stream
-        self._supervisor.send(pipe.Ready(model, engine.device, engine.slots))
-        threading.Thread(target=self._obey, args=(scheduler, hello), daemon=True).start()
-        scheduler.run()
-
-    def _listen(self) -> None:
+    def run(self) -> NoReturn:
+        desired: messages.DesiredState = self._parent.receive()
         while True:
-            self._orders = self._supervisor.receive()
-            self._new_orders.set()
+            self._apply(desired)
+            load = self._scheduler.load()
+            refusal = next((link.refusal for link in self._links.values() if link.refusal), "")
+            self._parent.send(messages.Heartbeat(load.running, load.waiting, load.steps, refusal))
+            if desired.stopping and not load.running and not load.waiting:
+                self._exit()
+            with suppress(Empty):
+                wait = 0.05 if desired.stopping else messages.HEARTBEAT_SECONDS
+                desired = self._parent.receive(wait)
 
-    def _obey(self, scheduler: Scheduler, hello: WorkerHello) -> None:
-        while True:
-            self._new_orders.clear()
-            orders = self._orders
-            self._connect(orders, scheduler, hello)
-            load = scheduler.load()
-            refusals = (link.refusal for link in self._links.values() if link.refusal)
-            self._supervisor.send(pipe.Pulse(load, next(refusals, "")))
-            if orders.leaving and not load.running and not load.waiting:
-                self._leave()
-            self._new_orders.wait(0.05 if orders.leaving else pipe.PULSE_SECONDS)
-
-    def _connect(self, orders: pipe.Orders, scheduler: Scheduler, hello: WorkerHello) -> None:
-        if scheduler.draining != (draining := orders.draining or orders.leaving):
-            scheduler.draining = draining
+    def _apply(self, desired: messages.DesiredState) -> None:
+        if self._scheduler.draining != (draining := desired.draining or desired.stopping):
+            self._scheduler.draining = draining
             for link in self._links.values():
                 link.report_load()
-        for endpoint in self._links.keys() - orders.coordinators:
+        for endpoint in self._links.keys() - desired.coordinators:
             self._links.pop(endpoint).close()
-        for endpoint in orders.coordinators - self._links.keys():
-            self._links[endpoint] = ServeLink(endpoint, hello, scheduler)
+        for endpoint in desired.coordinators - self._links.keys():
+            self._links[endpoint] = ServeLink(endpoint, self._hello, self._scheduler)
 
-    def _leave(self) -> NoReturn:
+    def _exit(self) -> NoReturn:
         time.sleep(0.05)  # the step that emptied the engine may not have posted its updates yet
         for link in self._links.values():
             link.close()
@@ -119,16 +79,37 @@ class Worker:
         os._exit(0)
 
 
-def main(descriptor: int) -> NoReturn:
-    supervisor = Supervisor(descriptor)
-    start: pipe.Start = supervisor.receive()
-    logging.basicConfig(level=logging.WARNING, handlers=[supervisor])
-    logging.getLogger("runner").setLevel(start.log_level)
+def serve(parent: Parent, config: messages.WorkerConfig) -> None:
+    profile = resolve_profile(config.files)
+    settings = within_card(config.settings, config.files)
+    engine = load_engine(config.engine, config.files.path, settings)
+    scheduler = Scheduler(engine, profile)
+    model = describe(config.files, profile)
+    model.context = engine.context
+    model.vocabulary_hash = engine.tokenizer.vocabulary_hash
+    hello = WorkerHello(
+        node=config.node,
+        instance=config.instance,
+        engine=config.engine,
+        model=model,
+        slots=engine.slots,
+    )
+    gc.freeze()  # a full collection over the vocabulary would pause every stream
+    parent.send(messages.Ready(model.SerializeToString(), engine.device, engine.slots))
+    threading.Thread(target=Connections(parent, scheduler, hello).run, daemon=True).start()
+    scheduler.run()
+
+
+def main(parent: Parent) -> NoReturn:
+    config: messages.WorkerConfig = parent.receive()
+    logging.basicConfig(level=logging.WARNING, handlers=[ForwardingHandler(parent)])
+    logging.getLogger("runner").setLevel(config.log_level)
     try:
-        Worker(supervisor, start).run()
-    except RunnerError as error:
-        supervisor.send(pipe.Failed(str(error)))
+        serve(parent, config)
     except Exception as error:
-        logging.getLogger(__name__).exception("the worker failed")
-        supervisor.send(pipe.Failed(f"{type(error).__name__}: {error}"))
+        reason = str(error)
+        if not isinstance(error, RunnerError):
+            logging.getLogger(__name__).exception("the worker failed")
+            reason = f"{type(error).__name__}: {error}"
+        parent.send(messages.Failed(reason.encode(errors="backslashreplace").decode()))
     os._exit(1)  # native libraries may hang or abort in their exit handlers

@@ -26,9 +26,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, what="a condition", patience=TIMEOUT):
+def wait_for(condition, what="a condition", timeout=TIMEOUT):
     """Return the first true value of `condition`; a connection that fails counts as false."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with suppress(httpx.TransportError):
             if value := condition():
@@ -169,9 +169,9 @@ def _node_flags(engine, models):
     return ["--engine", engine, "--threads", 1, *flags]
 
 
-def _started(process, last_words):
+def _started(process, last_line):
     try:
-        process.wait_for_output(last_words)
+        process.wait_for_output(last_line)
     except BaseException:
         process.__exit__(None)
         raise

@@ -12,23 +12,24 @@ import click
 from coordinator.flags import option
 from coordinator.logs import printable
 from runner.cli.bench import workloads
-from runner.cli.bench.endpoint import Endpoint
-from runner.cli.bench.spread import Spread
+from runner.cli.bench.client import BenchClient
+from runner.cli.bench.quartiles import Quartiles
 from runner.errors import RunnerError
 
 _KINDS = ("prose", "edit", "agents", "cached", "pause")
 _COUNT = click.IntRange(1, 1024)
 _TOKENS = click.IntRange(1, 1_000_000)
+_SECONDS = click.IntRange(1, 86400)
 _RATE = {"tokens_per_second": "tokens/s", "first_token_ms": "ms to the first token"}
 _AGENTS = {"seconds": "s in all", "prompt_tokens": "prompt tokens", "cached_tokens": "were cached"}
 _CACHED = {"cold_ms": "ms cold", "cached_ms": "ms cached", "speedup": "times as fast"}
-_PAUSE = {"pause_ms": "ms of silence at most", "first_token_ms": "ms to read the prompt"}
+_PAUSE = {"pause_ms": "ms of silence at most", "first_token_ms": "ms to prefill the prompt"}
 
 
 class _Work(NamedTuple):
     name: str
     title: str
-    run: Callable[[Endpoint, workloads.Round], workloads.Figures]
+    run: Callable[[BenchClient, workloads.Round], workloads.Figures]
     shown: dict[str, str]  # figures, with the words that follow each
 
 
@@ -89,34 +90,35 @@ def _object(_: click.Context, __: click.Parameter, text: str | None) -> dict[str
     type=int,
     help="Send the same prompts to another server.  [default: new ones, which no cache holds]",
 )
-@option("--timeout", type=click.IntRange(1, 86400), default=600, help="Seconds of silence to bear.")
+@option("--timeout", type=_SECONDS, default=600, help="Seconds of silence allowed.")
 @option("--json", "as_json", is_flag=True, help="Print every round's figures as JSON.")
 def bench(url: str, key: str | None, model: str | None, as_json: bool, **flags: Any) -> None:
     """Time any OpenAI endpoint: prose, a code edit, agents, a cached prefix and pauses."""
     seed = secrets.randbelow(10**9) if flags["seed"] is None else flags["seed"]
     results = {}
-    with closing(Endpoint(url, model or "", key, flags["body"], flags["timeout"])) as endpoint:
-        endpoint.model = model or _only_model(endpoint)
-        endpoint.warm_up()
-        heading = f"{endpoint.model} at {endpoint}, seed {seed}: medians, with quartiles"
+    with closing(BenchClient(url, model or "", key, flags["body"], flags["timeout"])) as client:
+        client.model = model or _only_model(client)
+        client.warm_up()
+        heading = f"{client.model} at {client}, seed {seed}: medians, with quartiles"
         click.echo(printable(heading), err=as_json)
         for work in _chosen(flags):
-            rounds = [work.run(endpoint, workloads.Round(seed, n)) for n in range(flags["rounds"])]
+            rounds = [work.run(client, workloads.Round(seed, n)) for n in range(flags["rounds"])]
             results[work.name] = rounds
             click.echo(f"\n{work.title}", err=as_json)
             for figure, words in work.shown.items():
-                click.echo(f"  {Spread.of([each[figure] for each in rounds])} {words}", err=as_json)
+                quartiles = Quartiles.of([each[figure] for each in rounds])
+                click.echo(f"  {quartiles} {words}", err=as_json)
     if as_json:
-        about = {"version": 1, "url": str(endpoint), "model": endpoint.model, "seed": seed}
+        about = {"version": 1, "url": str(client), "model": client.model, "seed": seed}
         click.echo(json.dumps(about | {"results": results}, indent=2))
 
 
-def _only_model(endpoint: Endpoint) -> str:
-    models = endpoint.chat_models()
+def _only_model(client: BenchClient) -> str:
+    models = client.chat_models()
     if not models:
-        raise RunnerError(f"{endpoint} lists no chat model: load one, or name it with --model")
+        raise RunnerError(f"{client} lists no chat model: load one, or name it with --model")
     if len(models) > 1:
-        raise RunnerError(f"choose a --model: {endpoint} has {', '.join(models[:20])}")
+        raise RunnerError(f"choose a --model: {client} has {', '.join(models[:20])}")
     return models[0]
 
 

@@ -50,8 +50,8 @@ def edit_request(random: Random, number: int) -> tuple[str, str]:
     """A request to rename a real function, and its code. Each next `number` has another."""
     name, code = _functions()[number % len(_functions())]
     file = "_".join(random.sample(_NOUNS.split(), 2))
-    wish = f"Rename the function `{name}` to `{name}_v2`. Change nothing else, and write all of it."
-    return f"This is {file}.py:\n\n```python\n{code}\n```\n\n{wish}", code
+    task = f"Rename the function `{name}` to `{name}_v2`. Change nothing else, and write all of it."
+    return f"This is {file}.py:\n\n```python\n{code}\n```\n\n{task}", code
 
 
 @cache

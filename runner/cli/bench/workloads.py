@@ -12,8 +12,7 @@ from threading import Event
 from typing import NamedTuple, TypeVar
 
 from runner.cli.bench import texts
-from runner.cli.bench.endpoint import Endpoint, Messages
-from runner.cli.bench.reply import Reply
+from runner.cli.bench.client import BenchClient, Messages, TimedReply
 
 Figures = dict[str, float]
 Result = TypeVar("Result")
@@ -33,32 +32,32 @@ class Round(NamedTuple):
         return Random(f"{self.seed} {self.number} {work}")
 
 
-def prose(endpoint: Endpoint, this: Round, requests: int, tokens: int) -> Figures:
+def prose(client: BenchClient, this: Round, requests: int, tokens: int) -> Figures:
     random = this.random(f"prose {requests}")
-    asks = [[_user(texts.story_request(random))] for _ in range(requests)]
-    chats = [partial(endpoint.chat, ask, tokens, _PROSE_TEMPERATURE) for ask in asks]
-    return totals(_together(chats))
+    prompts = [[_user(texts.story_request(random))] for _ in range(requests)]
+    chats = [partial(client.chat, prompt, tokens, _PROSE_TEMPERATURE) for prompt in prompts]
+    return totals(_concurrently(chats))
 
 
-def edit(endpoint: Endpoint, this: Round) -> Figures:
+def edit(client: BenchClient, this: Round) -> Figures:
     """`copied` is the percentage of the reply that came from the code, in runs of 12 characters."""
     request, code = texts.edit_request(this.random("edit"), this.seed + this.number)
-    reply = endpoint.chat([_user(request)], _EDIT_TOKENS)
+    reply = client.chat([_user(request)], _EDIT_TOKENS)
     blocks = SequenceMatcher(None, code, reply.content, autojunk=False).get_matching_blocks()
     copied = sum(block.size for block in blocks if block.size >= 12)
     return totals([reply]) | {"copied": 100 * copied / max(1, len(reply.content))}
 
 
-def agents(endpoint: Endpoint, this: Round, count: int, turns: int, system_tokens: int) -> Figures:
+def agents(client: BenchClient, this: Round, count: int, turns: int, system_tokens: int) -> Figures:
     """All start at once, on a system prompt that the server has not seen."""
     random = this.random("agents")
     system = _system(random, system_tokens)
 
-    def converse(script: list[str]) -> list[Reply]:
+    def converse(script: list[str]) -> list[TimedReply]:
         history, replies = [system], []
         for words in script:
             history.append(_user(words))
-            replies.append(endpoint.chat(history, _TURN_TOKENS))
+            replies.append(client.chat(history, _TURN_TOKENS))
             history.append({"role": "assistant", "content": replies[-1].content or "Done."})
         return replies
 
@@ -66,16 +65,16 @@ def agents(endpoint: Endpoint, this: Round, count: int, turns: int, system_token
         [f"{texts.instructions(random, 36)} {texts.question(random)}" for _ in range(turns)]
         for _ in range(count)
     ]
-    conversations = _together([partial(converse, script) for script in scripts])
+    conversations = _concurrently([partial(converse, script) for script in scripts])
     return totals([reply for replies in conversations for reply in replies])
 
 
-def cached(endpoint: Endpoint, this: Round, system_tokens: int) -> Figures:
+def cached(client: BenchClient, this: Round, system_tokens: int) -> Figures:
     """A new system prompt, and then the same with another question."""
     random = this.random("cached")
     system = _system(random, system_tokens)
     cold, warm = [
-        endpoint.chat([system, _user(f"{opening} {texts.question(random)}")], 4)
+        client.chat([system, _user(f"{opening} {texts.question(random)}")], 4)
         for opening in ("First:", "Next:")
     ]
     return totals([cold, warm]) | {
@@ -85,38 +84,38 @@ def cached(endpoint: Endpoint, this: Round, system_tokens: int) -> Figures:
     }
 
 
-def pause(endpoint: Endpoint, this: Round, prompt_tokens: int) -> Figures:
+def pause(client: BenchClient, this: Round, prompt_tokens: int) -> Figures:
     """The longest silence in a stream, from a long prompt's sending to its answer."""
     random = this.random("pause")
     long_prompt = [_system(random, prompt_tokens), _user(texts.question(random))]
     story: Messages = [_user(texts.story_request(random))]
-    flowing, answered = Event(), Event()
+    streaming, answered = Event(), Event()
 
-    def heard(data: bytes) -> bool:
+    def on_data(data: bytes) -> bool:
         if not _TEXT.search(data):
             return False
-        flowing.set()
+        streaming.set()
         return answered.is_set()
 
-    def listen() -> list[Reply]:
+    def listen() -> list[TimedReply]:
         # A story that ends too soon is followed by another, whose wait counts as a pause.
         replies = []
         try:
             while not answered.is_set():
-                replies.append(endpoint.chat(story, 1024, _PROSE_TEMPERATURE, until=heard))
-                flowing.set()
+                replies.append(client.chat(story, 1024, _PROSE_TEMPERATURE, until=on_data))
+                streaming.set()
         finally:
-            flowing.set()
+            streaming.set()
         return replies
 
-    def interrupt() -> list[Reply]:
-        flowing.wait()
+    def interrupt() -> list[TimedReply]:
+        streaming.wait()
         try:
-            return [endpoint.chat(long_prompt, 1)]
+            return [client.chat(long_prompt, 1)]
         finally:
             answered.set()
 
-    stories, [long] = _together([listen, interrupt])
+    stories, [long] = _concurrently([listen, interrupt])
     moments = [moment for reply in stories for moment in reply.arrivals]
     moments.append(max(long.ended, *(reply.ended for reply in stories)))
     return totals([long]) | {"pause_ms": longest_gap(moments, long.sent, long.ended) * 1e3}
@@ -128,7 +127,7 @@ def longest_gap(moments: Sequence[float], start: float, end: float) -> float:
     return max(gaps, default=end - start)
 
 
-def totals(replies: Sequence[Reply]) -> Figures:
+def totals(replies: Sequence[TimedReply]) -> Figures:
     """The time runs from the first request to the last reply's end, so it includes the prompts."""
     seconds = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     tokens = sum(reply.tokens for reply in replies)
@@ -142,7 +141,7 @@ def totals(replies: Sequence[Reply]) -> Figures:
     }
 
 
-def _together(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
+def _concurrently(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     # Its threads are daemons, so Ctrl-C does not wait for replies.
     with ThreadPool(len(jobs)) as pool:
         started = []

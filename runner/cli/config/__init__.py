@@ -19,5 +19,5 @@ def config(client: Client, name: str, model: str | None) -> None:
     target = find_target(client, model, flags["key"], flags["home"])
     settings = FORMATS[name](target)
     click.echo(settings.text)
-    for line in (*target.doubts, *settings.advice):
+    for line in (*target.warnings, *settings.advice):
         click.secho(printable(line), err=True, dim=True)

@@ -68,7 +68,7 @@ def opencode(target: Target) -> ClientSettings:
             "limit": {"context": model.context, "output": model.output},
         }
         for model in target.models
-        if not model.embeds
+        if not model.embedding_size
     }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
@@ -93,7 +93,7 @@ def open_webui(target: Target) -> ClientSettings:
         "ENABLE_OLLAMA_API": "false",  # or each model would be listed twice
         "DEFAULT_MODELS": target.model.name,
     }
-    if embedder := next((model for model in target.models if model.embeds), None):
+    if embedder := next((model for model in target.models if model.embedding_size), None):
         variables |= {
             "RAG_EMBEDDING_ENGINE": "openai",
             "RAG_EMBEDDING_MODEL": embedder.name,

@@ -15,12 +15,12 @@ _PLACEHOLDER = "MODEL"
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     name: str
     context: int = AGENT_CONTEXT
     reasons: bool = True
     calls_tools: bool = True
-    embeds: bool = False
+    embedding_size: int = 0
 
     @property
     def output(self) -> int:
@@ -32,9 +32,9 @@ class Model:
 class Target:
     url: str
     key: str | None
-    model: Model
-    models: tuple[Model, ...]  # all of them, with `model` first
-    doubts: tuple[str, ...] = ()
+    model: ServedModel
+    models: tuple[ServedModel, ...]  # all of them, with `model` first
+    warnings: tuple[str, ...] = ()
 
 
 def find_target(client: Client, name: str | None, key: str | None, home: Path) -> Target:
@@ -42,29 +42,29 @@ def find_target(client: Client, name: str | None, key: str | None, home: Path) -
         client.get("/health")
     except RunnerError as error:
         return _unchecked(client.url, key, name, str(error))
-    key = key or _everyday_key(client, home)
+    key = key or _api_key(client, home)
     client = Client(client.url, key)
     models = [_model(entry) for entry in client.get("/v1/models")["data"]]
-    chatting = [model for model in models if not model.embeds]
+    chatting = [model for model in models if not model.embedding_size]
     if not (name or chatting):
         return _unchecked(client.url, key, name, "no node offers a chat model yet")
     if name:
         chosen = _model(client.get(f"/v1/models/{quote(name, safe='')}"))
     else:
         chosen = next((model for model in chatting if model.calls_tools), chatting[0])
-    if chosen.embeds:
+    if chosen.embedding_size:
         raise RunnerError(f"{chosen.name} gives embeddings, not replies: choose another --model")
     others = [model for model in models if model != chosen]
     return Target(client.url, key, chosen, (chosen, *others))
 
 
 def _unchecked(url: str, key: str | None, name: str | None, why: str) -> Target:
-    model = Model(name or _PLACEHOLDER)
-    guessed = "context size is a guess" if name else "name and context size are stand-ins"
+    model = ServedModel(name or _PLACEHOLDER)
+    guessed = "context size is a guess" if name else "name and context size are placeholders"
     return Target(url, key, model, (model,), (f"The model's {guessed} ({why}).",))
 
 
-def _everyday_key(client: Client, home: Path) -> str | None:
+def _api_key(client: Client, home: Path) -> str | None:
     """Never the admin key, which `client` holds on the coordinator's machine."""
     secrets = read_secrets(home) if client.key else None
     for key in (None, *([secrets.api_key] if secrets else [])):
@@ -77,7 +77,6 @@ def _everyday_key(client: Client, home: Path) -> str | None:
     raise RunnerError(f"{client.url} refused us; give the client's key as --key. {refusal}")
 
 
-def _model(entry: Any) -> Model:
-    can = entry["capabilities"]
-    context = entry["context_length"] or AGENT_CONTEXT
-    return Model(entry["id"], context, can["reasoning"], can["tools"], bool(can["embedding_size"]))
+def _model(entry: Any) -> ServedModel:
+    has, context = entry["capabilities"], entry["context_length"] or AGENT_CONTEXT
+    return ServedModel(entry["id"], context, has["reasoning"], has["tools"], has["embedding_size"])

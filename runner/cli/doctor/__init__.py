@@ -10,9 +10,7 @@ from coordinator.flags import option
 from coordinator.logs import printable
 from runner.cli.catalog import engine_option
 from runner.cli.client import Client, with_client
-from runner.cli.doctor.cluster import check_cluster
-from runner.cli.doctor.finding import Finding
-from runner.cli.doctor.install import check_install
+from runner.cli.doctor.checks import Finding, check_cluster, check_install
 from runner.cli.doctor.workers import check_workers
 from runner.errors import RunnerError
 

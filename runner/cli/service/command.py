@@ -18,8 +18,8 @@ from coordinator.options import settings_from
 from coordinator.security.access import Access
 from runner.cli.options import engine_settings_from
 from runner.cli.service.flags import ServiceFlags
-from runner.cli.service.job import Manager
 from runner.cli.service.launchd import Launchd
+from runner.cli.service.manager import Manager
 from runner.cli.service.systemd import Systemd
 from runner.engines import choose_engine
 from runner.errors import RunnerError
@@ -54,18 +54,18 @@ def install(context: click.Context, /, service: str, now: bool, alone: bool, **f
     """Write a service that runs `runner` with these flags, replacing an earlier one."""
     if alone:
         _FLAGS.refuse_node_flags(context)
-    job = _FLAGS.job(context, None if alone else _checked_engine(flags))
+    definition = _FLAGS.definition(context, None if alone else _checked_engine(flags))
     lines = _keys(flags) if alone or not flags["join"] else []
     manager = _manager(service)
     try:
         manager.prepare()
-        for path, content in manager.render(job).items():
+        for path, content in manager.render(definition).items():
             _write_privately(path, content)
     except OSError as error:
         raise RunnerError(f"cannot write {manager.files[0]}: {error.strerror}") from None
     lines += [("Wrote", str(path)) for path in manager.files]
-    lines += [("Runs", shlex.join(job.command))]
-    lines += [("With", ", ".join(job.environment))] if job.environment else []
+    lines += [("Runs", shlex.join(definition.command))]
+    lines += [("With", ", ".join(definition.environment))] if definition.environment else []
     print_lines(lines)
     starting = manager.start_commands()
     if now:
@@ -120,10 +120,10 @@ def _keys(flags: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _write_privately(path: Path, content: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.touch(0o600)
-        draft.write_bytes(content)
-        os.replace(draft, path)
+        temporary = Path(folder, path.name)
+        temporary.touch(0o600)
+        temporary.write_bytes(content)
+        os.replace(temporary, path)
 
 
 def _failure_of(command: list[str]) -> str:

@@ -13,7 +13,7 @@ from click.core import ParameterSource
 
 from coordinator.options import coordinator_options
 from runner.cli.options import node_options
-from runner.cli.service.job import Job
+from runner.cli.service.manager import ServiceDefinition
 from runner.errors import RunnerError
 from runner.models.catalog import Catalog
 from runner.models.source import split_quant
@@ -38,22 +38,22 @@ def _options_of(declare: Callable[[Any], Any]) -> list[click.Parameter]:
 
 
 class ServiceFlags:
-    """`runner`'s own options, which here also note each value as it was given."""
+    """`runner`'s own options, which here also record each value as it was given."""
 
     def __init__(self) -> None:
         self._node = [option for option in _options_of(node_options) if option.name != "ask"]
         self._coordinator = _options_of(coordinator_options)
         self.options = [*self._node, *self._coordinator]
         for option in self.options:
-            option.callback = _noting(option.callback)
+            option.callback = _recording(option.callback)
 
     def refuse_node_flags(self, context: click.Context) -> None:
         for option in self._node:
             if context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE:
                 raise click.UsageError(f"{option.opts[0]} is for a node: leave out --coordinator")
 
-    def job(self, context: click.Context, engine: str | None) -> Job:
-        """A node's job, or without an engine a coordinator's."""
+    def definition(self, context: click.Context, engine: str | None) -> ServiceDefinition:
+        """A node's service, or without an engine a coordinator's."""
         command = [_program("runner" if engine else "coordinator")]
         environment = {n: v for n, v in sorted(os.environ.items()) if _INHERITED.fullmatch(n)}
         for option in self.options if engine else self._coordinator:
@@ -64,7 +64,7 @@ class ServiceFlags:
             values = list(given) if option.multiple else [given]
             if name == "models" and engine:
                 catalog = Catalog.load(context.params["cards"])
-                values = [_anchored_model(text, catalog, engine) for text in values]
+                values = [_absolute_model(text, catalog, engine) for text in values]
             if name in _SECRETS:
                 environment[str(option.envvar)] = " ".join(values)
             else:
@@ -72,15 +72,15 @@ class ServiceFlags:
         _check_writable(command, environment)
         # A node drains, and then the coordinator that it hosts.
         draining = min(2 * context.params["drain_timeout"], _LONGEST_STOP)
-        return Job(command, environment, math.ceil(draining) + _EXIT_SECONDS)
+        return ServiceDefinition(command, environment, math.ceil(draining) + _EXIT_SECONDS)
 
 
-def _noting(convert: Callback | None) -> Callback:
-    def note(context: click.Context, option: click.Parameter, value: Any) -> Any:
+def _recording(convert: Callback | None) -> Callback:
+    def record(context: click.Context, option: click.Parameter, value: Any) -> Any:
         context.meta[f"given.{option.name}"] = value
         return convert(context, option, value) if convert else value
 
-    return note
+    return record
 
 
 def _program(name: str) -> str:
@@ -101,7 +101,7 @@ def _arguments(option: click.Parameter, values: list[Any]) -> Iterator[str]:
             yield f"{option.opts[0]}={value}"
 
 
-def _anchored_model(text: str, catalog: Catalog, engine: str) -> str:
+def _absolute_model(text: str, catalog: Catalog, engine: str) -> str:
     """The same model from any working directory."""
     source = parse_spec(text, catalog, engine).source
     named = "=" in text and not os.path.exists(text)

@@ -4,7 +4,7 @@ import os
 import plistlib
 from pathlib import Path
 
-from runner.cli.service.job import Job
+from runner.cli.service.manager import ServiceDefinition
 
 # `bootout` can return while the agent is still draining, and fails if it is not loaded.
 _UNLOAD = (
@@ -25,14 +25,14 @@ class Launchd:
     def files(self) -> list[Path]:
         return [self._agent]
 
-    def render(self, job: Job) -> dict[Path, bytes]:
+    def render(self, definition: ServiceDefinition) -> dict[Path, bytes]:
         agent = {
             "Label": self._label,
-            "ProgramArguments": job.command,
-            "EnvironmentVariables": job.environment,
+            "ProgramArguments": definition.command,
+            "EnvironmentVariables": definition.environment,
             "RunAtLoad": True,
             "KeepAlive": {"SuccessfulExit": False},
-            "ExitTimeOut": job.stop_seconds,
+            "ExitTimeOut": definition.stop_seconds,
             # Any other type has its CPU and disk throttled.
             "ProcessType": "Interactive",
             "StandardOutPath": str(self._log),

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from runner.cli.service.job import Job
+from runner.cli.service.manager import ServiceDefinition
 
 _UNIT = """\
 # Written by `runner service install`, which replaces it each time.
@@ -45,15 +45,15 @@ class Systemd:
     def files(self) -> list[Path]:
         return [self._unit, self._environment]
 
-    def render(self, job: Job) -> dict[Path, bytes]:
+    def render(self, definition: ServiceDefinition) -> dict[Path, bytes]:
         unit = _UNIT.format(
             name=self._name,
-            command=" ".join(map(_word, _runnable(job.command))),
+            command=" ".join(map(_word, _runnable(definition.command))),
             # It is read as a glob, and takes no quotes.
             environment=_escape(r"\*?[]", str(self._environment)).replace("%", "%%"),
-            stop_seconds=job.stop_seconds,
+            stop_seconds=definition.stop_seconds,
         )
-        lines = [_assignment(name, value) for name, value in job.environment.items()]
+        lines = [_assignment(name, value) for name, value in definition.environment.items()]
         return {self._environment: "".join(lines).encode(), self._unit: unit.encode()}
 
     def start_commands(self) -> list[list[str]]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from coordinator.security.secrets import ensure_secrets
 from runner.cli.config import config
 from runner.cli.config.formats import FORMATS
-from runner.cli.config.target import Model, Target
+from runner.cli.config.target import ServedModel, Target
 from tests.support.fake_worker import ScriptedWorker
 from tests.support.processes import Coordinator, free_port
 
@@ -28,7 +28,7 @@ def sourced(text):
     return dict(os.fsdecode(line).split("=", 1) for line in done.stdout.split(b"\0") if line)
 
 
-def told(client, text):
+def parsed(client, text):
     """The address, key and model, as the client would read them."""
     if client == "codex":
         settings = tomllib.loads(text)
@@ -51,8 +51,8 @@ def told(client, text):
 
 
 def read_back(client, text):
-    model = Model(text)
-    return told(client, FORMATS[client](Target("http://a:1", text, model, (model,))).text)
+    model = ServedModel(text)
+    return parsed(client, FORMATS[client](Target("http://a:1", text, model, (model,))).text)
 
 
 @pytest.mark.parametrize("client", FORMATS)
@@ -84,7 +84,7 @@ def keyed(tmp_path_factory):
 def test_it_picks_a_model_with_tools_and_never_the_admin_key(keyed, client):
     url, home, secrets = keyed
     result = run(url, home, client)
-    assert told(client, result.stdout) == (f"{url}/v1", secrets.api_key, "org/tools")
+    assert parsed(client, result.stdout) == (f"{url}/v1", secrets.api_key, "org/tools")
     assert secrets.admin_key not in result.output
     assert "--context" not in result.stderr
 
@@ -125,11 +125,11 @@ def test_on_another_machine_it_asks_for_the_key(keyed, tmp_path):
 
 
 def test_a_coordinator_that_wants_no_key_is_given_none(scripted, keyed):
-    assert told("claude", run(scripted().url, keyed[1], "claude").stdout)[1] == "none"
+    assert parsed("claude", run(scripted().url, keyed[1], "claude").stdout)[1] == "none"
 
 
 def test_without_a_coordinator_it_says_what_it_guessed(tmp_path):
     url = f"http://127.0.0.1:{free_port()}"
     result = run(url, tmp_path, "codex", "--model", "m")
-    assert (result.exit_code, told("codex", result.stdout)) == (0, (f"{url}/v1", "none", "m"))
+    assert (result.exit_code, parsed("codex", result.stdout)) == (0, (f"{url}/v1", "none", "m"))
     assert "is a guess (no answer from" in result.stderr

@@ -4,8 +4,8 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
-from runner.cli.doctor import doctor, install
-from runner.cli.doctor.cluster import check_cluster
+from runner.cli.doctor import checks, doctor
+from runner.cli.doctor.checks import check_cluster
 from runner.engines.machine import Device
 from runner.errors import RunnerError
 from tests.support.fake_worker import ACCEPT, ScriptedWorker, call, fail, finish, say
@@ -45,8 +45,8 @@ def coordinator():
 @pytest.fixture
 def device(monkeypatch):
     """Spares a test the real probe's process. `device(...)` gives a Device, or raises."""
-    monkeypatch.setattr(install, "probe_device", lambda _: Device("CPU", 8 << 30, 4 << 30))
-    return lambda probe: monkeypatch.setattr(install, "probe_device", probe)
+    monkeypatch.setattr(checks, "probe_device", lambda _: Device("CPU", 8 << 30, 4 << 30))
+    return lambda probe: monkeypatch.setattr(checks, "probe_device", probe)
 
 
 @pytest.fixture
@@ -124,10 +124,10 @@ def test_faults_of_this_machine(device, tmp_path):
 
     (tmp_path / "file").touch()
     device(broken)
-    found = {f.subject: f.level for f in install.check_install("auto", tmp_path / "file" / "home")}
+    found = {f.subject: f.level for f in checks.check_install("auto", tmp_path / "file" / "home")}
     assert found == {"install": "ok", "home": "FAIL", "engine": "FAIL"}
     device(lambda _: Device("CPU", 1, 1, warning="the GPU is unused"))
-    *_, last = install.check_install("auto", tmp_path)
+    *_, last = checks.check_install("auto", tmp_path)
     assert (last.level, last.text) == ("warn", "the GPU is unused")
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from runner.cli.bench import texts
-from runner.cli.bench.reply import Reply
-from runner.cli.bench.spread import Spread, rounded
+from runner.cli.bench.client import TimedReply
+from runner.cli.bench.quartiles import Quartiles, rounded
 from runner.cli.bench.workloads import longest_gap, totals
 from tests.support.models import SMOLLM
 
@@ -22,21 +22,21 @@ EVENTS = (
 
 
 def test_only_text_counts_as_a_token_arriving():
-    reply = Reply(sent=-1, ended=9)
+    reply = TimedReply(sent=-1, ended=9)
     reply.read(enumerate(EVENTS))
     assert (reply.arrivals, reply.first_token, reply.seconds) == ([2, 3], 3, 10)
 
 
 @given(st.integers(1, 200))
 def test_a_reply_is_the_same_however_its_bytes_are_split(size):
-    data, reply = b"".join(EVENTS), Reply(0, 1)
+    data, reply = b"".join(EVENTS), TimedReply(0, 1)
     reply.read((0, data[at : at + size]) for at in range(0, len(data), size))
     assert (reply.content, reply.tokens, reply.cached_tokens) == ("é\u2028", 3, 7)
     assert reply.finished
 
 
 def test_a_rate_is_all_tokens_over_the_whole_span():
-    figures = totals([Reply(0, 2, [1], tokens=10), Reply(1, 4, [4], tokens=30)])
+    figures = totals([TimedReply(0, 2, [1], tokens=10), TimedReply(1, 4, [4], tokens=30)])
     assert (figures["tokens_per_second"], figures["first_token_ms"]) == (10, 2000)
 
 
@@ -48,9 +48,9 @@ def test_a_pause_counts_whole_if_it_overlaps_the_long_prompt(moments, gap):
     assert longest_gap(moments, 10, 20) == gap
 
 
-def test_a_spread_shrugs_off_an_outlier():
-    assert str(Spread.of([3, 1, 1000, 2, 4])) == "3.00 (2.00 to 4.00)"
-    assert str(Spread.of([7])) == "7.00"
+def test_quartiles_ignore_an_outlier():
+    assert str(Quartiles.of([3, 1, 1000, 2, 4])) == "3.00 (2.00 to 4.00)"
+    assert str(Quartiles.of([7])) == "7.00"
 
 
 @pytest.mark.parametrize(

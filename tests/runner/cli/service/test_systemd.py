@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.cli.service.job import Job
+from runner.cli.service.manager import ServiceDefinition
 from runner.cli.service.systemd import Systemd
 
 ODD = [
@@ -34,12 +34,12 @@ TEXTS = st.lists(
 ).map("".join)
 
 
-def render(folder, job):
+def render(folder, definition):
     with pytest.MonkeyPatch.context() as changes:
         changes.setenv("XDG_CONFIG_HOME", str(folder))
         manager = Systemd("tutti")
     manager.prepare()
-    for path, content in manager.render(job).items():
+    for path, content in manager.render(definition).items():
         path.write_bytes(content)
     return manager.files
 
@@ -62,7 +62,7 @@ def test_systemd_reads_back_odd_paths_and_flags(tmp_path, name):
     program.parent.mkdir()
     program.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     program.chmod(0o755)
-    unit, variables = render(program.parent, Job([str(program), *ODD], {}, 255))
+    unit, variables = render(program.parent, ServiceDefinition([str(program), *ODD], {}, 255))
     read = as_systemd_reads(unit, tmp_path)
     # systemd prints a command line as a shell would take it.
     printed = subprocess.check_output(read["Command Line"], shell=True, text=True)
@@ -77,6 +77,6 @@ def test_systemd_reads_back_odd_paths_and_flags(tmp_path, name):
 @given(value=TEXTS)
 def test_a_variable_survives_its_quotes(tmp_path, value):
     """Within double quotes, systemd.exec(5) gives an environment file the rules of sh."""
-    _, variables = render(tmp_path, Job(["/bin/true"], {"A": value, "B": "next"}, 1))
+    _, variables = render(tmp_path, ServiceDefinition(["/bin/true"], {"A": value, "B": "next"}, 1))
     script = f'. {shlex.quote(str(variables))}; printf "%s|%s" "$A" "$B"'
     assert subprocess.check_output(script, shell=True, text=True) == f"{value}|next"

@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Job:
+class ServiceDefinition:
     command: list[str]
     environment: dict[str, str]  # may hold secrets
     stop_seconds: int  # from SIGTERM to SIGKILL
@@ -18,7 +18,7 @@ class Manager(Protocol):
     @property
     def files(self) -> list[Path]: ...
 
-    def render(self, job: Job) -> dict[Path, bytes]:
+    def render(self, definition: ServiceDefinition) -> dict[Path, bytes]:
         """The content of each of `files`."""
 
     def start_commands(self) -> list[list[str]]: ...

@@ -11,7 +11,7 @@ _REQUEST_SECONDS = 5
 
 
 @asynccontextmanager
-async def serving_probes(host: str, port: int, ready: Callable[[], bool]) -> AsyncIterator[None]:
+async def serve_health(host: str, port: int, ready: Callable[[], bool]) -> AsyncIterator[None]:
     """Answers come from the supervisor's own loop, so one that hangs fails `/health`."""
 
     def status_of(head: bytes) -> HTTPStatus:

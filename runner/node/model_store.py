@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 
 from runner.errors import RunnerError
 from runner.models.describe import describe
@@ -21,72 +20,72 @@ _RESCAN_SECONDS = 15.0
 
 
 @dataclass
-class Item:
+class StoredModel:
     spec: ModelSpec
     info: ModelInfo
     need: int = 0
-    named: bool = False  # by the operator, who has answered for its fit
+    named: bool = False  # by the operator, so it counts as fitting
     files: ModelFiles | None = None
     error: str = ""
     pulling: asyncio.Task[None] | None = None
     progress: tuple[int, int] = (0, 0)
 
-    def stock(self, files: ModelFiles) -> None:
+    def set_files(self, files: ModelFiles) -> None:
         """Reads the model's metadata, so it belongs off the event loop."""
         self.info = describe(files, resolve_profile(files))
         self.need, self.files, self.error = memory_need(self.spec), files, ""
 
 
-class Shelf:
+class ModelStore:
     def __init__(self, catalog: Iterable[ModelSpec]) -> None:
-        self.items = {
-            spec.name: Item(spec, ModelInfo(name=spec.name), known_need(spec) or 0)
+        self.models = {
+            spec.name: StoredModel(spec, ModelInfo(name=spec.name), known_need(spec) or 0)
             for spec in catalog
         }
 
     async def add(self, spec: ModelSpec) -> None:
         """Fetch a model that the operator named. It replaces the catalog's of that name."""
-        item = Item(spec, ModelInfo(name=spec.name), named=True)
-        await in_background(lambda: item.stock(fetch(spec, None)))
-        self.items[spec.name] = item
+        model = StoredModel(spec, ModelInfo(name=spec.name), named=True)
+        await in_background(lambda: model.set_files(fetch(spec, None)))
+        self.models[spec.name] = model
 
-    def item(self, name: str) -> Item:
-        if name not in self.items:
-            raise RunnerError(f"this node has no model {name!r}; it has {', '.join(self.items)}")
-        return self.items[name]
+    def get(self, name: str) -> StoredModel:
+        if name not in self.models:
+            raise RunnerError(f"this node has no model {name!r}; it has {', '.join(self.models)}")
+        return self.models[name]
 
-    def pull(self, item: Item, changed: Callable[[], None]) -> None:
-        if not item.files and not item.pulling:
-            item.error, item.pulling = "", asyncio.create_task(self._pull(item, changed))
+    def pull(self, model: StoredModel, changed: Callable[[], None]) -> None:
+        if not model.files and not model.pulling:
+            model.error, model.pulling = "", asyncio.create_task(self._pull(model, changed))
             changed()
 
     async def watch(self, changed: Callable[[], None]) -> None:
         """Notice what is on disk, also after a `runner pull` in another terminal."""
         while True:
-            for item in [item for item in self.items.values() if not (item.files or item.pulling)]:
-                if await in_background(partial(self._find, item)):
+            for model in [m for m in self.models.values() if not (m.files or m.pulling)]:
+                if await in_background(self._find, model):
                     changed()
             await asyncio.sleep(_RESCAN_SECONDS)
 
     @staticmethod
-    def _find(item: Item) -> bool:
+    def _find(model: StoredModel) -> bool:
         try:
-            if files := local_files(item.spec):
-                item.stock(files)
+            if files := local_files(model.spec):
+                model.set_files(files)
         except (RunnerError, OSError) as error:
-            item.error = str(error)
-        return item.files is not None
+            model.error = str(error)
+        return model.files is not None
 
     @staticmethod
-    async def _pull(item: Item, changed: Callable[[], None]) -> None:
-        def note(done: int, total: int) -> None:
-            item.progress = (done, total)
+    async def _pull(model: StoredModel, changed: Callable[[], None]) -> None:
+        def report(done: int, total: int, stage: str = "downloading") -> None:
+            model.progress = (done, total)
 
         try:
-            await in_background(lambda: item.stock(fetch(item.spec, note)))
+            await in_background(lambda: model.set_files(fetch(model.spec, report)))
         except (RunnerError, OSError) as error:
-            item.error = str(error)
-            log.error("cannot pull %s: %s", item.spec.name, error)
+            model.error = str(error)
+            log.error("cannot pull %s: %s", model.spec.name, error)
         finally:
-            item.pulling, item.progress = None, (0, 0)
+            model.pulling, model.progress = None, (0, 0)
             changed()

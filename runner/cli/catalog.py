@@ -14,14 +14,13 @@ from runner.engines import ENGINES, choose_engine, probe_device
 from runner.errors import RunnerError
 from runner.models.card import Card
 from runner.models.catalog import Catalog
-from runner.models.describe import describe
 from runner.models.files import ModelFiles, fetch, path_on_disk, stored_path
 from runner.models.fit import check_fit, known_need
 from runner.models.metadata import ModelMetadata
 from runner.models.profile import Profile
+from runner.models.progress import format_size
 from runner.models.resolve import profile_of, resolve_profile
-from runner.models.sizes import format_size
-from runner.models.spec import ModelSpec, parse_spec
+from runner.models.spec import ModelSpec, catalog_specs, parse_spec
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ cards_option = option(
 def models(engine: str, cards: Path | None) -> None:
     """List the catalog, with what fits this machine and what is on disk."""
     engine = choose_engine(engine)
-    specs, device = _catalog(cards).specs(engine), probe_device(engine)
+    specs, device = catalog_specs(_catalog(cards), engine), probe_device(engine)
     rows = [("NAME", "MEMORY", "FITS", "ON DISK", "ABOUT")]
     for spec in specs:
         need = known_need(spec)
@@ -95,7 +94,7 @@ def show(model: str, engine: str, cards: Path | None) -> None:
     if path := path_on_disk(spec) or stored_path(spec):
         files = ModelFiles(spec.name, path, spec.card)
         profile = resolve_profile(files)
-        info = describe(files, profile)
+        info = files.describe(profile)
         weights = filter(None, [info.architecture, info.quantization, format_size(info.size_bytes)])
         heading += [("path", str(path)), ("weights", ", ".join(weights))]
     else:

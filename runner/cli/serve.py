@@ -25,7 +25,7 @@ from runner.engines.machine import Device
 from runner.errors import RunnerError
 from runner.models.catalog import Catalog
 from runner.models.fit import check_fit, default_spec
-from runner.models.spec import ModelSpec, parse_spec
+from runner.models.spec import ModelSpec, catalog_specs, parse_spec
 from runner.node.health import serve_health
 from runner.node.membership import JoinConfig
 from runner.node.messages import Ready
@@ -64,7 +64,7 @@ async def serve(flags: dict[str, Any], stopping: asyncio.Event) -> None:
             log.warning("%s", problem)
         specs, hint = await in_background(_choose_models, flags, catalog, engine, device)
         # A split model has its shards to itself.
-        store = ModelStore([] if flags["shards"] else catalog.specs(engine))
+        store = ModelStore([] if flags["shards"] else catalog_specs(catalog, engine))
         for spec in specs:
             if not await finish_unless(stopping, asyncio.create_task(store.add(spec))):
                 return

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from runner.errors import RunnerError
-from runner.models.describe import describe
 from runner.models.files import ModelFiles, fetch, local_files
 from runner.models.fit import known_need, memory_need
 from runner.models.resolve import resolve_profile
@@ -32,7 +31,7 @@ class StoredModel:
 
     def set_files(self, files: ModelFiles) -> None:
         """Reads the model's metadata, so it belongs off the event loop."""
-        self.info = describe(files, resolve_profile(files))
+        self.info = files.describe(resolve_profile(files))
         self.need, self.files, self.error = memory_need(self.spec), files, ""
 
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from runner.engines.interface import EngineSettings
 from runner.engines.machine import Device
 from runner.errors import RunnerError
-from runner.models.sizes import format_size
+from runner.models.progress import format_size
 from runner.node.control import NoRoomYet
 from runner.node.endpoint import Endpoint
 from runner.node.membership import JoinConfig, Membership

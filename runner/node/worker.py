@@ -14,7 +14,6 @@ from typing import NoReturn
 from runner.engines import load_engine
 from runner.errors import RunnerError
 from runner.generation.scheduler import Scheduler
-from runner.models.describe import describe
 from runner.models.resolve import resolve_profile, within_card
 from runner.node import messages
 from runner.node.endpoint import Endpoint
@@ -84,7 +83,7 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> None:
     settings = within_card(config.settings, config.files)
     engine = load_engine(config.engine, config.files.path, settings)
     scheduler = Scheduler(engine, profile)
-    model = describe(config.files, profile)
+    model = config.files.describe(profile)
     model.context = engine.context
     model.vocabulary_hash = engine.tokenizer.vocabulary_hash
     hello = WorkerHello(

@@ -11,33 +11,34 @@ from runner.engines.interface import EngineSettings
 from runner.models.card import OFF, Card
 from runner.models.families import FAMILIES
 from runner.models.files import ModelFiles
-from runner.models.hints import TemplateHints, usual_effort
-from runner.models.metadata import ModelMetadata, read_facts
+from runner.models.metadata import ModelMetadata, read_metadata
 from runner.models.profile import Profile
+from runner.models.template.chat_template import ChatTemplate
+from runner.models.template.probe import TemplateProbe, usual_effort
 
 # Makers stop on these too, and a GGUF has no room to say so.
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
 
-Values = dict[str, Any]  # by Profile's field names; None says nothing
+Values = dict[str, Any]  # by Profile's field names; None leaves a value unset
 Layer = tuple[str, Values]  # where the values come from, and the values
 
 
 def resolve_profile(files: ModelFiles) -> Profile:
-    return profile_of(read_facts(files.path), files.card)
+    return profile_of(read_metadata(files.path), files.card)
 
 
 def within_card(settings: EngineSettings, files: ModelFiles) -> EngineSettings:
-    """A card's context, where it is shorter than the model's, stands in for --context."""
+    """A card's context, where it is shorter than the model's, replaces --context."""
     context = files.card.context if files.card and not settings.context else None
-    if context and not 0 < read_facts(files.path).context <= context:
+    if context and not 0 < read_metadata(files.path).context <= context:
         return replace(settings, context=context)
     return settings
 
 
-def profile_of(facts: ModelMetadata, card: Card | None = None) -> Profile:
+def profile_of(metadata: ModelMetadata, card: Card | None = None) -> Profile:
     values: Values = {"sampling": {}, "stop_markers": ()}
     origins: dict[str, str] = {}
-    for origin, layer in _layers(facts, card or Card()):
+    for origin, layer in _layers(metadata, card or Card()):
         for name, value in layer.items():
             if name == "sampling":
                 values[name] |= value
@@ -51,13 +52,13 @@ def profile_of(facts: ModelMetadata, card: Card | None = None) -> Profile:
     for name in ("reasoning_format", "call_format"):
         if values.get(name) == OFF:
             values[name] = None
-    values = _coherent(values)
+    values = _consistent(values)
     kept = {name: origin for name, origin in origins.items() if name.split(".")[0] in values}
     return Profile(**values, origins=kept)
 
 
-def _layers(facts: ModelMetadata, card: Card) -> Iterator[Layer]:
-    found = parsers.detect(facts.markers, facts.template)
+def _layers(metadata: ModelMetadata, card: Card) -> Iterator[Layer]:
+    found = parsers.detect(metadata.markers, metadata.template)
     declared = _declared(card)
     reasoning, calls = (
         None if name == OFF else name
@@ -67,44 +68,47 @@ def _layers(facts: ModelMetadata, card: Card) -> Iterator[Layer]:
         )
     )
     output = parsers.Format(reasoning, calls)
-    hints = TemplateHints(facts.template, facts.template_tokens)
+    probe = TemplateProbe(ChatTemplate(metadata.template, metadata.template_tokens))
 
     # A marker that the parser needs does not end the turn, whatever the metadata calls it.
     parsed = output.markers - set(output.stop_markers)
-    yield "model files", _stated(facts) | {"stop_markers": sorted(facts.stops - parsed)}
+    yield "model files", _stated(metadata) | {"stop_markers": sorted(metadata.stops - parsed)}
 
-    in_template = parsers.detect((), facts.template)
+    in_template = parsers.detect((), metadata.template)
     yield "vocabulary", {"reasoning_format": found.reasoning, "call_format": found.calls}
     yield "template", {"reasoning_format": in_template.reasoning, "call_format": in_template.calls}
-    if turn_end := hints.turn_end(facts.control - parsed, facts.stops):
+    if turn_end := probe.turn_end(metadata.control - parsed, metadata.stops):
         yield "template", {"stop_markers": [turn_end]}
     if reasoning:
         thinking = ("toggleable", "efforts", "default_effort")
-        yield "template", {name: getattr(hints, name) for name in thinking}
+        yield "template", {name: getattr(probe, name) for name in thinking}
 
     if reasoning or calls:
-        stops = [*output.stop_markers, *(end for end in _END_OF_TEXT if end in facts.control)]
-        yield f"{calls or reasoning} family", {"stop_markers": _present(stops, facts)}
+        stops = [*output.stop_markers, *(end for end in _END_OF_TEXT if end in metadata.control)]
+        yield f"{calls or reasoning} family", {"stop_markers": _present(stops, metadata)}
     for name, defaults in FAMILIES.items():
         if name in (reasoning, calls):
             yield f"{name} family", _declared(defaults)
 
-    if card.context and 0 < facts.context < card.context:
+    if card.context and 0 < metadata.context < card.context:
         del declared["context"]
-    yield f"card {card.name}", declared | {"stop_markers": _present(card.stop_markers or (), facts)}
+    yield (
+        f"card {card.name}",
+        declared | {"stop_markers": _present(card.stop_markers or (), metadata)},
+    )
 
 
-def _present(markers: Iterable[str], facts: ModelMetadata) -> list[str]:
-    return [marker for marker in markers if marker in facts.markers]
+def _present(markers: Iterable[str], metadata: ModelMetadata) -> list[str]:
+    return [marker for marker in markers if marker in metadata.markers]
 
 
-def _stated(facts: ModelMetadata) -> Values:
+def _stated(metadata: ModelMetadata) -> Values:
     return {
-        "context": facts.context or None,
-        "sampling": facts.sampling,
-        "template": facts.template or None,
-        "template_tokens": facts.template_tokens or None,
-        "embedding_size": facts.embedding_size or None,
+        "context": metadata.context or None,
+        "sampling": metadata.sampling,
+        "template": metadata.template or None,
+        "template_tokens": metadata.template_tokens or None,
+        "embedding_size": metadata.embedding_size or None,
     }
 
 
@@ -125,8 +129,8 @@ def _declared(card: Card) -> Values:
     }
 
 
-def _coherent(values: Values) -> Values:
-    """Layers are written apart, so one may speak of what another took away."""
+def _consistent(values: Values) -> Values:
+    """Drop the settings of a format that a later layer switched off."""
     if not values.get("call_format"):
         values.pop("builtin_tools", None)
     if not values.get("reasoning_format"):

@@ -1,4 +1,4 @@
-"""A chat request, in the form that every prompt is written from."""
+"""A chat request, in the form that every prompt is rendered from."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,12 +7,12 @@ Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass
+class PastCall:
     id: str
     name: str
     arguments: Json  # {"_raw": ...} if the model did not write a JSON object
-    written: str  # the arguments as the model wrote them
+    raw_arguments: str  # as the model wrote them
     result: str | None = None
 
 
@@ -23,7 +23,7 @@ class Turn:
     role: Role
     content: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[PastCall, ...] = ()
     call_id: str = ""
     name: str = ""
 
@@ -36,7 +36,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Prefill:
+class Continuation:
     """The start of the reply, which the model is to continue."""
 
     reasoning: str
@@ -54,7 +54,7 @@ class Effort:
 class Conversation:
     turns: tuple[Turn, ...]
     tools: tuple[Tool, ...] = ()
-    prefill: Prefill | None = None
+    continuation: Continuation | None = None
     effort: Effort = Effort()
     options: Json = field(default_factory=dict)  # chat_template_kwargs
     response_schema: str = ""

@@ -17,9 +17,9 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Draft:
+class PromptText:
     """A prompt before it is tokenized. Each span that is not literal is exactly one marker."""
 
     spans: list[Span]
     opening: Opening
-    branches: tuple[int, ...]  # the checkpoints, as character counts
+    checkpoints: tuple[int, ...]  # as character counts

@@ -1,4 +1,4 @@
-"""Chooses how a model's prompts are written, and tokenizes them."""
+"""Chooses how a model's prompts are rendered, and tokenizes them."""
 
 import re
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from runner.engines.tokenizer import Span, Tokenizer
 from runner.errors import InvalidRequest
 from runner.models.profile import Profile
-from runner.prompts.harmony.writer import write_harmony
+from runner.prompts.harmony.renderer import render_harmony
+from runner.prompts.preprocess import preprocess
 from runner.prompts.prompt import Prompt
-from runner.prompts.reading import read_conversation
-from runner.prompts.template.writer import TemplateWriter
+from runner.prompts.template.renderer import TemplateRenderer
 from tutti_proto.generation_pb2 import Request
 
 # JSON escapes in schemas and arguments can give these, and no tokenizer takes them.
@@ -22,29 +22,29 @@ class Renderer:
     def __init__(self, profile: Profile, tokenizer: Tokenizer) -> None:
         self._profile = profile
         self._tokenizer = tokenizer
-        self._write = (
-            write_harmony
+        self._render = (
+            render_harmony
             if profile.renderer == "harmony"
-            else TemplateWriter(profile, tokenizer).write
+            else TemplateRenderer(profile, tokenizer).render
         )
 
     def render(self, request: Request) -> Prompt:
         try:
-            draft = self._write(read_conversation(request, self._profile))
+            rendered = self._render(preprocess(request, self._profile))
         except RecursionError:
             raise InvalidRequest(
                 "A schema, or a call's arguments, nests too deeply. Flatten it.", "tools"
             ) from None
-        spans = [Span(SURROGATE.sub("\ufffd", text), literal) for text, literal in draft.spans]
+        spans = [Span(SURROGATE.sub("\ufffd", text), literal) for text, literal in rendered.spans]
         tokens = self._tokenizer.encode(spans)
         # Tokens never merge across a marker, so a checkpoint moves back to the end of one.
         ends = [end for end in self._marker_ends(spans, tokens) if end[1] < len(tokens)]
         checkpoints = {
-            max((count for offset, count in ends if offset <= branch), default=0)
-            for branch in draft.branches
+            max((count for offset, count in ends if offset <= wanted), default=0)
+            for wanted in rendered.checkpoints
         }
         text = "".join(span.text for span in spans)
-        return Prompt(text, tokens, draft.opening, tuple(sorted(checkpoints - {0})))
+        return Prompt(text, tokens, rendered.opening, tuple(sorted(checkpoints - {0})))
 
     def _marker_ends(self, spans: list[Span], tokens: list[int]) -> Iterator[tuple[int, int]]:
         """Where each marker ends, in characters and in tokens."""

@@ -1,1 +1,1 @@
-"""Prompts written by a model's own Jinja template."""
+"""Prompts rendered by a model's own Jinja template."""

@@ -4,55 +4,68 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
+from runner.models.template.chat_template import Preamble, TemplateCapabilities, to_json
 from runner.prompts.conversation import Conversation, Json, Tool, Turn, paragraphs
-from runner.prompts.template.abilities import Abilities, Preamble
-from runner.prompts.template.tools import to_json, tool_json
+from runner.prompts.template.tools import tool_json
 
-# What stands in for a missing turn where a template insists on one.
+# Inserted where a template requires a turn that is missing.
 FILLERS = {"user": Turn("assistant", "OK."), "assistant": Turn("user", "Go on.")}
 
 
 def fit_turns(
-    given: Iterable[Turn], tools: tuple[Tool, ...], can: Abilities, call_tags: bool
+    given: Iterable[Turn], tools: tuple[Tool, ...], caps: TemplateCapabilities, call_tags: bool
 ) -> list[Turn]:
     """`call_tags` says that the model writes JSON calls between `<tool_call>` tags."""
-    turns = [turn for turn in given if can.empty_answers or not _is_empty_answer(turn)]
-    if tools and not can.tools:
-        turns = _describe_tools(turns, tools, can, call_tags)
-    if not can.reasoning_past_reminders:
-        turns = _fold_reminders(turns)
-    turns = _fit_system(turns, can)
-    if not can.reasoning_field:
+    turns = [turn for turn in given if caps.empty_answers or not _is_empty_answer(turn)]
+    if tools and not caps.tools:
+        turns = _describe_tools(turns, tools, caps, call_tags)
+    if not caps.reasoning_before_system:
+        turns = _fold_late_system(turns)
+    turns = _fit_system(turns, caps)
+    if not caps.reasoning_field:
         turns = [
             replace(t, content=paragraphs(t.reasoning, t.content), reasoning="") for t in turns
         ]
-    if can.preamble is Preamble.AFTER_RESULTS:
-        turns = _move_preambles(turns, can)
-    turns = [part for turn in turns for part in _fit_calls(turn, can, call_tags)]
-    turns = _fit_start(turns, can)
-    return turns if can.any_order else list(_alternate(turns))
+    if caps.preamble is Preamble.AFTER_RESULTS:
+        turns = _move_preambles(turns, caps)
+    turns = [part for turn in turns for part in _fit_calls(turn, caps, call_tags)]
+    turns = _fit_start(turns, caps)
+    return turns if caps.any_order else list(_alternate(turns))
+
+
+def to_messages(turn: Turn, caps: TemplateCapabilities) -> Iterator[Json]:
+    """The turn and its results, as `ChatTemplate.render` takes them."""
+    message: Json = {"role": turn.role, "content": turn.content}
+    calls = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in turn.calls]
+    optional = {"name": turn.name, "tool_calls": calls, "reasoning_content": turn.reasoning}
+    message |= {key: value for key, value in optional.items() if value}
+    yield message | {"tool_call_id": turn.call_id} if turn.role == "tool" else message
+    for call in turn.calls:
+        if call.result is not None and caps.results:
+            names = {"tool_call_id": call.id, "name": call.name}
+            yield {"role": "tool", "content": call.result, **names}
 
 
 def _is_empty_answer(turn: Turn) -> bool:
     return turn.role == "assistant" and not (turn.content or turn.reasoning or turn.calls)
 
 
-def _fit_start(turns: list[Turn], can: Abilities) -> list[Turn]:
+def _fit_start(turns: list[Turn], caps: TemplateCapabilities) -> list[Turn]:
     start = len(Conversation(tuple(turns)).instructions)
     roles = [turn.role for turn in turns[start:]]
-    fits = can.assistant_first and (can.without_user or "user" in roles)
+    fits = caps.assistant_first and (caps.without_user or "user" in roles)
     if fits or roles[:1] == ["user"]:
         return turns
     return [*turns[:start], FILLERS["assistant"], *turns[start:]]
 
 
 def _describe_tools(
-    turns: list[Turn], tools: Iterable[Tool], can: Abilities, call_tags: bool
+    turns: list[Turn], tools: Iterable[Tool], caps: TemplateCapabilities, call_tags: bool
 ) -> list[Turn]:
-    example = can.call_example or _call_text("FUNCTION", {"PARAMETER": "VALUE"}, call_tags)
+    example = caps.call_example or _call_text("FUNCTION", {"PARAMETER": "VALUE"}, call_tags)
     text = paragraphs(
         "You can call these functions:",
-        "\n".join(to_json(tool_json(tool, can)["function"]) for tool in tools),
+        "\n".join(to_json(tool_json(tool, caps)) for tool in tools),
         f"To call one, write:\n{example}",
     )
     if turns and turns[0].role == "system":
@@ -60,8 +73,8 @@ def _describe_tools(
     return [Turn("system", text), *turns]
 
 
-def _fold_reminders(turns: list[Turn]) -> list[Turn]:
-    """A reminder joins the result before it, where a turn of its own would cost the reasoning."""
+def _fold_late_system(turns: list[Turn]) -> list[Turn]:
+    """A system message joins the result before it, where a turn would drop the reasoning."""
     folded: list[Turn] = []
     reasoned = False
     for turn in turns:
@@ -75,12 +88,12 @@ def _fold_reminders(turns: list[Turn]) -> list[Turn]:
     return folded
 
 
-def _fit_system(turns: list[Turn], can: Abilities) -> list[Turn]:
+def _fit_system(turns: list[Turn], caps: TemplateCapabilities) -> list[Turn]:
     lead = Conversation(tuple(turns)).instructions
     rest = turns[len(lead) :]
-    shown = can.system and (can.system_alone or any(turn.role == "user" for turn in rest))
-    shown = shown and (can.system_in_loop or (bool(rest) and rest[-1].role == "user"))
-    if shown and can.late_system:
+    shown = caps.system and (caps.system_alone or any(turn.role == "user" for turn in rest))
+    shown = shown and (caps.system_in_loop or (bool(rest) and rest[-1].role == "user"))
+    if shown and caps.late_system:
         return turns
     rest = [replace(turn, role="user") if turn.role == "system" else turn for turn in rest]
     if not lead:
@@ -93,13 +106,13 @@ def _fit_system(turns: list[Turn], can: Abilities) -> list[Turn]:
     return [Turn("user", text), *rest]
 
 
-def _move_preambles(turns: list[Turn], can: Abilities) -> list[Turn]:
+def _move_preambles(turns: list[Turn], caps: TemplateCapabilities) -> list[Turn]:
     """Such a template ends the model's turn at its text, so text waits for the turn's end.
 
     A turn that is still going has no end yet. There the text joins the reasoning.
     """
     last_other = max((i for i, turn in enumerate(turns) if turn.role != "assistant"), default=-1)
-    going = bool(turns and turns[-1].calls and can.reasoning_field)
+    going = bool(turns and turns[-1].calls and caps.reasoning_field)
     moved: list[Turn] = []
     for place, turn in enumerate(turns):
         if going and place > last_other and turn.calls:
@@ -111,24 +124,24 @@ def _move_preambles(turns: list[Turn], can: Abilities) -> list[Turn]:
     return moved
 
 
-def _fit_calls(turn: Turn, can: Abilities, call_tags: bool) -> Iterator[Turn]:
-    if turn.role == "tool" and not can.stray_results:
+def _fit_calls(turn: Turn, caps: TemplateCapabilities, call_tags: bool) -> Iterator[Turn]:
+    if turn.role == "tool" and not caps.orphan_results:
         yield Turn("user", _result_text(turn.name, turn.content))
         return
     if not turn.calls:
         yield turn
         return
-    if not can.calls:
+    if not caps.calls:
         written = (_call_text(call.name, call.arguments, call_tags) for call in turn.calls)
         yield replace(turn, content=paragraphs(turn.content, "\n".join(written)), calls=())
     else:
-        if turn.content and can.preamble is Preamble.ELSEWHERE:
+        if turn.content and caps.preamble is Preamble.ELSEWHERE:
             yield Turn("assistant", turn.content)
             turn = replace(turn, content="")
-        together = turn.calls if can.parallel_calls else turn.calls[:1]
+        together = turn.calls if caps.parallel_calls else turn.calls[:1]
         yield replace(turn, calls=together)
         yield from (Turn("assistant", calls=(call,)) for call in turn.calls[len(together) :])
-    if not can.calls or not can.results:
+    if not caps.calls or not caps.results:
         results = [_result_text(c.name, c.result) for c in turn.calls if c.result is not None]
         if results:
             yield Turn("user", paragraphs(*results))

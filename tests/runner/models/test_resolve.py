@@ -4,21 +4,21 @@ import msgspec
 import pytest
 
 from runner.engines.interface import EngineSettings
-from runner.models import hints
 from runner.models.card import Card
 from runner.models.catalog import Catalog
 from runner.models.describe import describe
 from runner.models.files import ModelFiles, fetch
-from runner.models.metadata import ModelMetadata, read_facts
+from runner.models.metadata import ModelMetadata, read_metadata
 from runner.models.resolve import profile_of, resolve_profile, within_card
-from runner.models.sandbox import Sandbox
+from runner.models.template import chat_template
+from runner.models.template.sandbox import Sandbox
 from tests.support.models import ENGINES, SMOLLM, scripted_model
 
 TURNS = "{% for m in messages %}<u>{{ m.content }}<end>{% endfor %}"
 
 
-def facts_of(format_name):
-    return read_facts(scripted_model(format_name, "llamacpp"))
+def metadata_of(format_name):
+    return read_metadata(scripted_model(format_name, "llamacpp"))
 
 
 def card(**table):
@@ -49,7 +49,7 @@ def test_a_model_without_a_card_resolves_alike_on_both_engines(name, reasoning, 
 
 def test_a_name_decides_nothing(spec):
     files = fetch(spec(f"gpt-oss-20b={scripted_model('think', 'llamacpp')}"))
-    assert resolve_profile(files) == profile_of(facts_of("think"))
+    assert resolve_profile(files) == profile_of(metadata_of("think"))
 
 
 def test_a_generic_model_gets_no_parser(spec):
@@ -63,9 +63,9 @@ def test_a_generic_model_gets_no_parser(spec):
 
 
 def test_each_layer_overrides_the_one_below_and_is_named():
-    facts = replace(facts_of("harmony"), sampling={"temperature": 0.5, "top_k": 7})
+    metadata = replace(metadata_of("harmony"), sampling={"temperature": 0.5, "top_k": 7})
     mine = card(sampling={"temperature": 0}, reasoning={"default_effort": "high", "budget": 9})
-    profile = profile_of(facts, mine)
+    profile = profile_of(metadata, mine)
     assert profile.sampling == {"temperature": 0, "top_k": 7}
     assert (profile.default_effort, profile.thinking_budget) == ("high", 9)
     assert profile.origins.items() >= {
@@ -79,17 +79,17 @@ def test_each_layer_overrides_the_one_below_and_is_named():
 
 
 def test_the_vocabulary_alone_shows_harmony():
-    profile = profile_of(replace(facts_of("harmony"), template=""))
+    profile = profile_of(replace(metadata_of("harmony"), template=""))
     assert (profile.renderer, profile.origins["reasoning_format"]) == ("harmony", "vocabulary")
 
 
 def test_harmonys_end_is_no_stop_even_if_the_metadata_says_so():
-    profile = profile_of(replace(facts_of("harmony"), stops=frozenset({"<|end|>"})))
+    profile = profile_of(replace(metadata_of("harmony"), stops=frozenset({"<|end|>"})))
     assert set(profile.stop_markers) == {"<|return|>", "<|call|>", "<|endoftext|>"}
 
 
 def test_a_card_can_switch_a_family_off():
-    profile = profile_of(facts_of("harmony"), card(runtime={"parser": "none"}))
+    profile = profile_of(metadata_of("harmony"), card(runtime={"parser": "none"}))
     assert (profile.reasoning_format, profile.call_format) == (None, None)
     assert (profile.renderer, profile.builtin_tools) == ("template", ())
     assert thinking(profile) == (False, (), "none")
@@ -153,17 +153,17 @@ def test_a_template_shows_how_thinking_is_controlled(ending, control):
 def test_a_turns_end_stops_a_model_whose_metadata_omits_it(turn, stops):
     markers = frozenset({"<end>", "<eos>"})
     template = "{% for m in messages %}" + turn + "{% endfor %}"
-    facts = ModelMetadata(
+    metadata = ModelMetadata(
         template=template, markers=markers, control=markers, stops=frozenset({"<eos>"})
     )
-    assert profile_of(facts).stop_markers == stops
+    assert profile_of(metadata).stop_markers == stops
 
 
 def test_an_endless_template_is_tried_only_once(monkeypatch):
     sandbox, trials = Sandbox(seconds=0.1), []
     render = sandbox.render
     monkeypatch.setattr(sandbox, "render", lambda *order: trials.append(order) or render(*order))
-    monkeypatch.setattr(hints, "SANDBOX", sandbox)
+    monkeypatch.setattr(chat_template, "SANDBOX", sandbox)
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     assert profile_of(ModelMetadata(template=endless + "<think>")).reasoning_format == "think"
     assert len(trials) == 1

@@ -52,7 +52,7 @@ def everywhere(text):
         user(text, name=text),
         assistant(f"Said {text}", call(text, text, json.dumps({text: [text]})), reasoning=text),
         result(text, text, text),
-        result(text, "stray", text),
+        result(text, "orphan", text),
         system(text),
         assistant(f"Going on {text}"),
         tools=[tool(text, text, schema)],

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runner.models.template.chat_template import SchemaSupport, TemplateCapabilities
 from runner.prompts.conversation import Tool
 from runner.prompts.harmony.typescript import namespace
-from runner.prompts.template.abilities import Abilities, Schemas
 from runner.prompts.template.tools import fit_tool
 
 TEXT, NUMBER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
@@ -87,5 +87,5 @@ NONSENSE = st.recursive(
 def test_any_schema_can_be_written(schema):
     for whole in (schema, record(a=schema)):
         assert "type f = " in declare(whole)
-        fussy = Abilities(schemas=Schemas.FLAT, bare_tools=False)
-        assert isinstance(fit_tool(Tool("f", "", whole), fussy).parameters["type"], str)
+        strict = TemplateCapabilities(schemas=SchemaSupport.FLAT, minimal_tools=False)
+        assert isinstance(fit_tool(Tool("f", "", whole), strict).parameters["type"], str)

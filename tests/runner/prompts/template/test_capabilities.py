@@ -1,4 +1,4 @@
-"""Each template here has one of the habits that real ones have."""
+"""Each template here has one of the quirks that real ones have."""
 
 import pytest
 
@@ -43,17 +43,17 @@ def render(source, messages, **fields):
 
 
 LATE = "m.role == 'system' and not loop.first"
-REMINDED = [system("A"), user("Q"), assistant("R"), system("B")]
+LATE_SYSTEM = [system("A"), user("Q"), assistant("R"), system("B")]
 AFTER_LAST_USER = "'user' not in messages[loop.index:] | map(attribute='role')"
 ALTERNATES = (
     "loop.previtem and loop.previtem.role == m.role or loop.first and m.role == 'assistant'"
 )
 
-HABITS = {
-    "none": ({}, REMINDED, "system:A;user:Q;assistant:R;system:B;"),
+QUIRKS = {
+    "none": ({}, LATE_SYSTEM, "system:A;user:Q;assistant:R;system:B;"),
     "raises on a late system message": (
         {"check": refuses(LATE)},
-        [system("0"), *REMINDED],
+        [system("0"), *LATE_SYSTEM],
         "system:0\n\nA;user:Q;assistant:R;user:B;",
     ),
     "hoists system messages": (
@@ -61,12 +61,12 @@ HABITS = {
             "head": "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}",
             "check": skips("m.role == 'system'"),
         },
-        REMINDED,
+        LATE_SYSTEM,
         "Auser:Q;assistant:R;user:B;",
     ),
     "has no system role": (
         {"check": refuses("m.role == 'system'")},
-        REMINDED,
+        LATE_SYSTEM,
         "user:A\n\nQ;assistant:R;user:B;",
     ),
     "needs a user": (
@@ -193,7 +193,7 @@ HABITS = {
         LOOP,
         f"user:Oslo?;assistant:{CALL};tool:4 C;",
     ),
-    "would take a reminder for the end of the loop": (
+    "would take a system message for the end of the loop": (
         {
             "check": refuses(LATE),
             "reasoning": "{{ m.reasoning_content if " + AFTER_LAST_USER + " }}",
@@ -204,9 +204,9 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
-def test_a_conversation_is_fitted_to_a_template_that(habit):
-    changed, messages, text = HABITS[habit]
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_a_conversation_is_fitted_to_a_template_that(quirk):
+    changed, messages, text = QUIRKS[quirk]
     assert render(template(**changed), messages) == text
 
 

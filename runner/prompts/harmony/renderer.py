@@ -5,10 +5,10 @@ from datetime import date
 
 from parsers.events import Opening
 from runner.engines.tokenizer import Span
-from runner.prompts.conversation import Conversation, Prefill, Tool, Turn, paragraphs
+from runner.prompts.conversation import Continuation, Conversation, Tool, Turn, paragraphs
 from runner.prompts.harmony.builtins import is_native, native_sections
 from runner.prompts.harmony.typescript import namespace
-from runner.prompts.prompt import Draft
+from runner.prompts.prompt import PromptText
 
 START, CHANNEL, CONSTRAIN = Span("<|start|>"), Span("<|channel|>"), Span("<|constrain|>")
 MESSAGE, END, CALL = Span("<|message|>"), Span("<|end|>"), Span("<|call|>")
@@ -20,7 +20,7 @@ FUNCTIONS_CHANNEL = "\nCalls to these tools must go to the commentary channel: '
 Parts = list[Span | str]  # a string is text, and never a marker
 
 
-def write_harmony(conversation: Conversation) -> Draft:
+def render_harmony(conversation: Conversation) -> PromptText:
     functions = [tool for tool in conversation.tools if not is_native(tool)]
     head = _message("system", _system(conversation, bool(functions)))
     if developer := _developer(conversation, functions):
@@ -28,25 +28,25 @@ def write_harmony(conversation: Conversation) -> Draft:
 
     offered = {tool.name: tool for tool in conversation.tools}
     turns = conversation.turns[len(conversation.instructions) :]
-    history = head + [part for turn in turns for said in _turn(turn, offered) for part in said]
-    tail, opening = _reply(conversation.prefill)
-    return Draft(
+    history = head + [part for turn in turns for item in _turn(turn, offered) for part in item]
+    tail, opening = _reply(conversation.continuation)
+    return PromptText(
         spans=[Span(part, True) if isinstance(part, str) else part for part in history + tail],
         opening=opening,
-        branches=(_length([*head, START]), _length([*history, START])),
+        checkpoints=(_length([*head, START]), _length([*history, START])),
     )
 
 
 def _system(conversation: Conversation, has_functions: bool) -> str:
     option = conversation.options.get
-    facts = {
+    lines = {
         "": option("model_identity", IDENTITY),
         "Knowledge cutoff: ": option("knowledge_cutoff", "2024-06"),
         "Current date: ": option("current_date", date.today()),
     }
     native = native_sections(conversation.tools)
     return paragraphs(
-        "\n".join(f"{label}{value}" for label, value in facts.items() if value),
+        "\n".join(f"{label}{value}" for label, value in lines.items() if value),
         f"Reasoning: {conversation.effort.level or 'medium'}",
         _section("Tools", paragraphs(*native)),
         f"# Valid channels: {option('valid_channels') or CHANNELS}. "
@@ -85,7 +85,7 @@ def _turn(turn: Turn, offered: dict[str, Tool]) -> Iterator[Parts]:
             yield _message("assistant", turn.content, "commentary" if turn.calls else "final")
         # The model makes one call at a time, so each is followed by its own result.
         for call in turn.calls:
-            yield _call(address(call.name), call.written)
+            yield _call(address(call.name), call.raw_arguments)
             if call.result is not None:
                 yield _result(address(call.name), call.result)
 
@@ -100,14 +100,14 @@ def _result(author: str, text: str) -> Parts:
     return _message(f"{author} to=assistant", text, "commentary")
 
 
-def _reply(prefill: Prefill | None) -> tuple[Parts, Opening]:
-    if prefill is None:
+def _reply(continuation: Continuation | None) -> tuple[Parts, Opening]:
+    if continuation is None:
         return [START, "assistant"], Opening.TURN
-    thought = _message("assistant", prefill.reasoning, "analysis")
-    if prefill.within_reasoning:
-        return thought[:-1], Opening.WITHIN_REASONING
-    answer = _message("assistant", prefill.content, "final")[:-1]
-    return (thought + answer if prefill.reasoning else answer), Opening.WITHIN_CONTENT
+    reasoning = _message("assistant", continuation.reasoning, "analysis")
+    if continuation.within_reasoning:
+        return reasoning[:-1], Opening.WITHIN_REASONING
+    answer = _message("assistant", continuation.content, "final")[:-1]
+    return (reasoning + answer if continuation.reasoning else answer), Opening.WITHIN_CONTENT
 
 
 def _message(author: str, text: str, channel: str = "") -> Parts:

@@ -1,11 +1,13 @@
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from datetime import datetime
 
 import psutil
 import pytest
 
-from runner.models.sandbox import Overrun, Sandbox, TemplateFailed
-from runner.prompts.template.probe import probe
+from runner.models.template.chat_template import ChatTemplate
+from runner.models.template.probe import TemplateProbe
+from runner.models.template.sandbox import Sandbox
+from tutti_proto.ipc import JobError, LimitExceeded
 
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 GREEDY = (
@@ -40,25 +42,26 @@ def test_it_has_what_hugging_face_gives_templates(sandbox):
     ],
 )
 def test_a_template_is_kept_within_bounds(sandbox, source, reason):
-    with pytest.raises(TemplateFailed, match=reason):
-        sandbox.render(source, {})
+    with pytest.raises(JobError, match=reason):
+        sandbox.render(source, {}, max_length=2**20)
 
 
 @pytest.mark.parametrize(("source", "reason"), [(ENDLESS, "seconds"), (GREEDY + ENDLESS, "memory")])
 def test_a_runaway_template_is_stopped_and_the_next_one_runs(sandbox, source, reason):
-    with pytest.raises(Overrun, match=reason):
+    with pytest.raises(LimitExceeded, match=reason):
         sandbox.render(source, {})
     assert sandbox.render("{{ 1 + 1 }}", {}) == "2"
 
 
-def test_probing_gives_up_at_the_first_overrun():
+def test_probing_gives_up_at_the_first_exceeded_limit(monkeypatch):
     trials = []
 
-    def fill(conversation, can):
-        trials.append(conversation)
-        raise Overrun("it ran for too long")
+    def render(*inputs):
+        trials.append(inputs)
+        raise LimitExceeded("it ran for too long")
 
-    assert probe(fill).tools and len(trials) == 1
+    monkeypatch.setattr(ChatTemplate, "render", render)
+    assert TemplateProbe(ChatTemplate(ENDLESS, {})).capabilities.tools and len(trials) == 1
 
 
 def test_its_process_has_no_secret_and_is_replaced_when_lost(sandbox, monkeypatch):
@@ -75,3 +78,16 @@ def test_threads_get_their_own_answers(sandbox):
     with ThreadPoolExecutor(8) as pool:
         texts = list(pool.map(lambda n: sandbox.render("{{ n }}", {"n": n}), range(100)))
     assert texts == [str(n) for n in range(100)]
+
+
+def test_a_slow_render_holds_up_no_other():
+    sandbox, before = Sandbox(), set(psutil.Process().children())
+    sandbox.render("", {})
+    [process] = set(psutil.Process().children()) - before
+    process.suspend()
+    with ThreadPoolExecutor(2) as pool:
+        renders = [pool.submit(sandbox.render, "{{ 1 + 1 }}", {}) for _ in range(2)]
+        done, waiting = wait(renders, timeout=60, return_when=FIRST_COMPLETED)
+        process.resume()
+    sandbox.close()
+    assert len(done) == len(waiting) == 1 and [r.result() for r in renders] == ["2", "2"]

@@ -1,15 +1,9 @@
-"""The sandbox's process: Jinja, as Hugging Face sets it up for chat templates.
-
-It is run by its path and imports nothing of ours, so that it starts quickly and stays small.
-"""
+"""What the sandbox's processes run: Jinja, as Hugging Face sets it up for chat templates."""
 
 import json
-import signal
-import sys
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,6 +12,8 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
+
+from tutti_proto.ipc import JobError
 
 LONGEST_REASON = 1000
 
@@ -63,28 +59,11 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _answer(order: dict[str, Any], longest: int) -> dict[str, str]:
-    # The timer counts processor time, so a busy machine does not trip it. It ends the process.
-    signal.setitimer(signal.ITIMER_PROF, order["seconds"])
+def render(source: str, variables: dict[str, Any], now: float, max_length: int) -> bytes:
     try:
-        clock = {"strftime_now": datetime.fromtimestamp(order["now"]).strftime}
-        text = _compile(order["source"]).render(order["variables"] | clock)
+        text = _compile(source).render(variables, strftime_now=datetime.fromtimestamp(now).strftime)
     except Exception as error:  # a template is a program, and can fail in any way
-        return {"error": str(error)[:LONGEST_REASON] or type(error).__name__}
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-    return {"text": text} if len(text) <= longest else {"error": "it wrote far too much text"}
-
-
-def serve(connection: Connection) -> None:
-    try:
-        while True:
-            order = connection.recv_bytes()
-            answer = _answer(json.loads(order), longest=2**20 + 32 * len(order))
-            connection.send_bytes(json.dumps(answer).encode())
-    except (EOFError, OSError):
-        return  # the worker has gone
-
-
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+        raise JobError(str(error)[:LONGEST_REASON] or type(error).__name__) from None
+    if len(text) > max_length:
+        raise JobError("it wrote far too much text")
+    return text.encode(errors="surrogatepass")

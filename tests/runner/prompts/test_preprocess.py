@@ -1,8 +1,10 @@
 import pytest
 
+from coordinator.api.conversation import normalise
 from runner.errors import InvalidRequest
 from runner.models.profile import Profile
-from runner.prompts.reading import read_conversation
+from runner.prompts.conversation import Effort
+from runner.prompts.preprocess import preprocess
 from tests.support.prompts import assistant, call, chat, result, tool, user
 from tutti_proto import generation_pb2 as pb
 
@@ -19,11 +21,11 @@ TWO_LOOPS = [
 
 
 def turns(*messages, profile=THINKS, **fields):
-    return read_conversation(chat(*messages, **fields), profile).turns
+    return preprocess(chat(*messages, **fields), profile).turns
 
 
 def results(*messages):
-    return [made.result for turn in turns(*messages) for made in turn.calls]
+    return [made.result for turn in turns(*normalise(messages).messages) for made in turn.calls]
 
 
 def test_reasoning_is_kept_in_an_unfinished_loop_alone():
@@ -45,7 +47,7 @@ def test_an_option_keeps_all_reasoning():
         (None, "<think>Hm.</think>Yes", ("", "<think>Hm.</think>Yes")),
     ],
 )
-def test_inline_reasoning_is_lifted(format_name, text, split):
+def test_inline_reasoning_is_split_off(format_name, text, split):
     [turn] = turns(assistant(text, call()), profile=Profile(reasoning_format=format_name))
     assert (turn.reasoning, turn.content) == split
 
@@ -68,13 +70,13 @@ def test_results_without_ids_go_by_name_and_then_by_order():
 
 
 def test_a_result_without_its_call_stays_a_turn():
-    made, stray = turns(assistant("", call()), result("4 C", "other"))
-    assert made.calls[0].result is None and (stray.role, stray.content) == ("tool", "4 C")
+    made, orphan = turns(assistant("", call()), result("4 C", "other"))
+    assert made.calls[0].result is None and (orphan.role, orphan.content) == ("tool", "4 C")
 
 
 def test_tools_are_left_out_when_none_may_be_called():
     request = chat(user("Hi"), tools=[tool()], tool_choice=pb.TOOL_CHOICE_NONE)
-    assert read_conversation(request, THINKS).tools == ()
+    assert preprocess(request, THINKS).tools == ()
 
 
 @pytest.mark.parametrize(
@@ -88,5 +90,40 @@ def test_tools_are_left_out_when_none_may_be_called():
 )
 def test_a_refusal_names_the_field(request_, field):
     with pytest.raises(InvalidRequest, match=field) as refusal:
-        read_conversation(request_, THINKS)
+        preprocess(request_, THINKS)
     assert refusal.value.field == field
+
+
+LEVELS = Profile(
+    reasoning_format="harmony", efforts=("low", "medium", "high"), default_effort="medium"
+)
+SWITCH = Profile(reasoning_format="think", toggleable=True, default_effort="medium")
+OFF = Profile(reasoning_format="gemma", toggleable=True, default_effort="none")
+GAPPED = Profile(reasoning_format="think", efforts=("low", "high"), default_effort="high")
+
+
+@pytest.mark.parametrize(
+    ("profile", "asked", "effort"),
+    [
+        (LEVELS, {}, Effort(True, "medium")),
+        (LEVELS, {"effort": "none"}, Effort(True, "low")),
+        (LEVELS, {"effort": "minimal"}, Effort(True, "low")),
+        (LEVELS, {"effort": "max"}, Effort(True, "high")),
+        (LEVELS, {"thinking": False}, Effort(True, "low")),
+        (LEVELS, {"effort": "xhigh"}, Effort(True, "high")),
+        (GAPPED, {"effort": "medium"}, Effort(True, "high")),
+        (SWITCH, {}, Effort(True)),
+        (SWITCH, {"effort": "none"}, Effort(False)),
+        (SWITCH, {"effort": "minimal"}, Effort(True)),
+        (SWITCH, {"effort": "high", "thinking": False}, Effort(True)),
+        (SWITCH, {"thinking": False}, Effort(False)),
+        (OFF, {}, Effort(False)),
+        (OFF, {"thinking": True}, Effort(True)),
+        (OFF, {"effort": "low"}, Effort(True)),
+        (Profile(), {}, Effort(None)),
+        (Profile(), {"thinking": False}, Effort(False)),
+        (Profile(), {"effort": "max"}, Effort(True, "high")),
+    ],
+)
+def test_a_request_gets_the_nearest_level(profile, asked, effort):
+    assert preprocess(chat(user("Hi"), **asked), profile).effort == effort

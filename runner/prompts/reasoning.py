@@ -1,13 +1,13 @@
 """Reasoning that is written inline: in an assistant's text, or at the end of a prompt."""
 
 from parsers import REASONING_FORMATS, Opening, ReasoningFormat
-from runner.prompts.conversation import Prefill
+from runner.prompts.conversation import Continuation
 
 # Chat apps write `<think>` around any model's reasoning.
 THINK = REASONING_FORMATS["think"]
 
 
-def lift_reasoning(content: str, format_name: str | None) -> Prefill | None:
+def split_reasoning(content: str, format_name: str | None) -> Continuation | None:
     """Split text that begins with reasoning. A model that never reasons keeps its text."""
     if format_name is None:
         return None
@@ -17,8 +17,8 @@ def lift_reasoning(content: str, format_name: str | None) -> Prefill | None:
             rest = text.removeprefix(style.open).removeprefix(style.label).lstrip()
             reasoning, closed, answer = rest.partition(style.close)
             if not closed:
-                return Prefill(reasoning, "", within_reasoning=True)
-            return Prefill(reasoning.rstrip(), answer.lstrip(), within_reasoning=False)
+                return Continuation(reasoning, "", within_reasoning=True)
+            return Continuation(reasoning.rstrip(), answer.lstrip(), within_reasoning=False)
     return None
 
 

@@ -11,7 +11,7 @@ from runner.engines.interface import EngineSettings
 from runner.models.card import OFF, Card
 from runner.models.families import FAMILIES
 from runner.models.files import ModelFiles
-from runner.models.metadata import ModelMetadata, read_metadata
+from runner.models.metadata import ModelMetadata
 from runner.models.profile import Profile
 from runner.models.template.chat_template import ChatTemplate
 from runner.models.template.probe import TemplateProbe, usual_effort
@@ -24,13 +24,13 @@ Layer = tuple[str, Values]  # where the values come from, and the values
 
 
 def resolve_profile(files: ModelFiles) -> Profile:
-    return profile_of(read_metadata(files.path), files.card)
+    return profile_of(files.metadata, files.card)
 
 
 def within_card(settings: EngineSettings, files: ModelFiles) -> EngineSettings:
     """A card's context, where it is shorter than the model's, replaces --context."""
     context = files.card.context if files.card and not settings.context else None
-    if context and not 0 < read_metadata(files.path).context <= context:
+    if context and not 0 < files.metadata.context <= context:
         return replace(settings, context=context)
     return settings
 

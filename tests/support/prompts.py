@@ -11,7 +11,7 @@ from runner.engines.llamacpp import native
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.models.convert import convert
-from runner.models.metadata import read_facts
+from runner.models.metadata import read_metadata
 from runner.models.profile import Profile
 from runner.models.resolve import profile_of
 from runner.prompts import Renderer
@@ -47,7 +47,7 @@ def gguf_tokenizer(path):
 
 @cache
 def renderer_of(name, engine="mlx"):
-    return Renderer(profile_of(read_facts(model_path(name, engine))), tokenizer_of(name, engine))
+    return Renderer(profile_of(read_metadata(model_path(name, engine))), tokenizer_of(name, engine))
 
 
 @cache

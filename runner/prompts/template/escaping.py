@@ -10,8 +10,7 @@ from collections.abc import Collection
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
-from runner.engines.markers import marker_pattern
-from runner.engines.tokenizer import Span
+from runner.engines.tokenizer import Span, marker_pattern
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ import pytest
 from runner.engines.interface import EngineSettings
 from runner.models.card import Card
 from runner.models.catalog import Catalog
-from runner.models.describe import describe
 from runner.models.files import ModelFiles, fetch
 from runner.models.metadata import ModelMetadata, read_metadata
 from runner.models.resolve import profile_of, resolve_profile, within_card
@@ -57,7 +56,7 @@ def test_a_generic_model_gets_no_parser(spec):
     profile = resolve_profile(files)
     assert (profile.reasoning_format, profile.call_format) == (None, None)
     assert profile.stop_markers == ("<|im_end|>",)
-    info = describe(files, profile)
+    info = files.describe(profile)
     assert (info.context, info.reasons, info.calls_tools) == (8192, False, False)
     assert (info.architecture, info.quantization, info.size_bytes) == ("llama", "BF16", 269060552)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from parsers.events import Opening
+from runner.engines.interface import MediaSpan
 from runner.engines.tokenizer import Span
 
 
@@ -14,6 +15,7 @@ class Prompt:
     # Ascending token counts at which later prompts are likely to branch off: the end of the
     # instructions and tools, and the end of what the next turn will render the same way.
     checkpoints: tuple[int, ...] = ()
+    media: tuple[MediaSpan, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The engines, behind one interface. Importing this package imports neither library."""
 
+import sys
 from contextlib import closing
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _PACKAGES = {"mlx": ("mlx", "mlx_lm", "llguidance"), "llamacpp": ("llama_cpp", "llguidance")}
 ENGINES = tuple(_PACKAGES)
+_HUGE_PAGES = "glibc.malloc.hugetlb"
 _ENGINE_VARIABLES = (
     r"(GGML|LLAMA|MLX|MTL|METAL|CUDA|CUBLAS|NCCL|NVIDIA|HIP|ROCR|ROCM|ROCBLAS|HSA|AMD|GPU|VK"
     r"|RADV|MESA|OCL|ONEAPI|SYCL|ZE|ZES|OMP|GOMP|KMP|MKL|OPENBLAS|VECLIB|RAYON"
@@ -57,6 +59,10 @@ def worker_environment(engine: str) -> dict[str, str]:
     environment = child_environment(_ENGINE_VARIABLES)
     if engine == "mlx":
         environment |= import_module("runner.engines.mlx.environment").worker_environment()
+    elif sys.platform == "linux" and _HUGE_PAGES not in environment.get("GLIBC_TUNABLES", ""):
+        # Decoding streams through the repacked weights, which is faster on huge pages.
+        tunables = f"{environment.get('GLIBC_TUNABLES', '')}:{_HUGE_PAGES}=1"
+        environment["GLIBC_TUNABLES"] = tunables.lstrip(":")
     return environment
 
 

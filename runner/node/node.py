@@ -152,7 +152,7 @@ class Node:
             self._instance,
             settings.engine,
             model.files,
-            settings.engine_settings,
+            replace(settings.engine_settings, memory_bytes=self._share(model)),
             log.getEffectiveLevel(),
         )
         changed = self._membership.report_soon
@@ -184,6 +184,17 @@ class Node:
         if self._workers.get(name) is worker:
             del self._workers[name]
         self._membership.report_soon()
+
+    def _share(self, model: StoredModel) -> int:
+        """Its need, and an even part of what the named and the loaded models leave.
+
+        Free memory plays no part, so that a model gets the same context at every start.
+        """
+        memory, models = self._settings.memory, self._store.models.items()
+        needs = [m.need for name, m in models if m is model or m.named or name in self._workers]
+        share = model.need + max(memory - sum(needs), 0) // len(needs)
+        # The operator may name a model whose weights alone are larger.
+        return min(share, memory) if model.info.size_bytes < memory else share
 
     def _room(self) -> int:
         return self._settings.memory - sum(self._store.models[name].need for name in self._workers)

@@ -9,8 +9,9 @@ import mlx.core as mx
 from runner.engines.machine import Device, host_memory, usable_cores
 from runner.engines.mlx.environment import openblas
 
+_MACOS_RESERVE = 6 << 30
 _NO_OPENBLAS = (
-    "OpenBLAS is not installed, so MLX reads prompts very slowly on this CPU: "
+    "OpenBLAS is not installed, so MLX prefills very slowly on this CPU: "
     "install libopenblas0, or use --engine llamacpp"
 )
 
@@ -28,6 +29,21 @@ def probe() -> Device:
         return Device(f"Metal ({info['device_name']})", limit, max(free, 0))
     total, free = int(info["total_memory"]), int(info["free_memory"])
     return Device(f"CUDA ({info['device_name']})", total, free)
+
+
+def set_wired_limit(wired_bytes: int | None, memory_bytes: int | None = None) -> None:
+    """Wired memory cannot be paged out, so by default macOS keeps a third, and 6 GiB at least.
+
+    Workers divide the rest in proportion to `memory_bytes`. With 0, MLX wires nothing.
+    """
+    if wired_bytes == 0 or not mx.metal.is_available():
+        return
+    info = mx.device_info()
+    total, working_set = int(info["memory_size"]), int(info["max_recommended_working_set_size"])
+    if wired_bytes is None:
+        allowed = min(working_set, max(total - max(total // 3, _MACOS_RESERVE), 0))
+        wired_bytes = allowed * min(memory_bytes or working_set, working_set) // working_set
+    mx.set_wired_limit(min(wired_bytes, working_set))  # more is an error
 
 
 def on_cpu() -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -86,7 +87,12 @@ class ChatTemplate:
         variables["messages"] = [self._convert(dict(message), caps) for message in messages]
         listed = [{"type": "function", "function": function} for function in tools]
         variables["tools"] = listed if tools or not caps.null_tools else None
-        return SANDBOX.render(self.source, variables, now)
+        text = SANDBOX.render(self.source, variables, now)
+        if caps.reasoning_field == INLINE and (style := self.style):
+            # Inline reasoning replaces the empty block with which a template may begin a turn.
+            start, end = re.escape(style.open + style.label), re.escape(style.close)
+            text = re.sub(rf"{start}\s*{end}\s*(?={start})", "", text)
+        return text
 
     def _convert(self, message: Json, caps: TemplateCapabilities) -> Json:
         text, reasoning = message["content"], message.pop("reasoning_content", "")

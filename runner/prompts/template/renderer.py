@@ -18,6 +18,7 @@ from runner.prompts.template.turns import fit_turns, to_messages
 from tutti_proto.ipc import JobError
 
 COMPARED = re.compile(r"""[=!]=\s*['"](\w+)['"]""", re.ASCII)
+SWITCH = re.compile(r"""['"](/\w+)['"] in """, re.ASCII)  # such as `/think` in a system message
 NO_TEMPLATE = (
     "This model has no chat template, so it cannot take messages. "
     "Send a prompt to /v1/completions, or serve the model's instruction-tuned variant."
@@ -34,6 +35,7 @@ class TemplateRenderer:
         self._compared = [
             w for w in COMPARED.findall(profile.template) if w not in tokenizer.markers
         ]
+        self._switches = SWITCH.findall(profile.template)
         self._template = ChatTemplate(profile.template, profile.template_tokens, style)
         self._caps = TemplateProbe(self._template).capabilities
 
@@ -97,7 +99,7 @@ class TemplateRenderer:
     def _fill(self, conversation: Conversation, last: Turn | None = None) -> str:
         """The template's output, still escaped. `last` is escaped already, and ends the prompt."""
         escape, caps, effort = self._escaper.escape, self._caps, conversation.effort
-        turns = escape(conversation.turns) + ((last,) if last else ())
+        turns = [*map(self._escape_turn, conversation.turns), *([last] if last else [])]
         tools = escape(tuple(fit_tool(tool, caps) for tool in conversation.tools))
         fitted = fit_turns(turns, tools, caps, call_tags=self._profile.call_format == "hermes")
         variables = {
@@ -114,6 +116,12 @@ class TemplateRenderer:
             caps,
             variables | {"add_generation_prompt": last is None},
         )
+
+    def _escape_turn(self, turn: Turn) -> Turn:
+        escaped = self._escaper.escape(turn)
+        # The template removes a switch, and would take the separator that is left for instructions.
+        is_switch = turn.role == "system" and turn.content.strip() in self._switches
+        return replace(escaped, content=turn.content) if is_switch else escaped
 
 
 def _head_length(conversation: Conversation, spans: list[Span]) -> int:

@@ -186,7 +186,12 @@ QUIRKS = {
     "writes an empty reasoning block itself": (
         {"reasoning": "{{ '<think></think>' if m.role == 'assistant' }}"},
         REASONED,
-        f"user:Oslo?;assistant:<think></think>Hm.{CALL};tool:4 C;",
+        f"user:Oslo?;assistant:<think>\nHm.\n</think>\n\n{CALL};tool:4 C;",
+    ),
+    "writes a reasoning block of its own": (
+        {"reasoning": "{{ '<think>None.</think>' if m.role == 'assistant' }}"},
+        REASONED,
+        f"user:Oslo?;assistant:<think>None.</think>Hm.{CALL};tool:4 C;",
     ),
     "needs a reasoning field": (
         {"check": refuses("m.role == 'assistant' and m.reasoning_content is undefined")},

@@ -2,10 +2,29 @@ import pytest
 
 from parsers import Opening
 from runner.errors import InvalidRequest
-from tests.support.prompts import assistant, chat, renderer_for, renderer_of, user
+from tests.support.prompts import (
+    assistant,
+    call,
+    chat,
+    renderer_for,
+    renderer_of,
+    result,
+    system,
+    user,
+)
 
 TURNS = "{% for m in messages %}{{ m.content | trim }};{% endfor %}"
 OPENS = "{% for m in messages if m.role == 'user' %}{{ m.content }};{% endfor %}{{ '<think>\\n' }}"
+
+# As SmolLM3's: no field for reasoning, and an empty block in every turn while thinking is off.
+SWITCHED = (
+    "{% set text = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% set on = '/think' in text or enable_thinking and not '/no_think' in text %}"
+    "{{ text.replace('/think', '').replace('/no_think', '') or 'Help.' }}"
+    "{% for m in messages if m.role != 'system' %}{{ m.role }}:"
+    "{{ '<think>\\n\\n</think>\\n' if m.role == 'assistant' and not on }}{{ m.content }};"
+    "{% endfor %}assistant:{{ '<think>\\n\\n</think>\\n' if not on }}"
+)
 
 
 @pytest.mark.parametrize(
@@ -76,3 +95,20 @@ def test_a_template_that_needs_an_option_gets_its_messages_unchanged():
 def test_a_template_that_fails_refuses_the_request_with_its_reason(source, reason):
     with pytest.raises(InvalidRequest, match=reason):
         renderer_for(source).render(chat(user("<think>")))
+
+
+@pytest.mark.parametrize(
+    ("instructions", "thinking", "opening"),
+    [
+        ([], True, Opening.TURN),
+        ([], False, Opening.ANSWER),
+        ([system("/think")], False, Opening.TURN),
+        ([system("/no_think")], True, Opening.ANSWER),
+    ],
+)
+def test_a_turn_has_one_reasoning_block_however_thinking_is_set(instructions, thinking, opening):
+    renderer = renderer_for(SWITCHED, reasoning_format="think", toggleable=True)
+    loop = [user("Q"), assistant("", call(), reasoning="Hm."), result("4 C")]
+    prompt = renderer.render(chat(*instructions, *loop, thinking=thinking))
+    assert prompt.text.startswith('Help.user:Q;assistant:<think>\nHm.\n</think>\n\n{"name"')
+    assert prompt.opening is opening

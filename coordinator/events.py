@@ -1,7 +1,8 @@
 """The one stream that every API dialect writes out, whichever workers produced it."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tutti_proto.generation_pb2 import FinishReason, TokenLogprob, ToolCall
 
@@ -56,3 +57,12 @@ class Finished:
 
 
 Event = Started | Output | Moved | Idle | Finished
+
+
+class EventStream(Protocol):
+    """One reply's events. Raises ApiError if it is refused or fails."""
+
+    def __aiter__(self) -> AsyncIterator[Event]: ...
+
+    def cancel(self) -> None:
+        """Stop generating, and wake the iterator. May be called again, and after the end."""

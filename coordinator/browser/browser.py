@@ -1,17 +1,15 @@
-"""Runs one call of a model."""
+"""Runs one browser call of a model."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
 
 from coordinator.api.wire import json_text
-from coordinator.browser import functions
-from coordinator.browser.arguments import Arguments
-from coordinator.browser.definitions import ACTIONS
-from coordinator.browser.native import Tabs
-from coordinator.browser.results import BrowseError, Result, Visit
+from coordinator.browser.native import NativeBrowser
+from coordinator.browser.results import BrowseError, CallResult, Visit
+from coordinator.browser.tools import ACTIONS, Arguments, extract_page, open_url, web_search
 from coordinator.browser.web import Web
 from coordinator.settings import Settings
-from coordinator.sidecar import JobError
+from tutti_proto.ipc import JobError
 
 
 class Browser:
@@ -20,16 +18,16 @@ class Browser:
     def __init__(self, settings: Settings) -> None:
         self._web = Web(settings)
 
-    async def run(self, name: str, arguments: str, visits: Sequence[Visit] = ()) -> Result:
+    async def run(self, name: str, arguments: str, visits: Sequence[Visit] = ()) -> CallResult:
         """Never raises: a failure is a result, whose text tells the model what to try next."""
-        tabs = Tabs(self._web, visits)
-        tools: dict[str, Callable[[Arguments], Awaitable[Result]]] = {
-            "web_search": partial(functions.web_search, self._web),
-            "open_url": partial(functions.open_url, self._web),
-            "extract_page": partial(functions.extract_page, self._web),
-            "browser.search": tabs.search,
-            "browser.open": tabs.open,
-            "browser.find": tabs.find,
+        native = NativeBrowser(self._web, visits)
+        tools: dict[str, Callable[[Arguments], Awaitable[CallResult]]] = {
+            "web_search": partial(web_search, self._web),
+            "open_url": partial(open_url, self._web),
+            "extract_page": partial(extract_page, self._web),
+            "browser.search": native.search,
+            "browser.open": native.open,
+            "browser.find": native.find,
         }
         target = ""
         try:
@@ -41,7 +39,9 @@ class Browser:
             return await tools[name](given)
         except JobError as error:
             text = json_text({"error": str(error)})
-            return Result(text=text, action=ACTIONS.get(name, "open"), target=target, failed=True)
+            return CallResult(
+                text=text, action=ACTIONS.get(name, "open"), target=target, failed=True
+            )
 
 
 @cache

@@ -6,10 +6,10 @@ from urllib.parse import urljoin
 import trafilatura
 from lxml import etree, html
 from trafilatura.settings import Extractor
+from w3lib.encoding import html_to_unicode
 
-from coordinator.browser.charsets import decode
 from coordinator.browser.fetch import Download
-from coordinator.browser.links import inert, link
+from coordinator.browser.links import escape_links, link
 from coordinator.browser.results import Page
 
 MAX_CHARACTERS = 200_000
@@ -32,9 +32,9 @@ def extract(download: Download, as_source: bool = False) -> Page:
     if (body := download.body) is not None:
         kind = download.content_type
         is_html = kind in _HTML or (not kind and bool(_LOOKS_LIKE_HTML.search(body[:1024])))
-        decoded = decode(body, download.charset, is_html or kind.endswith("xml"))
+        _, decoded = html_to_unicode(f"charset={download.charset}", body)
         if kind or "\0" not in decoded[:1024]:
-            text = inert(_NOT_TEXT.sub("", decoded).replace("\r\n", "\n"))
+            text = escape_links(_NOT_TEXT.sub("", decoded).replace("\r\n", "\n"))
         if text is not None and is_html and not as_source:
             title, text, links = _read_html(text, download.url)
     truncated = download.truncated or len(text or "") > MAX_CHARACTERS
@@ -60,8 +60,8 @@ def _read_html(source: str, url: str) -> tuple[str, str, list[str]]:
         label = words.strip().partition("\n")[0][:_MAX_LABEL]
         return words.replace(label, link(links.setdefault(targets[number], len(links)), label), 1)
 
-    text = _NOT_TEXT.sub("", _ANCHOR.sub(renumber, inert(_main_text(tree))))
-    return inert(" ".join(title.split())[:_MAX_TITLE]), text, list(links)
+    text = _NOT_TEXT.sub("", _ANCHOR.sub(renumber, escape_links(_main_text(tree))))
+    return escape_links(" ".join(title.split())[:_MAX_TITLE]), text, list(links)
 
 
 def _main_text(tree: html.HtmlElement) -> str:

@@ -12,7 +12,7 @@ from importlib.metadata import version
 
 import httpx
 
-from coordinator.browser.guard import Guard, parse_url
+from coordinator.browser.guard import AddressGuard, parse_url
 from coordinator.browser.results import BrowseError
 
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -27,7 +27,7 @@ _TEXT_SUBTYPES = ("json", "xml", "javascript", "yaml", "toml")
 
 
 @dataclass(frozen=True)
-class Limits:
+class FetchLimits:
     size: int = 4 * 1024 * 1024  # after decompression
     redirects: int = 5
     seconds: float = 20.0
@@ -45,8 +45,8 @@ class Download:
 
 @dataclass(frozen=True)
 class Fetcher:
-    guard: Guard
-    limits: Limits = field(default_factory=Limits)
+    guard: AddressGuard
+    limits: FetchLimits = field(default_factory=FetchLimits)
 
     async def get(self, address: str, headers: Mapping[str, str] | None = None) -> Download:
         """`headers` go to the first hop alone. No cookie is kept and no proxy is used."""

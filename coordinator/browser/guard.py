@@ -43,7 +43,7 @@ def parse_url(text: str, base: httpx.URL | None = None) -> httpx.URL:
 
 
 @dataclass(frozen=True)
-class Guard:
+class AddressGuard:
     allowed: AllowedHosts
     resolve: Resolver = system_resolver
 

@@ -7,7 +7,7 @@ LINK = re.compile(r"【(\d+)†([^†】]*)(?:†[^†】]*)?】")
 _LABEL = str.maketrans("【】†", "[]‡")
 
 
-def inert(text: str) -> str:
+def escape_links(text: str) -> str:
     """A page's own text must not pass for a link."""
     return text.replace("†", "‡")
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from coordinator.sidecar import JobError
+from tutti_proto.ipc import JobError
 
 Action = Literal["search", "open", "read", "find"]
 
@@ -13,7 +13,7 @@ class BrowseError(JobError):
     """The message goes to the model, so it says what to try instead."""
 
 
-class Source(Struct, frozen=True):
+class PageRef(Struct, frozen=True):
     url: str
     title: str
     snippet: str = ""
@@ -36,13 +36,16 @@ class Visit(Struct, frozen=True, omit_defaults=True):
     url: str = ""
     title: str = ""
     query: str = ""  # of a search or a find
-    hits: tuple[Source, ...] = ()
+    hits: tuple[PageRef, ...] = ()
 
 
-class Result(Struct, frozen=True, kw_only=True):
+class CallResult(Struct, frozen=True, kw_only=True):
     text: str  # the tool message's content
     action: Action
     target: str = ""  # the query, URL or pattern
     failed: bool = False
-    sources: tuple[Source, ...] = ()
+    sources: tuple[PageRef, ...] = ()
     visit: Visit | None = None  # the next cursor, to pass with the conversation's later calls
+
+
+Source = PageRef

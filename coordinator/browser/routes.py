@@ -1,4 +1,4 @@
-"""The routes by which a page runs the tool loop."""
+"""The routes by which a client runs the tools in a loop of its own."""
 
 import msgspec
 from starlette.requests import Request
@@ -8,12 +8,13 @@ from starlette.routing import Route
 from coordinator.api.body import read_json
 from coordinator.api.wire import json_response
 from coordinator.browser.browser import browser_for
-from coordinator.browser.definitions import MAX_ROUNDS, TOOLS
+from coordinator.browser.loop import MAX_ROUNDS
 from coordinator.browser.results import Visit
+from coordinator.browser.tools import TOOLS
 from coordinator.settings import Settings
 
 
-class Call(msgspec.Struct):
+class _CallBody(msgspec.Struct):
     name: str
     arguments: str = ""
     visits: list[Visit] = []
@@ -23,7 +24,7 @@ def routes(settings: Settings) -> list[Route]:
     browser = browser_for(settings)
 
     async def run(request: Request) -> Response:
-        call = await read_json(request, Call)
+        call = await read_json(request, _CallBody)
         return json_response(await browser.run(call.name, call.arguments, call.visits))
 
     return [Route("/api/browser/tools", _tools), Route("/api/browser/call", run, methods=["POST"])]

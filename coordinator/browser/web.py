@@ -1,19 +1,22 @@
 """The web as the tools see it: searches, and pages that are remembered for a while."""
 
-import time
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from cachetools import TTLCache
+
 from coordinator.browser.hosts import AllowedHosts
-from coordinator.browser.results import BrowseError, Page, Source
+from coordinator.browser.results import BrowseError, Page, PageRef
 from coordinator.errors import StartupError
 from coordinator.settings import Settings
-from coordinator.sidecar import Sidecars
+from tutti_proto.ipc import child_environment
+from tutti_proto.ipc.pool import Pool
 
 T = TypeVar("T")
 
 MAX_RESULTS = 10
-_AT_ONCE = 4
+_PROCESSES = 4
+_VARIABLES = r"SSL_CERT_(FILE|DIR)|(?i:(https?|all|no|ddgs)_proxy)"
 _CALL_SECONDS = 60.0
 # A model opens a page, scrolls and searches in it, and its line numbers must hold meanwhile.
 _KEPT_PAGES = 16
@@ -25,20 +28,20 @@ class Web:
         AllowedHosts(settings.browse_hosts)  # a typo stops the start, and not the first call
         _check_searxng(settings.searxng)
         self._settings = settings
-        self._sidecars = Sidecars("coordinator.browser.jobs", _AT_ONCE)
-        self._pages: dict[tuple[str, bool], tuple[float, Page]] = {}
+        environment = child_environment(_VARIABLES)
+        self._pool = Pool("coordinator.browser.jobs", _PROCESSES, environment=environment)
+        self._pages: TTLCache[tuple[str, bool], Page] = TTLCache(_KEPT_PAGES, _KEPT_SECONDS)
 
-    async def search(self, query: str, count: int) -> tuple[Source, ...]:
+    async def search(self, query: str, count: int) -> tuple[PageRef, ...]:
         arguments = (query, min(max(count, 1), MAX_RESULTS), self._settings.searxng)
-        return await self._call("search", *arguments, gives=tuple[Source, ...])
+        return await self._call("search", *arguments, gives=tuple[PageRef, ...])
 
     async def open(self, url: str, as_source: bool = False) -> Page:
         """Whatever the server answered, an error page too."""
-        expiry, page = self._pages.get((url, as_source), (0.0, None))
-        if page is None or expiry < time.monotonic():
+        if (page := self._pages.get((url, as_source))) is None:
             page = await self._call("read", url, self._settings.browse_hosts, as_source, gives=Page)
             if page.status < 400:
-                self._keep(page, url, as_source)
+                self._pages[url, as_source] = self._pages[page.url, as_source] = page
         return page
 
     async def read(self, url: str, as_source: bool = False) -> tuple[Page, str]:
@@ -54,16 +57,9 @@ class Web:
             return page, page.text
         raise BrowseError(f"{page.url:.200} {problem}. Try another source.")
 
-    def _keep(self, page: Page, url: str, as_source: bool) -> None:
-        for key in ((url, as_source), (page.url, as_source)):
-            self._pages.pop(key, None)
-            self._pages[key] = (time.monotonic() + _KEPT_SECONDS, page)
-        while len(self._pages) > _KEPT_PAGES:
-            del self._pages[next(iter(self._pages))]
-
     async def _call(self, function: str, *arguments: Any, gives: type[T]) -> T:
         try:
-            return await self._sidecars.call(
+            return await self._pool.call_async(
                 function, *arguments, gives=gives, seconds=_CALL_SECONDS
             )
         except TimeoutError:

@@ -10,7 +10,8 @@ from starlette.routing import Route
 from coordinator.api.body import read_json
 from coordinator.dashboard.files import file_routes
 from coordinator.errors import ApiError
-from coordinator.sidecar import JobError, Sidecars
+from tutti_proto.ipc import JobError
+from tutti_proto.ipc.pool import Pool
 
 _RENDER_SECONDS = 20.0
 
@@ -21,12 +22,12 @@ class Markdown(Struct):
 
 def routes() -> list[Route]:
     # Two, so that one text that is slow to highlight does not hold up every other page.
-    renderers = Sidecars("coordinator.dashboard.markdown.render", 2)
+    renderers = Pool("coordinator.dashboard.markdown.render", 2)
 
     async def render(request: Request) -> Response:
         text = (await read_json(request, Markdown)).text
         try:
-            tree = await renderers.call("render", text, gives=bytes, seconds=_RENDER_SECONDS)
+            tree = await renderers.call_async("render", text, gives=bytes, seconds=_RENDER_SECONDS)
         except (JobError, TimeoutError):
             raise ApiError(422, "This text cannot be formatted. Show it as it is.") from None
         return Response(tree, media_type="application/json")

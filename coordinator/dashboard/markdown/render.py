@@ -1,4 +1,4 @@
-"""Renders a text that may still be growing. It runs in a sidecar."""
+"""Renders a text that may still be growing. It runs in a child process."""
 
 import re
 from collections.abc import Sequence

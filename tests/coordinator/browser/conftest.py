@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.browser import Browser
+from coordinator.browser.browser import Browser
 from coordinator.settings import Settings
 from tests.support.fake_site import Site
 
@@ -17,7 +17,7 @@ def site():
 
 @pytest.fixture(scope="module")
 def browser(site):
-    """`browser(name, arguments, visits)` runs a call, in real sidecars that may reach `site`."""
+    """`browser(name, arguments, visits)` runs a call, in real children that may reach `site`."""
     settings = Settings(Path(), searxng=site.url, browse_hosts=(site.host,))
     with asyncio.Runner() as loop:
         started = Browser(settings)

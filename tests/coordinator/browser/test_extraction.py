@@ -66,6 +66,7 @@ def test_a_page_keeps_its_own_corner_brackets():
         ("똠방각하", "cp949", "euc-kr", ""),
         ("臺灣的天氣", "big5", "big5", ""),
         (RUSSIAN, "koi8-r", None, "<meta charset=KOI8-R>"),
+        (RUSSIAN, "koi8-r", None, f"<link href={'x' * 4000}><meta charset=KOI8-R>"),
         (RUSSIAN * 3, "cp1251", None, ""),
     ],
 )

@@ -13,8 +13,8 @@ import httpx
 import pytest
 
 from coordinator.browser import fetch, guard
-from coordinator.browser.fetch import Fetcher, Limits
-from coordinator.browser.guard import Guard
+from coordinator.browser.fetch import Fetcher, FetchLimits
+from coordinator.browser.guard import AddressGuard
 from coordinator.browser.hosts import AllowedHosts
 from coordinator.browser.results import BrowseError
 from coordinator.security.secrets import ensure_secrets
@@ -31,7 +31,9 @@ def get(url, allowed=("127.0.0.1",), answers=None, **limits):
     async def resolve(host):
         return [next(answers)]
 
-    return asyncio.run(Fetcher(Guard(AllowedHosts(allowed), resolve), Limits(**limits)).get(url))
+    return asyncio.run(
+        Fetcher(AddressGuard(AllowedHosts(allowed), resolve), FetchLimits(**limits)).get(url)
+    )
 
 
 def test_redirects_are_followed_without_cookies(site):
@@ -109,7 +111,7 @@ def test_a_host_whose_first_address_is_down_is_tried_at_its_next(site, monkeypat
 
     monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", without_ipv6)
     site.serve("/dual", "reached")
-    fetcher = Fetcher(Guard(AllowedHosts(["dual.test"]), resolve))
+    fetcher = Fetcher(AddressGuard(AllowedHosts(["dual.test"]), resolve))
     assert asyncio.run(fetcher.get(f"http://dual.test:{site.port}/dual")).body == b"reached"
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator.browser.guard import Guard, parse_url
+from coordinator.browser.guard import AddressGuard, parse_url
 from coordinator.browser.hosts import AllowedHosts, is_global
 from coordinator.browser.results import BrowseError
 from coordinator.errors import StartupError
@@ -27,7 +27,7 @@ def addresses(url, answers=(), allowed=()):
             raise socket.gaierror
         return list(answers)
 
-    return asyncio.run(Guard(AllowedHosts(allowed), resolve).addresses(parse_url(url)))
+    return asyncio.run(AddressGuard(AllowedHosts(allowed), resolve).addresses(parse_url(url)))
 
 
 def literal(address):

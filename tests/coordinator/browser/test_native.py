@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator.browser import Source
-from coordinator.browser.display import page_display
 from coordinator.browser.links import LINK, link
-from coordinator.browser.results import Page
+from coordinator.browser.native import page_display
+from coordinator.browser.results import Page, PageRef
 from tests.support.fake_site import article
 
 
@@ -36,7 +35,7 @@ def test_a_model_follows_links_scrolls_and_goes_back(guide, call):
     assert "【0†the Moon】" in page.text
     assert "【1†elsewhere†other.test】" in page.text
     assert "Note 199" not in page.text
-    assert page.sources == (Source(guide, "Tide guide"),)
+    assert page.sources == (PageRef(guide, "Tide guide"),)
 
     scrolled = call("browser.open", loc=150, num_lines=2).text.splitlines()
     assert [line[:5] for line in scrolled] == ["[2] T", "**vie", "", "L150:", "L151:"]

@@ -6,8 +6,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from ddgs.engines.duckduckgo import Duckduckgo
 
-from coordinator.browser import Browser, Source
-from coordinator.browser.results import BrowseError
+from coordinator.browser.browser import Browser
+from coordinator.browser.results import BrowseError, PageRef
 from coordinator.browser.search import search_ddgs, search_searxng
 from coordinator.errors import StartupError
 from coordinator.settings import Settings
@@ -23,7 +23,7 @@ def engine(site, monkeypatch):
 
 def test_the_library_is_the_default(engine):
     engine('<div class="body"><h2>Tides</h2><a href="https://a.test/">High water</a></div>')
-    assert search_ddgs("tides", 3) == [Source("https://a.test/", "Tides", "High water")]
+    assert search_ddgs("tides", 3) == [PageRef("https://a.test/", "Tides", "High water")]
     engine("<p>Nothing</p>")
     assert search_ddgs("tides", 3) == []
 
@@ -52,8 +52,8 @@ def test_hits_are_tidied(site):
         ("https://c.test/", "One too many", ""),
     )
     assert asyncio.run(search_searxng(site.url, "q", 2)) == [
-        Source("https://a.test/", "A title"),
-        Source("https://b.test/", "b.test", "x" * 400),
+        PageRef("https://a.test/", "A title"),
+        PageRef("https://b.test/", "b.test", "x" * 400),
     ]
 
 

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from coordinator.browser import Source, is_browser_call, tools_for
-from coordinator.browser.functions import PART_CHARACTERS
+from coordinator.browser import is_browser_call
+from coordinator.browser.results import PageRef
+from coordinator.browser.tools import PART_CHARACTERS
 from tests.support.fake_site import Site, article
 
 
@@ -14,7 +15,7 @@ def test_search_open_and_extract(site, call):
     found = call("web_search", query="highest tides")
     hit = {"url": url, "title": "Bay of Fundy", "snippet": "High tides"}
     assert json.loads(found.text) == {"query": "highest tides", "results": [hit]}
-    assert found.sources == (Source(**hit),)
+    assert found.sources == (PageRef(**hit),)
 
     opened = json.loads(call("open_url", url=site.redirect("/bay", "/fundy")).text)
     assert opened == {"url": url, "title": hit["title"], "status": 200, "content_type": "text/html"}
@@ -22,7 +23,7 @@ def test_search_open_and_extract(site, call):
     requests = len(site.requests)
     read = call("extract_page", url=url)
     assert "Its tides are high." in json.loads(read.text)["text"]
-    assert (read.sources, len(site.requests)) == ((Source(url, "Bay of Fundy"),), requests)
+    assert (read.sources, len(site.requests)) == ((PageRef(url, "Bay of Fundy"),), requests)
 
 
 def test_a_long_page_is_read_in_parts_that_add_up(site, call):
@@ -84,9 +85,5 @@ def test_a_bad_call_is_a_result_to_act_on(browser, name, arguments, words):
     assert words in json.loads(result.text)["error"]
 
 
-def test_a_model_is_offered_what_its_card_declares():
-    assert [tool.name for tool in tools_for(["extract_page", "web_search"])] == [
-        "web_search",
-        "extract_page",
-    ]
+def test_browser_calls_are_told_by_name():
     assert [is_browser_call(n) for n in ("open_url", "browser.find", "python")] == [1, 1, 0]

@@ -1,0 +1,92 @@
+"""The browse loop, which the Responses API and the dashboard share."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
+
+from coordinator.browser.browser import browser_for
+from coordinator.browser.results import CallResult, Visit
+from coordinator.events import Event, EventStream, Finished, Idle, Output
+from coordinator.settings import Settings
+from tutti_proto.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION, ToolCall
+
+MAX_ROUNDS = 10
+MAX_CALLS = 30
+_CUT_SHORT = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
+
+
+@dataclass
+class CallStarted:
+    call: ToolCall
+
+
+@dataclass
+class CallEnded:
+    call: ToolCall
+    result: CallResult
+
+
+@dataclass
+class RoundEnded:
+    ran: int
+    refused: list[ToolCall]  # over the limit, or from a reply that was cut short
+
+
+BrowseEvent = Event | CallStarted | CallEnded | RoundEnded
+
+
+class BrowseLoop:
+    """Generates, runs the reply's browser calls, and generates again, until a reply has none."""
+
+    def __init__(self, settings: Settings, visits: Iterable[Visit], max_calls: int) -> None:
+        self.exhausted = False  # the next round is the last, and should not allow browser calls
+        self._settings = settings
+        self._visits = list(visits)
+        self._calls_left = min(max_calls, MAX_CALLS)
+        self._rounds = 0
+        self._running: EventStream | asyncio.Task[CallResult] | None = None
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._running is not None:
+            self._running.cancel()
+
+    async def run(
+        self, generate: Callable[[], EventStream], is_ours: Callable[[ToolCall], bool]
+    ) -> AsyncIterator[BrowseEvent]:
+        """`generate` starts a reply to the conversation so far, which the caller keeps.
+
+        Its events are passed on unchanged. If it raises, `run` may be called again to go on.
+        """
+        while not self._cancelled:
+            calls: list[ToolCall] = []
+            event = None
+            self._running = reply = generate()
+            async for event in reply:
+                if type(event) is Output and event.calls:
+                    calls += filter(is_ours, event.calls)
+                yield event
+            if not isinstance(event, Finished):
+                return
+            last = self.exhausted or event.reason in _CUT_SHORT
+            admitted = [] if last else calls[: self._calls_left]
+            for call in admitted:
+                yield CallStarted(call)
+                if self._cancelled:
+                    return
+                running = browser_for(self._settings).run(call.name, call.arguments, self._visits)
+                self._running = task = asyncio.create_task(running)
+                while not (await asyncio.wait([task], timeout=self._settings.keep_alive))[0]:
+                    yield Idle()
+                if self._cancelled:
+                    return
+                result = task.result()
+                self._visits += [result.visit] if result.visit else []
+                yield CallEnded(call, result)
+            self._rounds += 1
+            self._calls_left -= len(admitted)
+            self.exhausted = self._rounds >= MAX_ROUNDS or not self._calls_left
+            yield RoundEnded(len(admitted), calls[len(admitted) :])
+            if last or not calls:
+                return

@@ -84,7 +84,7 @@ async def run_coordinator(settings: Settings) -> AsyncIterator[Coordinator]:
 
 def build_app(services: Services, access: Access) -> ASGIApp:
     routes = [*api.routes(services), *admin.routes(services), *browser_routes(services.settings)]
-    routes += dashboard_routes()
+    routes += dashboard_routes(services)
     router = Router(routes, redirect_slashes=False)
     app = AuthMiddleware(router, OriginPolicy(services.settings), access.keys, services.store)
     if not (origins := services.settings.cors_origins):

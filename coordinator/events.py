@@ -54,6 +54,7 @@ class Finished:
     stop_string: str = ""
     first_token_seconds: float = 0.0  # from the request's arrival
     decode_seconds: float = 0.0  # from the first token to the last
+    nodes: Sequence[str] = ()  # that accepted it, in order
 
 
 Event = Started | Output | Moved | Idle | Finished

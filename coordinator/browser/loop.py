@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 
+from coordinator.api.writer import CUT_SHORT
 from coordinator.browser.browser import browser_for
 from coordinator.browser.results import CallResult, Visit
 from coordinator.events import Event, EventStream, Finished, Idle, Output
 from coordinator.settings import Settings
-from tutti_proto.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION, ToolCall
+from tutti_proto.generation_pb2 import ToolCall
 
 MAX_ROUNDS = 10
 MAX_CALLS = 30
-_CUT_SHORT = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
 
 
 @dataclass
@@ -38,17 +38,17 @@ BrowseEvent = Event | CallStarted | CallEnded | RoundEnded
 class BrowseLoop:
     """Generates, runs the reply's browser calls, and generates again, until a reply has none."""
 
-    def __init__(self, settings: Settings, visits: Iterable[Visit], max_calls: int) -> None:
+    def __init__(self, settings: Settings, visits: Iterable[Visit], max_calls: int | None) -> None:
         self.exhausted = False  # the next round is the last, and should not allow browser calls
         self._settings = settings
         self._visits = list(visits)
-        self._calls_left = min(max_calls, MAX_CALLS)
+        self._calls_left = MAX_CALLS if max_calls is None else min(max_calls, MAX_CALLS)
         self._rounds = 0
         self._running: EventStream | asyncio.Task[CallResult] | None = None
-        self._cancelled = False
+        self.cancelled = False
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self.cancelled = True
         if self._running is not None:
             self._running.cancel()
 
@@ -59,7 +59,7 @@ class BrowseLoop:
 
         Its events are passed on unchanged. If it raises, `run` may be called again to go on.
         """
-        while not self._cancelled:
+        while not self.cancelled:
             calls: list[ToolCall] = []
             event = None
             self._running = reply = generate()
@@ -69,17 +69,17 @@ class BrowseLoop:
                 yield event
             if not isinstance(event, Finished):
                 return
-            last = self.exhausted or event.reason in _CUT_SHORT
+            last = self.exhausted or event.reason in CUT_SHORT
             admitted = [] if last else calls[: self._calls_left]
             for call in admitted:
                 yield CallStarted(call)
-                if self._cancelled:
+                if self.cancelled:
                     return
                 running = browser_for(self._settings).run(call.name, call.arguments, self._visits)
                 self._running = task = asyncio.create_task(running)
                 while not (await asyncio.wait([task], timeout=self._settings.keep_alive))[0]:
                     yield Idle()
-                if self._cancelled:
+                if self.cancelled:
                     return
                 result = task.result()
                 self._visits += [result.visit] if result.visit else []

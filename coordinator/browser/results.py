@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tutti_proto.ipc import JobError
 
-Action = Literal["search", "open", "read", "find"]
+Action = Literal["search", "open", "read", "find", ""]  # empty for a call that was not run
 
 
 class BrowseError(JobError):
@@ -46,6 +46,3 @@ class CallResult(Struct, frozen=True, kw_only=True):
     failed: bool = False
     sources: tuple[PageRef, ...] = ()
     visit: Visit | None = None  # the next cursor, to pass with the conversation's later calls
-
-
-Source = PageRef

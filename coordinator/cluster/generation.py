@@ -37,6 +37,7 @@ class GenerationStream(ClusterRequest):
         self._queue = OutputQueue(shared.flusher)
         self._transcript = Transcript()
         self._accepted: bytes | None = None  # serialized, as a message would pin its whole report
+        self._accepted_on: list[str] = []
         self._max_tokens = 0
         self._tokens = array("I")
         self._awaiting_token = True  # from the present worker
@@ -92,6 +93,7 @@ class GenerationStream(ClusterRequest):
 
     def _accept(self, accepted: Accepted) -> None:
         assert self.worker is not None
+        self._accepted_on.append(self.worker.node)
         if self._accepted is not None:
             self._queue.put(Moved(self.worker.node))
             return
@@ -137,9 +139,8 @@ class GenerationStream(ClusterRequest):
         # A worker that resumed the reply may have had generated tokens in its cache, too.
         usage.cached_tokens = min(finish.cached_tokens, usage.prompt_tokens)
         first = now if self._first_token_at is None else self._first_token_at
-        event = Finished(
-            finish.reason, usage, finish.stop_string, first - self.arrived, now - first
-        )
+        seconds = (first - self.arrived, now - first)
+        event = Finished(finish.reason, usage, finish.stop_string, *seconds, self._accepted_on)
         self._shared.metrics.count_reply(self.model, event, finish)
         if self._remembered:  # the call's result may be sent at once, to another coordinator
             self._shared.reasoning.when_shared(lambda: self._deliver_last(event))

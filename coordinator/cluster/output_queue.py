@@ -41,7 +41,7 @@ class OutputQueue:
         self._due = False  # the flusher has it
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event] = deque()
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[Event] | None = None
         self._open: Output | None = None  # the last event, if text may be joined to it
         self._open_bytes = 0
         self._unread_bytes = 0
@@ -53,22 +53,12 @@ class OutputQueue:
     def empty(self) -> bool:
         return not self._events
 
-    async def get(self) -> Event:
-        events = self._events
-        while not events:
-            if self._closed:
-                error, self._error = self._error, None
-                raise error or StopAsyncIteration
-            self._waiter = self._loop.create_future()
-            await self._waiter
-        self.idle_seconds = 0.0
-        event = events.popleft()
-        if events:  # events are counted as equal in size, which saves measuring each
-            self._unread_bytes -= self._unread_bytes // (len(events) + 1)
-        else:
-            self._open = None
-            self._unread_bytes = 0
-        return event
+    def get(self) -> asyncio.Future[Event]:
+        """A future, not a coroutine, which would add a frame to every token's wake-up."""
+        waiter = self._waiter = self._loop.create_future()
+        if self._events or self._closed:
+            self._wake()
+        return waiter
 
     def put(self, event: Event) -> None:
         self._events.append(event)
@@ -124,6 +114,16 @@ class OutputQueue:
         self._open = None
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
-        if waiter is not None and not waiter.done():
-            waiter.set_result(None)
+        waiter, events = self._waiter, self._events
+        if waiter is None or waiter.done():
+            return
+        if events:
+            self._waiter, self.idle_seconds = None, 0.0
+            waiter.set_result(events.popleft())
+            if events:  # events are counted as equal in size, which saves measuring each
+                self._unread_bytes -= self._unread_bytes // (len(events) + 1)
+            else:
+                self._open, self._unread_bytes = None, 0
+        elif self._closed:
+            error, self._error = self._error, None
+            waiter.set_exception(error or StopAsyncIteration)

@@ -1,24 +1,25 @@
 """Generates one response, in several rounds with hosted search, and stores it."""
 
-import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
 from dataclasses import astuple
+from itertools import groupby
 
-from coordinator import browser
 from coordinator.api.context import RequestContext
-from coordinator.api.responses.items import CallItem, WebSearchCall
+from coordinator.api.responses.items import CallItem
 from coordinator.api.responses.prepared import PreparedRequest
 from coordinator.api.responses.response import Incomplete, IncompleteReason, new_response, usage_of
-from coordinator.api.responses.search import Searches, pending
+from coordinator.api.responses.search import WebResults, pending_item
 from coordinator.api.responses.storage import response_store
 from coordinator.api.responses.tools import call_item, tool_called
 from coordinator.api.responses.writer import ResponseWriter
 from coordinator.api.streaming import EventStream
 from coordinator.api.writer import CUT_SHORT, serving_stats
+from coordinator.browser.loop import BrowseEvent, BrowseLoop, CallEnded, CallStarted, RoundEnded
+from coordinator.browser.tools import is_browser_call
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Moved, Output, Started, Usage
+from coordinator.events import Event, Finished, Idle, Output, Started, Usage
 from tutti_proto.generation_pb2 import ToolCall
 
 _TRUNCATED = "truncation: the oldest turns were left out, to fit the model's context."
@@ -30,84 +31,73 @@ class ResponseGenerator:
     def __init__(self, ctx: RequestContext, prepared: PreparedRequest) -> None:
         self._ctx = ctx
         self._prepared = prepared
-        self._settings = ctx.services.settings
         self._response = new_response(
             prepared.ids.response, prepared.model.name, prepared.body, prepared.tools
         )
-        self._searches = Searches(
-            self._settings, prepared.history.lookups, prepared.body.max_tool_calls
+        self._web = WebResults(prepared.history.lookups)
+        self._loop = BrowseLoop(
+            ctx.services.settings, self._web.visits(), prepared.body.max_tool_calls or None
         )
+        self.cancel = self._loop.cancel
         stream = bool(prepared.body.stream)
-        self.writer = ResponseWriter(self._response, stream, prepared.ids, self._searches.cite)
-        self._nodes: list[str] = []
-        self._web_calls: list[ToolCall] = []
+        self.writer = ResponseWriter(self._response, stream, prepared.ids, self._web.cite)
+        self._started = False
+        self._search_id = ""
         self._finished: Finished | None = None  # all rounds so far, summed
-        self._running: EventStream | asyncio.Task[WebSearchCall] | None = None
-        self._cancelled = False
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        if self._running is not None:
-            self._running.cancel()
 
     async def __aiter__(self) -> AsyncIterator[Event]:
-        while not self._cancelled:
-            event = None
+        while True:
             try:
-                async for event in self._submit():
-                    if self._handle(event):
+                async for event in self._loop.run(self._submit, self._is_search):
+                    if type(event) is Output:
+                        self._add(event)
                         yield event
+                    elif not isinstance(event, RoundEnded):
+                        if self._handle(event):
+                            yield event if isinstance(event, Started | Idle) else Output()
+                    elif finished := await self._finish(event.ran + len(event.refused), event.ran):
+                        yield finished
+                        return
+                return
             except ApiError as error:
-                if error.code == "context_length_exceeded" and self._shorten():
-                    continue
-                raise
-            if not isinstance(event, Finished):
-                return
-            wanted, self._web_calls = self._web_calls, []
-            admitted = [] if event.reason in CUT_SHORT else self._searches.admit(wanted)
-            for call in admitted:
-                async for progress in self._search(call):
-                    yield progress
-            if finished := await self._finish(len(wanted), len(admitted)):
-                yield finished
-                return
+                if not (error.code == "context_length_exceeded" and self._shorten()):
+                    raise
 
     def _submit(self) -> EventStream:
         spent = self._finished.usage.completion_tokens if self._finished else 0
-        request = self._prepared.request(self._response.output, spent, self._searches.allowed)
-        self._running = reply = self._ctx.submit(self._prepared.model, request)
-        return reply
+        request = self._prepared.request(self._response.output, spent, not self._loop.exhausted)
+        return self._ctx.submit(self._prepared.model, request)
+
+    def _is_search(self, call: ToolCall) -> bool:
+        tools = self._prepared.tools
+        hosted = tools.searches and is_browser_call(call.name)
+        return hosted and tool_called(call.name, tools.client) is None
 
     def _add(self, output: Output) -> None:
-        reasoning, content, tools = output.reasoning, output.content, self._prepared.tools
-        if reasoning:
-            self.writer.add_reasoning(reasoning)
-        if content or output.logprobs:
-            self.writer.add_content(content, output.logprobs)
+        if output.reasoning:
+            self.writer.add_reasoning(output.reasoning)
+        if output.content or output.logprobs:
+            self.writer.add_content(output.content, output.logprobs)
         for call in output.calls:
-            tool = tool_called(call.name, tools.client)
-            if tool is None and tools.searches and browser.is_browser_call(call.name):
-                self._web_calls.append(call)
-            else:
+            if not self._is_search(call):
+                tool = tool_called(call.name, self._prepared.tools.client)
                 self.writer.add_call(call_item(call, tool, self._prepared.ids))
 
-    def _handle(self, event: Event) -> bool:
+    def _handle(self, event: BrowseEvent) -> bool:
         """Returns whether there is now something to send."""
-        if type(event) is Output:
-            self._add(event)
-            return True
         if isinstance(event, Finished):
             self.writer.close_item("incomplete" if event.reason in CUT_SHORT else "completed")
             self._finished = _summed(self._finished, event)
             return False
-        report = isinstance(event, Idle) or not self._nodes
-        if isinstance(event, Moved) or (
-            isinstance(event, Started) and self._nodes[-1:] != [event.node]
-        ):
-            self._nodes.append(event.node)
-        if report:
+        if isinstance(event, CallStarted):
+            self._search_id = self._prepared.ids.item("web_search_call")
+            self.writer.begin_search(pending_item(event.call, self._search_id))
+        elif isinstance(event, CallEnded):
+            self.writer.end_search(self._web.add(event.call, event.result, self._search_id))
+        elif isinstance(event, Idle) or not self._started:
+            self._started = self._started or isinstance(event, Started)
             self.writer.report_progress()
-        return report
+        return True
 
     def _shorten(self) -> bool:
         shortened = self._prepared.shorten(self._response.output)
@@ -115,24 +105,10 @@ class ResponseGenerator:
             self._response.warnings.append(_TRUNCATED)
         return shortened
 
-    async def _search(self, call: ToolCall) -> AsyncIterator[Event]:
-        item = pending(call, self._prepared.ids.item("web_search_call"))
-        self.writer.begin_search(item)
-        yield Output()
-        if self._cancelled:
-            return
-        self._running = task = asyncio.create_task(self._searches.run(call, item.id))
-        while not (await asyncio.wait([task], timeout=self._settings.keep_alive))[0]:
-            self.writer.report_progress()
-            yield Idle()
-        if not task.cancelled():
-            self.writer.end_search(task.result())
-            yield Output()
-
     async def _finish(self, wanted: int, searched: int) -> Finished | None:
         """End the response, unless the model is still to read what it has searched for."""
         response, finished = self._response, self._finished
-        if self._cancelled or finished is None:
+        if self._loop.cancelled or finished is None:
             return None
         if searched < wanted:
             response.warnings.append(
@@ -152,7 +128,7 @@ class ResponseGenerator:
         response.completed_at = None if reason else int(time.time())
         response.usage, response.tutti = (
             usage_of(finished.usage),
-            serving_stats(self._nodes, finished),
+            serving_stats(finished.nodes, finished),
         )
         if response.store:
             await self._store()
@@ -174,4 +150,6 @@ def _summed(earlier: Finished | None, last: Finished) -> Finished:
         return last
     usage = Usage(*map(sum, zip(astuple(earlier.usage), astuple(last.usage), strict=True)))
     seconds = earlier.decode_seconds + last.decode_seconds
-    return Finished(last.reason, usage, last.stop_string, earlier.first_token_seconds, seconds)
+    nodes = [node for node, _ in groupby([*earlier.nodes, *last.nodes])]
+    first_token = earlier.first_token_seconds
+    return Finished(last.reason, usage, last.stop_string, first_token, seconds, nodes)

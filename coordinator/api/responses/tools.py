@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from coordinator import browser
 from coordinator.api.conversation import arguments_object, parsed_arguments
 from coordinator.api.errors import invalid, required, unsupported
 from coordinator.api.responses import items
 from coordinator.api.responses.items import Ids, ToolChoice, ToolSpec
 from coordinator.api.tools import Schema, ToolMode, function_tool, offer_tools, require_offered
+from coordinator.browser import tools as browser
 from tutti_proto.generation_pb2 import Request, Tool, ToolCall
 
 TOOL_SEARCH = "tool_search"

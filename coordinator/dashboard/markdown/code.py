@@ -10,7 +10,7 @@ from pygments.lexers import TextLexer, get_lexer_by_name
 from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String
 from pygments.util import ClassNotFound
 
-from coordinator.dashboard.markdown.element import Child, Element
+from coordinator.dashboard.markdown import Child, Element
 
 _MAX_HIGHLIGHTED = 200_000
 _COLOURS = {

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from markdown_it.token import Token
 
+from coordinator.dashboard.markdown import Child, Element
 from coordinator.dashboard.markdown.code import code_block
-from coordinator.dashboard.markdown.element import Child, Element
 from coordinator.dashboard.markdown.formulas import formula
 
 # The one piece of HTML that is honoured: a table's cell has no other way to break a line.

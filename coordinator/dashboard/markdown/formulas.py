@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 
-from coordinator.dashboard.markdown.element import Child, Element
+from coordinator.dashboard.markdown import Child, Element
 
 _MAX_LENGTH = 2000
 _MAX_LINES = 60

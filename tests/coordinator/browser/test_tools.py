@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from coordinator.browser import is_browser_call
 from coordinator.browser.results import PageRef
-from coordinator.browser.tools import PART_CHARACTERS
+from coordinator.browser.tools import PART_CHARACTERS, is_browser_call
 from tests.support.fake_site import Site, article
 
 

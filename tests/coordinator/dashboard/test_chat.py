@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from coordinator.browser import MAX_ROUNDS
+from coordinator.browser.loop import MAX_ROUNDS
 from tests.coordinator.dashboard.chromium import LAN_NAME
 from tests.support.fake_site import article
 from tutti_proto import generation_pb2 as pb

@@ -44,7 +44,7 @@ def test_work_grows_with_the_length_alone(fakes, visit, shape):
         newest = next(word for word in reversed(tokens[: start + size]) if "w" in word)
         tab.page.wait_for_function(SHOWS, arg=newest.strip())
     worker.finish(request, completion_tokens=len(tokens))
-    expect(tab.reply.locator(".account")).to_contain_text("20,000 tokens")
+    expect(tab.reply.locator(".stats")).to_contain_text("20,000 tokens")
     expect(tab.reply.locator(".unformatted")).to_have_count(0)
 
     work, length = tab.page.evaluate("work"), len("".join(tokens))

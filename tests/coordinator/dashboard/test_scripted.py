@@ -67,7 +67,7 @@ def test_search_open_extract_and_answer(nodes, site, visit):
     expect(steps).to_have_text(["Searchedtides1 result", f"Opened{page}", f"Read{page}"])
     source = tab.reply.get_by_label("Sources").get_by_role("link")
     expect(source).to_have_attribute("href", f"http://{page}")
-    expect(tab.reply.locator(".account")).to_contain_text(re.compile(r"^a[\d.,]+ tok/s.* cached"))
+    expect(tab.reply.locator(".stats")).to_contain_text(re.compile(r"^a[\d.,]+ tok/s.* cached"))
 
     steps.last.click()
     expect(tab.reply.locator(".exchange")).to_contain_text("Its range is sixteen metres")
@@ -134,7 +134,7 @@ def test_a_node_dies_and_its_reply_goes_on(nodes, coordinator, visit):
 
     mark = f"moved to {survivor}"
     expect(tab.reply.locator(".moved")).to_have_text(mark)
-    expect(tab.reply.locator(".account")).to_contain_text(f"{dead} → {survivor}")
+    expect(tab.reply.locator(".stats")).to_contain_text(f"{dead} → {survivor}")
     tab.reply.locator(".reasoning > button").click()
     expect(tab.reply.locator(".blocks > p")).to_have_count(2)
     expect(tab.reply.locator(".unformatted")).to_have_count(0)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from coordinator.api.responses.items import Item, OutputItem
-from coordinator.browser.results import Source, Visit
+from coordinator.browser.results import PageRef, Visit
 from coordinator.errors import ApiError
 
 FORMAT = 1
@@ -21,7 +21,7 @@ class WebResult(Struct, omit_defaults=True):
     name: str
     arguments: str
     result: str
-    sources: tuple[Source, ...] = ()
+    sources: tuple[PageRef, ...] = ()
     visit: Visit | None = None
 
 

@@ -6,12 +6,13 @@ import { icon } from "../lib/icons.js";
 import { prefer, preference } from "../lib/preferences.js";
 import { toggle } from "../lib/widgets.js";
 import { change } from "./store.js";
+import { stop } from "./turn.js";
 
 const EFFORT = "Reasoning effort";
 
 const chatModels = () => cluster.models.filter((model) => !model.capabilities.embedding_size);
 
-/** A conversation keeps its model, and has none while that is away: another never stands in. */
+/** A conversation keeps its model, and has none while that is away: no other replaces it. */
 export function modelFor({ model: name, messages }) {
   const named = (wanted) => chatModels().find(({ id }) => id === wanted);
   if (messages.length) return named(name);
@@ -46,7 +47,10 @@ export function requestOptions(model) {
 export function controls(conversation, model) {
   const { efforts, effort, thinking } = reasoningOf(model);
   const switchThinking = () => prefer(`thinking.${model.id}`, thinking ? "off" : "on");
-  const switchBrowsing = () => change(conversation, { browse: !conversation.browse });
+  function switchBrowsing() {
+    if (conversation.browse) stop(conversation.id);  // or a running reply would browse on
+    change(conversation, { browse: !conversation.browse });
+  }
   const level = (name) =>
     h("label", { key: `${model.id} ${name}` },
       h("input", {

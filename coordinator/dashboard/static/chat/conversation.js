@@ -13,8 +13,6 @@ export const newConversation = () => ({
   model: "", instructions: "", browse: false, messages: [],
 });
 
-export const newRound = () => ({ reasoning: "", content: "", calls: [], moves: [] });
-
 export function titleFor(text) {
   const letters = [...text.slice(0, 4 * TITLE_LENGTH).replace(/\s+/g, " ").trim()];
   return letters.slice(0, TITLE_LENGTH).join("") + (letters.length > TITLE_LENGTH ? "…" : "");

@@ -9,7 +9,7 @@ const PAUSE_MS = 60;
 const CHARACTERS_PER_MS = 20;
 const RETRY_MS = 5000;
 // Text that has waited this long to be formatted is shown as it is.
-const PATIENCE_MS = 250;
+const FORMAT_TIMEOUT_MS = 250;
 const CONTAINERS = new Set([
   "p", "ul", "ol", "li", "blockquote", "figure", "pre", "code", "div", "table", "tbody", "tr", "td",
 ]);
@@ -53,7 +53,7 @@ export class Markdown {
       const pause = await this.#format();
       redraw();
       if (pause === Infinity) return;
-      if (pause > PATIENCE_MS) this.#late = true;
+      if (pause > FORMAT_TIMEOUT_MS) this.#late = true;
       // A text that has ended need not wait its turn.
       const until = performance.now() + pause;
       while (performance.now() < until && (this.#growing || pause === RETRY_MS)) await sleep(PAUSE_MS);
@@ -68,7 +68,7 @@ export class Markdown {
     const text = this.#text;
     const start = this.#growing && !this.#restarting ? this.#settledLength : 0;
     this.#restarting = false;
-    const timer = setTimeout(() => [(this.#late = true), redraw()], PATIENCE_MS);
+    const timer = setTimeout(() => [(this.#late = true), redraw()], FORMAT_TIMEOUT_MS);
     try {
       const found = await call("api/dashboard/markdown", { body: { text: text.slice(start) } });
       this.#settled = (start ? this.#settled : []).concat(found.settled.map(this.#decorate));

@@ -18,7 +18,8 @@ const ENDINGS = {
 /** `retry` is given only for a reply that can be replaced. */
 export function replyView(reply, { running, retry, visits }) {
   const last = reply.rounds.at(-1);
-  const silent = !(last?.reasoning || last?.content || last?.calls.length);
+  const betweenRounds = last?.calls.length > 0 && last.finish && last.calls.every((call) => call.result);
+  const silent = betweenRounds || !(last?.reasoning || last?.content || last?.calls.length);
   const ending = !running && endingOf(reply);
   return h("article", { class: "reply", "aria-label": `Reply by ${reply.model}`, "aria-busy": running },
     h("div", {}, reply.rounds.map((round) => roundView(round, running && round === last, visits))),
@@ -29,7 +30,7 @@ export function replyView(reply, { running, retry, visits }) {
     h("footer", {},
       !running && answerOf(reply) && copyButton("Copy reply", () => portableAnswer(reply, visits())),
       !running && retry && iconButton("retry", "Retry", retry),
-      last?.node && account(reply)));
+      last?.node && stats(reply)));
 }
 
 function roundView(round, live, visits) {
@@ -42,7 +43,7 @@ function roundView(round, live, visits) {
 }
 
 function waitingFor({ model, rounds }) {
-  if (rounds.at(-1)?.node) return "Reading the prompt";
+  if (rounds.length) return "Reading the prompt";
   return cluster.models.find(({ id }) => id === model)?.loaded ? "Waiting for a node" : `Loading ${model}`;
 }
 
@@ -54,7 +55,7 @@ function endingOf(reply) {
 }
 
 /** Tokens are those of all rounds; the prompt and its wait are the last round's. */
-function account({ model, rounds }) {
+function stats({ model, rounds }) {
   const visited = rounds.flatMap(({ moves, node }) => [...moves.map((move) => move.from), node]);
   const nodes = visited.filter((node, index) => node !== visited[index - 1]);
   const accounts = rounds.map((round) => round.account).filter(Boolean);
@@ -62,7 +63,7 @@ function account({ model, rounds }) {
   const tokens = sum((each) => each.completion_tokens);
   const speed = (tokens - accounts.length) / sum((each) => each.decode_seconds);
   const last = rounds.at(-1).account;
-  return h("ul", { class: "account" },
+  return h("ul", { class: "stats" },
     h("li", { title: `${model} on ${nodes.join(", then ")}` }, icon("cluster"), nodes.join(" → ")),
     last && [
       speed > 0 && speed < Infinity && h("li", {}, `${rate(speed)} tok/s`),

@@ -1,13 +1,11 @@
-// One reply: rounds of generation, with the model's browser calls run between them.
+// One reply. The coordinator runs the model's browser calls, so it may come in several rounds.
 
-import { call, stream } from "../lib/api.js";
+import { stream } from "../lib/api.js";
 import { redraw } from "../lib/dom.js";
-import { newRound, visitsOf } from "./conversation.js";
-import { historyOf } from "./history.js";
+import { answerOf, visitsOf } from "./conversation.js";
 import { change, save } from "./store.js";
 
 const SAVE_MS = 2000;
-const MAX_CALLS = 8;
 const running = new Map();
 
 export const isRunning = (id) => running.has(id);
@@ -23,9 +21,10 @@ export async function answer(conversation, model, options) {
   Object.assign(conversation, { model: model.id, updated: Date.now() });
   running.set(conversation.id, stopper);
   save(conversation);
+  redraw();
   const saving = setInterval(() => change(conversation, {}), SAVE_MS);
   try {
-    await runRounds({ conversation, reply, model, options, signal: stopper.signal });
+    await read({ conversation, reply, model, options, signal: stopper.signal });
     reply.state = "done";
   } catch (error) {
     if (stopper.signal.aborted) reply.state = "stopped";
@@ -37,65 +36,53 @@ export async function answer(conversation, model, options) {
   redraw();
 }
 
-async function runRounds(turn) {
-  const { conversation, model, signal } = turn;
-  const declared = conversation.browse ? model.capabilities.builtin_tools : [];
-  const browser = declared.length ? await call("api/browser/tools", { signal }) : null;
-  const tools = browser?.tools.filter((tool) => declared.includes(tool.function.name));
-  // gpt-oss may call its browser unasked. It is then told once that it has none.
-  for (let left = browser?.max_rounds ?? 1; left > 0; left--) {
-    const { calls } = await generate(turn, { tools });
-    if (!calls.length) return;
-    for (const [index, made] of calls.entries()) {
-      if (!browser || !conversation.browse) made.result = refusal("Tools are off. Answer without them.");
-      else if (index >= MAX_CALLS) made.result = refusal(`Make at most ${MAX_CALLS} calls at once.`);
-      else made.result = await browse(turn, made);
-      redraw();
-    }
-  }
-  turn.reply.out_of_rounds = Boolean(browser);
-  await generate(turn, { tools, tool_choice: "none" });
-}
-
-const refusal = (error) =>
-  ({ text: JSON.stringify({ error }), action: "", target: "", failed: true, sources: [] });
-
-function browse({ conversation, signal }, { name, arguments: given }) {
-  const body = { name, arguments: given, visits: visitsOf(conversation.messages) };
-  return call("api/browser/call", { body, signal });
-}
-
-async function generate({ conversation, reply, model, options, signal }, tooling) {
+async function read({ conversation, reply, model, options, signal }) {
   const messages = historyOf(conversation, model.capabilities.tools);
-  const body = { model: model.id, messages, stream: true, ...options, ...tooling };
-  const round = newRound();
-  reply.rounds.push(round);
-  redraw();
-  let thinkingSince = null;
-  for await (const { choices: [choice], tutti } of stream("v1/chat/completions", { body, signal })) {
-    const { delta } = choice;
-    // The operator chooses which of the two names reasoning has.
-    const reasoning = delta.reasoning_content ?? delta.reasoning;
-    if (reasoning) {
+  const visits = visitsOf(conversation.messages);
+  const body = { model: model.id, messages, browse: Boolean(conversation.browse), visits, ...options };
+  let round, thinkingSince;
+  for await (const chunk of stream("api/dashboard/chat", { body, signal })) {
+    const { node, moved_to: to, reasoning, content, calls, finish, account, results } = chunk;
+    if (node) {
+      reply.rounds.push((round = { reasoning: "", content: "", calls: [], moves: [], node }));
+      reply.out_of_rounds = chunk.out_of_rounds;
+      thinkingSince = null;
+    } else if (to) {
+      const field = round.content ? "content" : "reasoning";
+      round.moves.push({ from: round.node, to, field, at: round[field].length });
+      round.node = to;
+    } else if (calls) {
       round.reasoning += reasoning;
-      thinkingSince ??= performance.now();
-      round.reasoning_seconds = (performance.now() - thinkingSince) / 1000;
-    }
-    round.content += delta.content ?? "";
-    for (const { index, id, function: { name, arguments: piece } } of delta.tool_calls ?? []) {
-      (round.calls[index] ??= { id, name, arguments: "" }).arguments += piece;
-    }
-    if (tutti) note(round, tutti, choice.finish_reason);
+      round.content += content;
+      round.calls.push(...calls);
+      if (reasoning) {
+        thinkingSince ??= performance.now();
+        round.reasoning_seconds = (performance.now() - thinkingSince) / 1000;
+      }
+    } else if (finish) Object.assign(round, { finish, account });
+    else if (results) for (const call of round.calls) call.result ??= results[call.id];
     redraw();
   }
-  return round;
 }
 
-function note(round, tutti, finish) {
-  if (tutti.moved_to) {
-    const field = round.content ? "content" : "reasoning";
-    round.moves.push({ from: round.node, to: tutti.moved_to, field, at: round[field].length });
-  }
-  round.node = tutti.moved_to ?? tutti.node;
-  if (finish) Object.assign(round, { finish: tutti.stop_reason ?? finish, account: tutti });
+/** Chat Completions messages. */
+function historyOf({ instructions, messages }, takesTools) {
+  const system = instructions.trim() ? [{ role: "system", content: instructions }] : [];
+  return system.concat(messages.flatMap((message) => {
+    if (message.role === "user") return { role: "user", content: message.content };
+    if (takesTools) return message.rounds.flatMap(roundMessages);
+    return answerOf(message) ? { role: "assistant", content: answerOf(message) } : [];
+  }));
+}
+
+/** Reasoning goes back too: a model needs it in a tool loop, and the server drops the rest. */
+function roundMessages({ reasoning, content, calls }) {
+  const answered = calls.filter((call) => call.result);
+  if (!content && !answered.length) return [];
+  const tool_calls = answered.map(({ id, name, arguments: given }) =>
+    ({ id, type: "function", function: { name, arguments: given } }));
+  return [
+    { role: "assistant", content, reasoning_content: reasoning, tool_calls },
+    ...answered.map(({ id, result }) => ({ role: "tool", tool_call_id: id, content: result.text })),
+  ];
 }

@@ -2,24 +2,24 @@ import { h } from "../lib/dom.js";
 import { bytes, count, number, rate } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { problem } from "../lib/widgets.js";
-import { nodeOrder } from "./orders.js";
+import { nodeCommand } from "./commands.js";
 import { cluster } from "./state.js";
 
 const ENGINES = { mlx: "MLX", llamacpp: "llama.cpp" };
-const ORDERS = { loaded: "Unload", on_disk: "Load", absent: "Pull" };
+const COMMANDS = { loaded: "Unload", on_disk: "Load", absent: "Pull" };
 const catalogShown = new Map();
 
 export function nodeCard(node) {
   const [tone, state] = stateOf(node);
   const used = node.memory_total - node.memory_free;
-  const onShelf = (offer) => offer.state === "pulling" || offer.error;
-  const offers = [...node.offers, ...node.catalog.filter(onShelf)];
+  const inProgress = (offer) => offer.state === "pulling" || offer.error;
+  const offers = [...node.offers, ...node.catalog.filter(inProgress)];
   const figure = (value, label) => h("div", {}, h("dt", {}, label), h("dd", {}, value));
   return h("section", { class: "card node", key: node.name, "aria-label": node.name },
     h("header", {},
       h("h3", { class: "clipped" }, node.name),
       h("span", { class: `status ${tone}` }, state),
-      cluster.now.admin && nodeOrder(node, node.draining ? "Resume" : "Drain")),
+      cluster.now.admin && nodeCommand(node, node.draining ? "Resume" : "Drain")),
     h("p", { class: "muted", title: `Tutti ${node.version}` },
       h("span", { class: "tag" }, ENGINES[node.engine] ?? node.engine), node.device),
     h("dl", {},
@@ -31,7 +31,7 @@ export function nodeCard(node) {
       h("span", {}, `${bytes(used)} of ${bytes(node.memory_total)}`),
       h("progress", { value: used / node.memory_total })),
     h("ul", { class: "models" }, offers.map((offer) => modelRow(node, offer))),
-    catalog(node, node.catalog.filter((offer) => !onShelf(offer)), !offers.length));
+    catalog(node, node.catalog.filter((offer) => !inProgress(offer)), !offers.length));
 }
 
 function stateOf({ draining, workers, running }) {
@@ -50,14 +50,14 @@ function catalog(node, offers, openAtFirst) {
 }
 
 function modelRow(node, offer) {
-  const order = (offer.fits || offer.state === "loaded") && ORDERS[offer.state];
+  const command = (offer.fits || offer.state === "loaded") && COMMANDS[offer.state];
   const { pulled_bytes: done, pull_total_bytes: total } = offer;
   return h("li", { key: offer.model, class: offer.state },
     h("div", {},
       h("b", { class: "clipped", title: offer.model }, offer.model),
       h("small", {}, describe(offer, node.workers.find(({ model }) => model === offer.model)))),
     offer.state === "loading" && h("span", { class: "spinner" }),
-    cluster.now.admin && order && nodeOrder(node, order, offer.model),
+    cluster.now.admin && command && nodeCommand(node, command, offer.model),
     offer.state === "pulling" &&
       h("progress", { "aria-label": `Pulling ${offer.model}`, value: total ? done / total : 0 }),
     offer.error && problem(offer.error));
@@ -66,8 +66,8 @@ function modelRow(node, offer) {
 function describe(offer, worker) {
   const { state, quantization, memory_need: need, pulled_bytes: done, pull_total_bytes: total } = offer;
   if (state === "pulling") return total ? `Pulling · ${bytes(done)} of ${bytes(total)}` : "Pulling";
-  const facts = worker
+  const details = worker
     ? [`${worker.running} of ${count(worker.slots, "slot")}`, `context ${number(worker.context)}`]
     : [{ on_disk: "On disk", loading: "Loading" }[state], need && `needs ${bytes(need)}`, !offer.fits && "does not fit"];
-  return [...facts, quantization].filter(Boolean).join(" · ");
+  return [...details, quantization].filter(Boolean).join(" · ");
 }

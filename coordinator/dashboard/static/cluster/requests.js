@@ -1,6 +1,6 @@
 import { h } from "../lib/dom.js";
 import { duration, number } from "../lib/format.js";
-import { orderButton } from "./orders.js";
+import { commandButton } from "./commands.js";
 import { cluster } from "./state.js";
 
 const SHOWN = 50;
@@ -27,5 +27,5 @@ function row({ id, trace_id, phase, model, node, moves, prompt_tokens, completio
     h("td", {}, prompt_tokens ? number(prompt_tokens) : "–"),
     h("td", {}, completion_tokens ? number(completion_tokens) : "–"),
     h("td", {}, duration(seconds)),
-    h("td", {}, orderButton("Cancel", `Cancel ${trace_id}`, `api/requests/${id}/cancel`)));
+    h("td", {}, commandButton("Cancel", `Cancel ${trace_id}`, `api/requests/${id}/cancel`)));
 }

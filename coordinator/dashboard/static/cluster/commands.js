@@ -3,23 +3,23 @@ import { h } from "../lib/dom.js";
 import { toast } from "../lib/toasts.js";
 import { refresh } from "./state.js";
 
-const underway = new Set();
+const pending = new Set();
 
 /** A button that posts to the coordinator, and waits visibly until the effect shows. */
-export function orderButton(text, label, path, body = {}) {
+export function commandButton(text, label, path, body = {}) {
   const key = JSON.stringify([path, body]);
   async function onclick() {
-    if (underway.has(key)) return;
-    underway.add(key);
+    if (pending.has(key)) return;
+    pending.add(key);
     await call(path, { body }).catch((error) => toast(error.message));
     await refresh();
-    underway.delete(key);
+    pending.delete(key);
   }
   // Not `disabled`, which would drop the keyboard's focus.
-  return h("button", { class: "small", "aria-label": label, "aria-disabled": underway.has(key), onclick }, text);
+  return h("button", { class: "small", "aria-label": label, "aria-disabled": pending.has(key), onclick }, text);
 }
 
-export function nodeOrder(node, text, model) {
+export function nodeCommand(node, text, model) {
   const path = `api/nodes/${encodeURIComponent(node.name)}/${text.toLowerCase()}`;
-  return orderButton(text, `${text} ${model ? `${model} on ` : ""}${node.name}`, path, { model });
+  return commandButton(text, `${text} ${model ? `${model} on ` : ""}${node.name}`, path, { model });
 }

@@ -1,7 +1,8 @@
 """The one stream that every API dialect writes out, whichever workers produced it."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tutti_proto.generation_pb2 import FinishReason, TokenLogprob, ToolCall
 
@@ -53,6 +54,16 @@ class Finished:
     stop_string: str = ""
     first_token_seconds: float = 0.0  # from the request's arrival
     decode_seconds: float = 0.0  # from the first token to the last
+    nodes: Sequence[str] = ()  # that accepted it, in order
 
 
 Event = Started | Output | Moved | Idle | Finished
+
+
+class EventStream(Protocol):
+    """One reply's events. Raises ApiError if it is refused or fails."""
+
+    def __aiter__(self) -> AsyncIterator[Event]: ...
+
+    def cancel(self) -> None:
+        """Stop generating, and wake the iterator. May be called again, and after the end."""

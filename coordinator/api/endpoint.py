@@ -1,8 +1,8 @@
 """One description of an endpoint gives both its route and its entry in the OpenAPI document."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_type_hints
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -14,22 +14,43 @@ from coordinator.api.context import RequestContext
 from coordinator.api.wire import json_response
 from coordinator.services import Services
 
+# Called with the RequestContext, and the validated body if it has a parameter `body`. It returns a
+# Response or a value to send as JSON, or raises ApiError. Its docstring is its OpenAPI summary.
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[object]])
+
 
 @dataclass(frozen=True, eq=False)
 class Endpoint:
     method: str
     path: str
-    # Called with the RequestContext, then the body if there is one. It returns a Response or a
-    # value to send as JSON, or raises ApiError. Its docstring is its summary in /openapi.json.
     handler: Callable[..., Awaitable[object]]
-    body: type | None = None
-    reply: Any = None  # the type of a whole reply
-    streams: str | None = None  # the media type of a streamed one
-    # This dialect's names for the Chat Completions fields by which workers report a fault.
-    field_names: Mapping[str, str] = field(default_factory=dict)
+    body: type | None
+    reply: Any  # the type of a whole reply
+    streams: str | None  # the media type of a streamed one
+    field_names: Mapping[str, str]
 
     def route(self, services: Services) -> Route:
         return Route(self.path, _App(self, services), methods=[self.method])
+
+
+class APIRouter(list[Endpoint]):
+    """`field_names` maps the Chat Completions fields that workers name in errors to a dialect's."""
+
+    def __init__(self, **field_names: str) -> None:
+        self._field_names = field_names
+
+    def add(
+        self, method: str, path: str, reply: Any = None, streams: str | None = None, **names: str
+    ) -> Callable[[Handler], Handler]:
+        """`reply` defaults to the handler's return type. `names` adds to the field names."""
+
+        def register(handler: Handler) -> Handler:
+            types = get_type_hints(handler)
+            described = (types.get("body"), reply or types["return"], streams)
+            self.append(Endpoint(method, path, handler, *described, self._field_names | names))
+            return handler
+
+        return register
 
 
 @dataclass(frozen=True)

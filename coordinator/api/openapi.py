@@ -10,7 +10,7 @@ import msgspec
 from starlette.routing import compile_path
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter, Endpoint
 from coordinator.api.errors import error_body
 from coordinator.errors import ApiError
 
@@ -24,16 +24,19 @@ _STATUS_ROUTES = {
 }
 
 
-def document_endpoint(endpoints: tuple[Endpoint, ...]) -> Endpoint:
+def document_router(endpoints: tuple[Endpoint, ...]) -> APIRouter:
+    router = APIRouter()
+
+    @router.add("GET", "/openapi.json")
     async def get_document(_: RequestContext) -> dict[str, Any]:
         return document(endpoints)
 
-    return Endpoint("GET", "/openapi.json", get_document)
+    return router
 
 
 @cache
 def document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
-    kinds = [kind for e in endpoints for kind in (e.body or Any, e.reply or Any, _error_type(e))]
+    kinds = [kind for e in endpoints for kind in (e.body or Any, e.reply, _error_type(e))]
     schemas, components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )

@@ -279,7 +279,7 @@ DIALECTS = (Chat(), Messages(), Ollama(), Responses())
 PATH = "/v1/responses"
 
 
-class Responder:
+class ResponsesClient:
     def __init__(self, server, worker):
         self.server, self.worker = server, worker
         self.responses = openai_client(server.url).responses
@@ -288,7 +288,9 @@ class Responder:
         """The worker answers each later request with the next list of updates, then the last."""
         first = len(self.worker.requests)
         scripts = [[ACCEPT, *steps, *_ending(steps)] for steps in rounds]
-        self.worker.script = _Turns(lambda: len(self.worker.requests) - first - 1, scripts)
+        self.worker.script = _ScriptPerRequest(
+            lambda: len(self.worker.requests) - first - 1, scripts
+        )
 
     def create(self, input="Hello", stream=False, **body):
         """The response as a dictionary, with it and all of its events held to OpenAI's types."""
@@ -316,7 +318,10 @@ class Responder:
         ]
 
 
-class _Turns:
+Responder = ResponsesClient
+
+
+class _ScriptPerRequest:
     def __init__(self, turn, scripts):
         self._turn, self._scripts = turn, scripts
 

@@ -6,20 +6,21 @@ from starlette.responses import Response
 from coordinator.api.anthropic.reply import AnthropicMessage, MessageWriter
 from coordinator.api.anthropic.request import CountRequest, MessageRequest, message_request
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.wire import SSE
 
-_FIELD_NAMES = {
-    "response_format": "output_config.format",
-    "stop": "stop_sequences",
-    "reasoning_effort": "output_config.effort",
-}
+router = APIRouter(
+    response_format="output_config.format",
+    stop="stop_sequences",
+    reasoning_effort="output_config.effort",
+)
 
 
 class TokenCount(Struct):
     input_tokens: int
 
 
+@router.add("POST", "/v1/messages", AnthropicMessage, SSE)
 async def create_message(ctx: RequestContext, body: MessageRequest) -> Response:
     """Answer a conversation, in Anthropic's dialect."""
     model = ctx.model(body.model)
@@ -28,23 +29,9 @@ async def create_message(ctx: RequestContext, body: MessageRequest) -> Response:
     return ctx.generate(model, [request], writer, body.stream)
 
 
+@router.add("POST", "/v1/messages/count_tokens")
 async def count_tokens(ctx: RequestContext, body: CountRequest) -> TokenCount:
     """Count the tokens in the prompt that a Messages request gives the model."""
     model = ctx.model(body.model)
     rendered = await ctx.render(model, message_request(body, model))
     return TokenCount(len(rendered.tokens))
-
-
-ENDPOINTS = (
-    Endpoint(
-        "POST", "/v1/messages", create_message, MessageRequest, AnthropicMessage, SSE, _FIELD_NAMES
-    ),
-    Endpoint(
-        "POST",
-        "/v1/messages/count_tokens",
-        count_tokens,
-        CountRequest,
-        TokenCount,
-        field_names=_FIELD_NAMES,
-    ),
-)

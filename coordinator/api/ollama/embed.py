@@ -5,12 +5,14 @@ import time
 from msgspec import Struct
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.inputs import Inputs, raw_prompts, vector
 from coordinator.api.limits import MAX_EMBEDDING_INPUTS
 from coordinator.api.ollama.models import untagged
 from coordinator.api.sampling import Count
 from tutti_proto.generation_pb2 import Embed, Embeddings
+
+router = APIRouter()
 
 
 class EmbedRequest(Struct):
@@ -36,6 +38,7 @@ class SingleEmbedReply(Struct):
     embedding: list[float]
 
 
+@router.add("POST", "/api/embed")
 async def ollama_embed(ctx: RequestContext, body: EmbedRequest) -> EmbedReply:
     """Give a unit vector for each input. One over the context is cut, unless told otherwise."""
     began = time.monotonic_ns()
@@ -50,13 +53,8 @@ async def ollama_embed(ctx: RequestContext, body: EmbedRequest) -> EmbedReply:
     return EmbedReply(body.model or model.name, vectors, result.prompt_tokens, elapsed)
 
 
+@router.add("POST", "/api/embeddings")
 async def ollama_embed_one(ctx: RequestContext, body: SingleEmbedRequest) -> SingleEmbedReply:
     """Give a unit vector for one prompt."""
     reply = await ollama_embed(ctx, EmbedRequest(body.model, body.prompt))
     return SingleEmbedReply(reply.embeddings[0] if reply.embeddings else [])
-
-
-ENDPOINTS = (
-    Endpoint("POST", "/api/embed", ollama_embed, EmbedRequest, EmbedReply),
-    Endpoint("POST", "/api/embeddings", ollama_embed_one, SingleEmbedRequest, SingleEmbedReply),
-)

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from coordinator.api.context import RequestContext
 from coordinator.api.conversation import arguments_object
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.errors import OllamaError, unsupported
 from coordinator.api.ollama.models import untagged
 from coordinator.api.ollama.request import (
@@ -38,7 +38,7 @@ from tutti_proto.generation_pb2 import (
     Request,
 )
 
-_FIELD_NAMES = {"response_format": "format", "reasoning_effort": "think", "stop": "options.stop"}
+router = APIRouter(response_format="format", reasoning_effort="think", stop="options.stop")
 
 
 class OllamaFunction(Struct):
@@ -142,6 +142,7 @@ class LineWriter:
         return line
 
 
+@router.add("POST", "/api/chat", Line, NDJSON)
 async def ollama_chat(ctx: RequestContext, body: OllamaChatRequest) -> Response | Line:
     """Answer a conversation, in Ollama's dialect. Without messages, load the model."""
     model = ctx.model(untagged(ctx, body.model))
@@ -151,6 +152,7 @@ async def ollama_chat(ctx: RequestContext, body: OllamaChatRequest) -> Response 
     return ctx.generate(model, [chat_request(body, model)], writer, body.stream is not False)
 
 
+@router.add("POST", "/api/generate", Line, NDJSON, messages="prompt")
 async def ollama_generate(ctx: RequestContext, body: GenerateRequest) -> Response | Line:
     """Answer one prompt, in Ollama's dialect. Without a prompt, load the model."""
     model = ctx.model(untagged(ctx, body.model))
@@ -170,17 +172,3 @@ async def _load(
     # Any request loads its model, and this is the cheapest.
     await ctx.render(model, Request(raw=RawPrompt(text=".")))
     return writer.loaded()
-
-
-ENDPOINTS = (
-    Endpoint("POST", "/api/chat", ollama_chat, OllamaChatRequest, Line, NDJSON, _FIELD_NAMES),
-    Endpoint(
-        "POST",
-        "/api/generate",
-        ollama_generate,
-        GenerateRequest,
-        Line,
-        NDJSON,
-        _FIELD_NAMES | {"messages": "prompt"},
-    ),
-)

@@ -6,9 +6,11 @@ from importlib.metadata import version
 from msgspec import Struct
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.wire import timestamp
 from tutti_proto.cluster_pb2 import ModelInfo
+
+router = APIRouter()
 
 # Clients compare this with Ollama's releases to decide whether to use tools and thinking.
 _OLLAMA_VERSION = "0.15.0"
@@ -66,11 +68,13 @@ def untagged(ctx: RequestContext, name: str | None) -> str | None:
     return name.removesuffix(":latest") or name
 
 
+@router.add("GET", "/api/tags")
 async def ollama_tags(ctx: RequestContext) -> Tags:
     """List the models that are loaded or can be loaded on request."""
     return Tags([_tag(model) for model in ctx.services.cluster.models()])
 
 
+@router.add("GET", "/api/ps")
 async def ollama_ps(ctx: RequestContext) -> Tags:
     """List the loaded models. None expires by time."""
     cluster = ctx.services.cluster
@@ -78,6 +82,7 @@ async def ollama_ps(ctx: RequestContext) -> Tags:
     return Tags([_tag(model, _NEVER) for model in cluster.models() if model.name in loaded])
 
 
+@router.add("POST", "/api/show")
 async def ollama_show(ctx: RequestContext, body: ShowRequest) -> ShowReply:
     """Describe one model."""
     model = ctx.known_model(untagged(ctx, body.model or body.name))
@@ -99,6 +104,7 @@ async def ollama_show(ctx: RequestContext, body: ShowRequest) -> ShowReply:
     return ShowReply(timestamp(model.modified), _details(model), info, capabilities)
 
 
+@router.add("GET", "/api/version")
 async def ollama_version(_: RequestContext) -> Version:
     """Give the Ollama release that clients may assume, and Tutti's own."""
     return Version(_OLLAMA_VERSION, version("tutti-runner"))
@@ -120,11 +126,3 @@ def _tag(model: ModelInfo, expires_at: str | None = None) -> Tag:
 def _details(model: ModelInfo) -> Details:
     family = model.architecture
     return Details(family=family, families=[family], quantization_level=model.quantization)
-
-
-ENDPOINTS = (
-    Endpoint("GET", "/api/tags", ollama_tags, reply=Tags),
-    Endpoint("GET", "/api/ps", ollama_ps, reply=Tags),
-    Endpoint("POST", "/api/show", ollama_show, ShowRequest, ShowReply),
-    Endpoint("GET", "/api/version", ollama_version, reply=Version),
-)

@@ -2,25 +2,26 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import Response
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
 from coordinator.api.openai.choices import (
     ChoiceFinish,
     ChoicesWriter,
-    CompletionUsage,
+    Envelope,
     finish_fields,
 )
 from coordinator.api.sampling import fan_out
 from coordinator.api.wire import SSE, one_line
-from coordinator.api.writer import Logprob, ServingStats, fold, split_text, token_logprobs
+from coordinator.api.writer import Logprob, fold, split_text, token_logprobs
 from coordinator.events import Event, Output
 from tutti_proto.generation_pb2 import ToolCall
+
+router = APIRouter()
 
 
 class CalledFunction(Struct):
@@ -52,14 +53,8 @@ class ChatChoice(ChoiceFinish, kw_only=True):
     logprobs: ChatLogprobs | None
 
 
-class ChatCompletion(Struct, kw_only=True):
-    id: str
-    object: Literal["chat.completion"] = "chat.completion"
-    created: int
-    model: str
+class ChatCompletion(Envelope, tag="chat.completion"):
     choices: list[ChatChoice]
-    usage: CompletionUsage
-    tutti: ServingStats
 
 
 class ChatWriter(ChoicesWriter):
@@ -121,16 +116,10 @@ class ChatWriter(ChoicesWriter):
         return ChatChoice(message=message, logprobs=logprobs, **finish_fields(finished, index))
 
 
+@router.add("POST", "/v1/chat/completions", ChatCompletion, SSE)
 async def create_chat_completion(ctx: RequestContext, body: ChatRequest) -> Response:
     """Answer a conversation."""
     model = ctx.model(body.model)
     requests = fan_out(chat_request(body, model), body.n or 1)
     writer = ChatWriter(body, model.name, ctx.services.settings.reasoning_field)
     return ctx.generate(model, requests, writer, body.stream)
-
-
-ENDPOINTS = (
-    Endpoint(
-        "POST", "/v1/chat/completions", create_chat_completion, ChatRequest, ChatCompletion, SSE
-    ),
-)

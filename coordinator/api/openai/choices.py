@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from coordinator.api.errors import openai_error
 from coordinator.api.wire import SSE, encode, new_id, one_line, sse_data
-from coordinator.api.writer import nodes_of, serving_stats, stop_reason
+from coordinator.api.writer import ServingStats, nodes_of, serving_stats, stop_reason
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Moved, Output, Started
 from tutti_proto import generation_pb2 as pb
@@ -38,6 +38,14 @@ class CompletionUsage(Struct):
     total_tokens: int
     prompt_tokens_details: PromptDetails
     completion_tokens_details: CompletionDetails
+
+
+class Envelope(Struct, tag_field="object"):
+    id: str
+    created: int
+    model: str
+    usage: CompletionUsage
+    tutti: ServingStats
 
 
 class ChoiceFinish(Struct, kw_only=True):

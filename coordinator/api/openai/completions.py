@@ -2,28 +2,30 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from msgspec import Struct
 from starlette.responses import Response
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.inputs import Inputs, raw_prompts
 from coordinator.api.limits import MAX_CHOICES
 from coordinator.api.openai.choices import (
     ChoiceFinish,
     ChoicesWriter,
-    CompletionUsage,
+    Envelope,
     finish_fields,
 )
 from coordinator.api.openai.options import OTHER_SERVERS_OPTIONS, CompletionOptions, response_schema
 from coordinator.api.sampling import TopLogprobs, check_copies, fan_out, new_request
 from coordinator.api.validation import UnsupportedOptions
 from coordinator.api.wire import SSE
-from coordinator.api.writer import ServingStats, fold, token_logprobs
+from coordinator.api.writer import fold, token_logprobs
 from coordinator.events import Event, Output
 from tutti_proto.generation_pb2 import Request
+
+router = APIRouter(messages="prompt")
 
 
 class CompletionRequest(CompletionOptions, kw_only=True):
@@ -45,14 +47,8 @@ class TextChoice(ChoiceFinish, kw_only=True):
     logprobs: TextLogprobs | None
 
 
-class Completion(Struct, kw_only=True):
-    id: str
-    object: Literal["text_completion"] = "text_completion"
-    created: int
-    model: str
+class Completion(Envelope, tag="text_completion"):
     choices: list[TextChoice]
-    usage: CompletionUsage
-    tutti: ServingStats
 
 
 class CompletionWriter(ChoicesWriter):
@@ -96,6 +92,7 @@ class CompletionWriter(ChoicesWriter):
         return columns
 
 
+@router.add("POST", "/v1/completions", Completion, SSE)
 async def create_completion(ctx: RequestContext, body: CompletionRequest) -> Response:
     """Continue one or more prompts, with no chat template."""
     model = ctx.model(body.model)
@@ -113,16 +110,3 @@ async def create_completion(ctx: RequestContext, body: CompletionRequest) -> Res
         requests += fan_out(request, n)
     writer = CompletionWriter(body, model.name, len(prompts))
     return ctx.generate(model, requests, writer, body.stream)
-
-
-ENDPOINTS = (
-    Endpoint(
-        "POST",
-        "/v1/completions",
-        create_completion,
-        CompletionRequest,
-        Completion,
-        SSE,
-        field_names={"messages": "prompt"},
-    ),
-)

@@ -6,12 +6,14 @@ from typing import Literal
 from msgspec import Struct
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.errors import invalid
 from coordinator.api.inputs import Inputs, raw_prompts, vector
 from coordinator.api.limits import MAX_EMBEDDING_INPUTS
 from coordinator.api.sampling import Positive
 from tutti_proto.generation_pb2 import Embed
+
+router = APIRouter(messages="input", prompt="input")
 
 
 class EmbeddingRequest(Struct):
@@ -37,6 +39,7 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
     usage: EmbeddingUsage
 
 
+@router.add("POST", "/v1/embeddings")
 async def create_embeddings(ctx: RequestContext, body: EmbeddingRequest) -> EmbeddingList:
     """Give a unit vector for each input."""
     model = ctx.model(body.model)
@@ -52,15 +55,3 @@ async def create_embeddings(ctx: RequestContext, body: EmbeddingRequest) -> Embe
     ]
     usage = EmbeddingUsage(result.prompt_tokens, result.prompt_tokens)
     return EmbeddingList(model.name, data, usage)
-
-
-ENDPOINTS = (
-    Endpoint(
-        "POST",
-        "/v1/embeddings",
-        create_embeddings,
-        EmbeddingRequest,
-        EmbeddingList,
-        field_names={"messages": "input", "prompt": "input"},
-    ),
-)

@@ -6,9 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.wire import timestamp
 from tutti_proto.cluster_pb2 import ModelInfo
+
+router = APIRouter()
 
 
 class AnthropicModel(Struct, tag="model"):
@@ -63,6 +65,7 @@ class ModelList(Struct, kw_only=True):
     data: list[OpenAIModel]
 
 
+@router.add("GET", "/v1/models", ModelList)
 async def list_models(ctx: RequestContext) -> ModelList | AnthropicModels:
     """List the models that are loaded or can be loaded on request."""
     cluster = ctx.services.cluster
@@ -74,6 +77,7 @@ async def list_models(ctx: RequestContext) -> ModelList | AnthropicModels:
     return ModelList(data=[_describe(model, loaded) for model in models])
 
 
+@router.add("GET", "/v1/models/{model:path}", OpenAIModel)
 async def get_model(ctx: RequestContext) -> Struct:
     """Describe one model, by its name or an alias."""
     if not (name := ctx.http.path_params["model"]):
@@ -105,9 +109,3 @@ def _describe(model: ModelInfo, loaded: set[str]) -> OpenAIModel:
             embedding_size=model.embedding_size or None,
         ),
     )
-
-
-ENDPOINTS = (
-    Endpoint("GET", "/v1/models", list_models, reply=ModelList),
-    Endpoint("GET", "/v1/models/{model:path}", get_model, reply=OpenAIModel),
-)

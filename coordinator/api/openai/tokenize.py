@@ -5,13 +5,15 @@ from typing import ClassVar
 from msgspec import Struct
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.errors import invalid
 from coordinator.api.openai.chat_messages import ChatMessage
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
 from coordinator.api.sampling import first_set
 from coordinator.api.validation import UnsupportedOptions
 from tutti_proto.generation_pb2 import RawPrompt, Request
+
+router = APIRouter()
 
 
 class TokenizeRequest(ChatRequest, kw_only=True):
@@ -41,6 +43,7 @@ class RenderedPrompt(Struct):
     prompt: str
 
 
+@router.add("POST", "/apply-template")
 async def apply_template(ctx: RequestContext, body: ChatRequest) -> RenderedPrompt:
     """Show the prompt that a Chat Completions request gives the model."""
     model = ctx.model(body.model)
@@ -48,6 +51,7 @@ async def apply_template(ctx: RequestContext, body: ChatRequest) -> RenderedProm
     return RenderedPrompt(rendered.text)
 
 
+@router.add("POST", "/tokenize")
 async def tokenize(ctx: RequestContext, body: TokenizeRequest) -> Tokens:
     """Give the token ids of a text or a conversation."""
     model = ctx.model(body.model)
@@ -61,9 +65,3 @@ async def tokenize(ctx: RequestContext, body: TokenizeRequest) -> Tokens:
         raise invalid("content", "one of content, prompt and messages is required.")
     tokens = list((await ctx.render(model, request)).tokens)
     return Tokens(tokens, len(tokens), model.context)
-
-
-ENDPOINTS = (
-    Endpoint("POST", "/tokenize", tokenize, TokenizeRequest, Tokens),
-    Endpoint("POST", "/apply-template", apply_template, ChatRequest, RenderedPrompt),
-)

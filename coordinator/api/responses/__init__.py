@@ -6,20 +6,19 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
-from coordinator.api.responses import stored
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.responses.generation import ResponseGenerator
 from coordinator.api.responses.prepared import PreparedRequest
 from coordinator.api.responses.request import ResponseRequest
 from coordinator.api.responses.response import ResponseObject
 from coordinator.api.wire import SSE
 
-_FIELD_NAMES = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "response_format": "text.format",
-    "reasoning_effort": "reasoning.effort",
-}
+router = APIRouter(
+    messages="input",
+    max_tokens="max_output_tokens",
+    response_format="text.format",
+    reasoning_effort="reasoning.effort",
+)
 
 
 class InputTokenCount(Struct, kw_only=True):
@@ -27,30 +26,16 @@ class InputTokenCount(Struct, kw_only=True):
     input_tokens: int
 
 
+@router.add("POST", "/v1/responses", ResponseObject, SSE)
 async def create_response(ctx: RequestContext, body: ResponseRequest) -> Response:
     """Answer a conversation, in the Responses dialect."""
     generator = ResponseGenerator(ctx, await PreparedRequest.of(ctx, body))
     return ctx.respond([generator], generator.writer, body.stream)
 
 
+@router.add("POST", "/v1/responses/input_tokens")
 async def count_input_tokens(ctx: RequestContext, body: ResponseRequest) -> InputTokenCount:
     """Count the tokens in the prompt that a Responses request gives the model."""
     prepared = await PreparedRequest.of(ctx, body)
     rendered = await ctx.render(prepared.model, prepared.request())
     return InputTokenCount(input_tokens=len(rendered.tokens))
-
-
-ENDPOINTS = (
-    Endpoint(
-        "POST", "/v1/responses", create_response, ResponseRequest, ResponseObject, SSE, _FIELD_NAMES
-    ),
-    Endpoint(
-        "POST",
-        "/v1/responses/input_tokens",
-        count_input_tokens,
-        ResponseRequest,
-        InputTokenCount,
-        field_names=_FIELD_NAMES,
-    ),
-    *stored.ENDPOINTS,
-)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from coordinator.api.context import RequestContext
-from coordinator.api.endpoint import Endpoint
+from coordinator.api.endpoint import APIRouter
 from coordinator.api.errors import invalid, unsupported
 from coordinator.api.responses.items import Item
 from coordinator.api.responses.response import ResponseObject
@@ -14,6 +14,9 @@ from coordinator.api.responses.storage import response_store
 from coordinator.api.responses.storage.record import Record
 from coordinator.api.validation import validate
 from coordinator.errors import ApiError
+
+router = APIRouter()
+_PATH = "/v1/responses/{response_id}"
 
 
 class DeletedResponse(Struct, kw_only=True):
@@ -36,6 +39,7 @@ class ItemPage(Struct, kw_only=True):
     has_more: bool
 
 
+@router.add("GET", _PATH, ResponseObject)
 async def get_response(ctx: RequestContext) -> msgspec.Raw:
     """Get a stored response."""
     if ctx.http.query_params.get("stream", "").lower() == "true":
@@ -43,6 +47,7 @@ async def get_response(ctx: RequestContext) -> msgspec.Raw:
     return (await _record(ctx)).response
 
 
+@router.add("DELETE", _PATH)
 async def delete_response(ctx: RequestContext) -> DeletedResponse:
     """Delete a stored response."""
     store, response_id = response_store(ctx.services), ctx.http.path_params["response_id"]
@@ -51,6 +56,7 @@ async def delete_response(ctx: RequestContext) -> DeletedResponse:
     return DeletedResponse(id=response_id)
 
 
+@router.add("GET", f"{_PATH}/input_items")
 async def list_input_items(ctx: RequestContext) -> ItemPage:
     """List the items that a stored response answered, a page at a time."""
     given: dict[str, object] = dict(ctx.http.query_params)
@@ -79,11 +85,3 @@ async def _record(ctx: RequestContext) -> Record:
 def _not_found(ctx: RequestContext) -> ApiError:
     message = response_store(ctx.services).not_found(ctx.http.path_params["response_id"])
     return ApiError(404, message, field="response_id", code="response_not_found")
-
-
-_PATH = "/v1/responses/{response_id}"
-ENDPOINTS = (
-    Endpoint("GET", _PATH, get_response, reply=ResponseObject),
-    Endpoint("DELETE", _PATH, delete_response, reply=DeletedResponse),
-    Endpoint("GET", f"{_PATH}/input_items", list_input_items, reply=ItemPage),
-)

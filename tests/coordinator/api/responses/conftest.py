@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.clients import Responder
+from tests.support.clients import ResponsesClient
 
 
 @pytest.fixture
 def api(coordinator, worker):
-    return Responder(coordinator, worker)
+    return ResponsesClient(coordinator, worker)

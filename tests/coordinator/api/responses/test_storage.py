@@ -15,7 +15,7 @@ from coordinator.api.responses.storage import FILE_NAME
 from coordinator.api.responses.storage.record import unpack
 from coordinator.api.responses.storage.sqlite import SqliteBackend
 from coordinator.errors import ApiError
-from tests.support.clients import PATH, Responder
+from tests.support.clients import PATH, ResponsesClient
 from tests.support.fake_worker import ScriptedWorker
 from tests.support.processes import Coordinator, RedisServer, wait_for
 
@@ -41,7 +41,7 @@ def test_format_1_can_be_read_and_continued(tmp_path, place):
             stack.enter_context(Redis.from_url(server.url)).set(f"tutti:responses:1:{key}", record)
             flags += ["--redis", server.url]
         coordinator = stack.enter_context(Coordinator(*flags))
-        api = Responder(coordinator, stack.enter_context(ScriptedWorker(coordinator)))
+        api = ResponsesClient(coordinator, stack.enter_context(ScriptedWorker(coordinator)))
         assert api.responses.retrieve(response_id).output_text == "At noon【0†L1】."
         assert len(list(api.responses.input_items.list(response_id))) == 9
         api.create("Thanks.", previous_response_id=response_id)
@@ -125,7 +125,7 @@ def test_responses_expire_from_both_stores(tmp_path):
         ScriptedWorker(brief) as worker,
     ):
         wait_for(lambda: not rows(tmp_path / FILE_NAME), "the sweep, which needs no request")
-        response = Responder(brief, worker).create()
+        response = ResponsesClient(brief, worker).create()
         assert response["store"]
         wait_for(lambda: not redis.keys("tutti:responses:*"), "the key to expire")
         assert brief.http.get(f"{PATH}/{response['id']}").status_code == 404

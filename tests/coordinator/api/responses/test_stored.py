@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from tests.support.clients import KEY, PATH, Responder, events_in, openai_client, user
+from tests.support.clients import KEY, PATH, ResponsesClient, events_in, openai_client, user
 from tests.support.fake_worker import ScriptedWorker, call, say
 from tests.support.processes import Coordinator, RedisServer, wait_for
 
@@ -18,7 +18,7 @@ ADMIN = {"Authorization": "Bearer the-admin-key"}
 def serving(*flags):
     keys = ("--api-key", KEY, "--api-key", "another-key", "--admin-key", "the-admin-key")
     with Coordinator(*keys, *flags, key=KEY) as coordinator, ScriptedWorker(coordinator) as worker:
-        yield Responder(coordinator, worker)
+        yield ResponsesClient(coordinator, worker)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.clients import Responder, events_in, function, kinds
+from tests.support.clients import ResponsesClient, events_in, function, kinds
 from tests.support.fake_worker import ScriptedWorker, call, fail, finish, say
 
 TEXT = st.text(min_size=1, max_size=5)
@@ -21,7 +21,7 @@ def without_ids(response):
 def test_streamed_whole_and_stored_are_the_same(coordinator):
     tools = [function("f"), {"type": "custom", "name": "note"}]
     with ScriptedWorker(coordinator) as worker:
-        api = Responder(coordinator, worker)
+        api = ResponsesClient(coordinator, worker)
 
         @settings(max_examples=20)
         @given(st.lists(STEP, max_size=6), st.sampled_from(["STOP", "LENGTH"]))

@@ -1,4 +1,3 @@
-PYTHON ?= python3
 EXTRAS ?= auto
 BIN := .venv/bin
 
@@ -29,8 +28,7 @@ bench: .venv/.developing
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tutti needs Python 3.11 or newer: try make PYTHON=python3.11")'
-	@$(PYTHON) -m venv .venv
+	@python=$$(scripts/find-python.sh "$(PYTHON)") && "$$python" -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
 	@$(MAKE) --no-print-directory setup

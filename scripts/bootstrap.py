@@ -1,11 +1,12 @@
 """Install Tutti into the running environment, with llama.cpp built for this machine.
 
-bootstrap.py [EXTRA ...]    of mlx, llamacpp, dev; `auto` is the engine that suits the machine
+bootstrap.py [EXTRA ...]    of mlx, llamacpp, dev; `auto` is the engines that suit the machine
 """
 
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti"
+AMD_GPUS = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 def pip(*arguments: str | Path, **environment: str) -> None:
@@ -23,9 +25,10 @@ def pip(*arguments: str | Path, **environment: str) -> None:
         sys.exit(f"Set-up failed at `pip {arguments[0]}`; the cause is above.")
 
 
-def has_nvidia_gpu() -> bool:
-    tool = shutil.which("nvidia-smi")
-    return bool(tool and b"GPU " in subprocess.run([tool, "-L"], capture_output=True).stdout)
+def output_of(program: str, *arguments: str) -> str:
+    if not (path := shutil.which(program)):
+        return ""
+    return subprocess.run([path, *arguments], capture_output=True, text=True).stdout
 
 
 def cuda_compiler() -> str | None:
@@ -36,7 +39,7 @@ def cuda_compiler() -> str | None:
 
 def cmake_flags() -> list[str]:
     flags = ["-DGGML_RPC=ON", "-DLLAVA_BUILD=OFF"]
-    if has_nvidia_gpu():
+    if "GPU " in output_of("nvidia-smi", "-L"):
         if compiler := cuda_compiler():
             flags += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={compiler}"]
         else:
@@ -47,9 +50,20 @@ def cmake_flags() -> list[str]:
 
 def processor_features() -> str:
     """The build is tuned to the processor, so another one must not reuse it."""
+    if platform.system() == "Darwin":
+        return output_of("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
+
+def gpu_targets() -> list[str]:
+    """ggml compiles its kernels only for the GPUs that are present, and links to one toolkit."""
+    nvidia = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    toolkit = output_of(cuda_compiler() or "nvcc", "--version") if nvidia else ""
+    amd = output_of("cat", os.devnull, *map(str, AMD_GPUS.glob("*/properties")))  # some are denied
+    targets = {*nvidia.split(), *re.findall(r"gfx_target_version [1-9]\d*", amd)}
+    return [*sorted(targets), *re.findall(r"release [\d.]+", toolkit)]
 
 
 def llamacpp_requirement() -> str:
@@ -62,27 +76,31 @@ def llamacpp_requirement() -> str:
 def llamacpp_wheel() -> Path:
     """pip's own cache ignores CMake flags, so it could hand back a build without CUDA or RPC."""
     requirement, flags = llamacpp_requirement(), cmake_flags()
-    recipe = repr((requirement, flags, platform.machine(), processor_features()))
+    recipe = repr((requirement, flags, platform.machine(), processor_features(), *gpu_targets()))
     folder = CACHE / "wheels" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
     if not any(folder.glob("*.whl")):
         print("Compiling llama.cpp, once. That takes some minutes.", flush=True)
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as draft, tempfile.TemporaryDirectory() as kit:
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as output,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
             # Copied, since CMAKE_ARGS cannot hold a path with a space.
-            trim = shutil.copy(ROOT / "scripts" / "llamacpp.cmake", kit)
+            trim = shutil.copy(ROOT / "scripts" / "llamacpp.cmake", scratch)
             pip(
                 *("wheel", "--no-deps", "--no-cache-dir", "--no-binary=llama-cpp-python"),
-                *("--wheel-dir", draft, requirement),
+                *("--wheel-dir", output, requirement),
                 CMAKE_ARGS=" ".join([*flags, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={trim}"]),
             )
-            built = next(Path(draft).glob("*.whl"))
+            built = next(Path(output).glob("*.whl"))
             built.rename(folder / built.name)
     return next(folder.glob("*.whl"))
 
 
 def main() -> None:
     apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    extras = {("mlx" if apple else "llamacpp") if name == "auto" else name for name in sys.argv[1:]}
+    suited = ["mlx", "llamacpp"] if apple else ["llamacpp"]
+    extras = {extra for name in sys.argv[1:] for extra in (suited if name == "auto" else [name])}
     if "llamacpp" in extras:
         pip("install", "--no-deps", "--force-reinstall", llamacpp_wheel())
     print("Installing Tutti and its dependencies.", flush=True)

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_INTEL_EFFICIENCY_CPUS = Path("/sys/devices/cpu_atom/cpus")
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,26 @@ def usable_cores() -> int:
     if is_apple_silicon():
         sysctl = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
         cores = int(subprocess.run(sysctl, capture_output=True, text=True).stdout or cores)
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    if allowed := allowed_cpus():
+        # An efficiency core has one thread, and every other thread of a step would wait for it.
+        slow = _efficiency_cpus()
+        fast = allowed - slow
+        cores = min(max(cores - len(slow), 1), len(fast)) if fast else len(allowed)
     if len(quota := _cgroup_numbers("cpu.max")) == 2:
         cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+def allowed_cpus() -> set[int]:
+    """Empty on macOS, which has no affinity."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
+def _efficiency_cpus() -> set[int]:
+    """Linux lists them on Intel's hybrid processors, as in `16-23,26`."""
+    listed = _INTEL_EFFICIENCY_CPUS.read_text() if _INTEL_EFFICIENCY_CPUS.exists() else ""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", listed)
+    return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _cgroup_numbers(name: str, row: str | None = None) -> list[int]:

@@ -9,9 +9,10 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from coordinator.api.errors import invalid, renamed
-from coordinator.api.streaming import EventStream, GenerationResponse, disconnected
+from coordinator.api.streaming import GenerationResponse, disconnected
 from coordinator.api.writer import Writer
 from coordinator.errors import ApiError
+from coordinator.events import EventStream
 from coordinator.security.caller import Caller, caller_of, trace_id_of
 from coordinator.services import Services
 from tutti_proto.cluster_pb2 import ModelInfo

@@ -1,7 +1,7 @@
 """One description of an endpoint gives both its route and its entry in the OpenAPI document."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
 from starlette.requests import Request
@@ -24,10 +24,10 @@ class Endpoint:
     method: str
     path: str
     handler: Callable[..., Awaitable[object]]
-    body: type | None
-    reply: Any  # the type of a whole reply
-    streams: str | None  # the media type of a streamed one
-    field_names: Mapping[str, str]
+    body: type | None = None
+    reply: Any = None  # the type of a whole reply
+    streams: str | None = None  # the media type of a streamed one
+    field_names: Mapping[str, str] = field(default_factory=dict)
 
     def route(self, services: Services) -> Route:
         return Route(self.path, _App(self, services), methods=[self.method])

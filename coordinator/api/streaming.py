@@ -3,7 +3,6 @@
 import asyncio
 import string
 from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
-from typing import Protocol
 from urllib.parse import quote
 
 from starlette.responses import Response
@@ -13,19 +12,10 @@ from coordinator.api.errors import as_api_error, renamed
 from coordinator.api.wire import json_response
 from coordinator.api.writer import MAX_CHUNK_TEXT, Writer, joined, split_text
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Output, Started
+from coordinator.events import Event, EventStream, Finished, Idle, Output, Started
 
 _MAX_CHUNK_LOGPROBS = 16
 _HEADER_SAFE = string.punctuation.replace("%", "")
-
-
-class EventStream(Protocol):
-    """One reply's events. Raises ApiError if it is refused or fails."""
-
-    def __aiter__(self) -> AsyncIterator[Event]: ...
-
-    def cancel(self) -> None:
-        """Stop generating, and wake the iterator. May be called again, and after the end."""
 
 
 class GenerationResponse(Response):

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Moved, Output, Started
+from coordinator.events import Event, Finished, Output
 from tutti_proto.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION, TokenLogprob
 
 # Open WebUI fails on a line over 128 KiB, and JSON spends up to 6 bytes on a character.
@@ -77,8 +77,8 @@ class ServingStats(Struct, kw_only=True):
     stop_reason: Literal["repetition"] | None
 
 
-def serving_stats(nodes: Sequence[str], finished: Finished) -> ServingStats:
-    usage, seconds = finished.usage, finished.decode_seconds
+def stats_of(finished: Finished) -> ServingStats:
+    usage, seconds, nodes = finished.usage, finished.decode_seconds, finished.nodes
     steps = usage.completion_tokens - 1
     return ServingStats(
         node=nodes[-1],
@@ -95,8 +95,8 @@ def serving_stats(nodes: Sequence[str], finished: Finished) -> ServingStats:
     )
 
 
-def nodes_of(events: Iterable[Event]) -> list[str]:
-    return [event.node for event in events if isinstance(event, Started | Moved)]
+def serving_stats(nodes: Sequence[str], finished: Finished) -> ServingStats:
+    return stats_of(finished)
 
 
 def stop_reason(finished: Finished) -> Literal["repetition"] | None:

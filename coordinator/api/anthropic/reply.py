@@ -9,9 +9,9 @@ from msgspec import UNSET, Struct, UnsetType
 from coordinator.api.conversation import arguments_object
 from coordinator.api.errors import anthropic_error
 from coordinator.api.wire import SSE, json_text, new_id, one_line, sse_event
-from coordinator.api.writer import ServingStats, nodes_of, serving_stats, split_text
+from coordinator.api.writer import ServingStats, split_text, stats_of
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Moved, Output, Started, Usage
+from coordinator.events import Event, Finished, Idle, Output, Started, Usage
 from tutti_proto import generation_pb2 as pb
 
 # Clients drop a thinking block that has no signature. Ours are plain text, so none is checked.
@@ -70,7 +70,6 @@ class MessageWriter:
         self._id = new_id("msg_")
         self._model = model
         self._max_tokens = max_tokens
-        self._nodes: list[str] = []
         self._index = -1
         self._open: bytes | None = None  # the kind of the block that is being written
 
@@ -82,8 +81,6 @@ class MessageWriter:
             for call in event.calls:
                 written += self._call(call)
             return written
-        if isinstance(event, Started | Moved):
-            self._nodes.append(event.node)
         if isinstance(event, Started):
             usage = _usage(Usage(prompt_tokens=event.prompt_tokens))
             message = AnthropicMessage(id=self._id, model=self._model, content=[], usage=usage)
@@ -93,7 +90,7 @@ class MessageWriter:
                 "message_delta",
                 delta=self._finish_fields(event),
                 usage=_usage(event.usage),
-                tutti=serving_stats(self._nodes, event),
+                tutti=stats_of(event),
             )
             return self._close() + delta + _event("message_stop")
         return _event("ping") if isinstance(event, Idle) else b""
@@ -109,7 +106,7 @@ class MessageWriter:
             model=self._model,
             content=list(_blocks(events)),
             usage=_usage(finished.usage),
-            tutti=serving_stats(nodes_of(events), finished),
+            tutti=stats_of(finished),
             **self._finish_fields(finished),
         )
 

@@ -21,17 +21,9 @@ from coordinator.api.ollama.request import (
     generate_request,
 )
 from coordinator.api.wire import NDJSON, one_line, timestamp
-from coordinator.api.writer import (
-    CUT_SHORT,
-    Logprob,
-    ServingStats,
-    fold,
-    nodes_of,
-    serving_stats,
-    token_logprobs,
-)
+from coordinator.api.writer import CUT_SHORT, Logprob, ServingStats, fold, stats_of, token_logprobs
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Moved, Output, Started
+from coordinator.events import Event, Finished, Idle, Output
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import (
     RawPrompt,
@@ -86,26 +78,24 @@ class LineWriter:
         self._model = model
         self._chat = chat
         self._created = timestamp(time.time())
-        self._nodes: list[str] = []
         self._calls_sent = 0
 
     def write(self, event: Event, choice: int) -> bytes:
         if type(event) is Output:
             line = self._line(event)
         elif isinstance(event, Finished):
-            line = self._last_line(Output(), event, self._nodes)
-        elif isinstance(event, Started | Moved):
-            self._nodes.append(event.node)
-            return b""
+            line = self._last_line(Output(), event)
+        elif isinstance(event, Idle):
+            line = self._line(Output())  # Ollama's client fails on a blank line
         else:
-            line = self._line(Output())  # a keep-alive: Ollama's client fails on a blank line
+            return b""
         return one_line(line) + b"\n"
 
     def fail(self, error: ApiError) -> bytes:
         return one_line(OllamaError(error.message)) + b"\n"
 
     def whole(self, replies: Sequence[Sequence[Event]]) -> Line:
-        return self._last_line(*fold(replies[0]), nodes_of(replies[0]))
+        return self._last_line(*fold(replies[0]))
 
     def loaded(self) -> Line:
         line = self._line(Output())
@@ -128,10 +118,10 @@ class LineWriter:
             self._calls_sent += len(output.calls)
         return line
 
-    def _last_line(self, output: Output, finished: Finished, nodes: Sequence[str]) -> Line:
+    def _last_line(self, output: Output, finished: Finished) -> Line:
         line = self._line(output)
         line.done, line.done_reason = True, "length" if finished.reason in CUT_SHORT else "stop"
-        line.tutti = serving_stats(nodes, finished)
+        line.tutti = stats_of(finished)
         line.prompt_eval_count = finished.usage.prompt_tokens
         line.eval_count = finished.usage.completion_tokens
         # Clients divide by these two.

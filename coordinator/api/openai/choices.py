@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from coordinator.api.errors import openai_error
 from coordinator.api.wire import SSE, encode, new_id, one_line, sse_data
-from coordinator.api.writer import ServingStats, nodes_of, serving_stats, stop_reason
+from coordinator.api.writer import ServingStats, stats_of, stop_reason
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Moved, Output, Started
 from tutti_proto import generation_pb2 as pb
@@ -79,7 +79,6 @@ class ChoicesWriter(ABC):
         self._n = n
         self._choices = prompts * n
         self._include_usage = include_usage
-        self._nodes: dict[int, list[str]] = {}
         self._finished: dict[int, Finished] = {}
 
     @abstractmethod
@@ -94,7 +93,6 @@ class ChoicesWriter(ABC):
         if type(event) is Output:
             return self._output(event, choice)
         if isinstance(event, Started | Moved):
-            self._nodes.setdefault(choice, []).append(event.node)
             first = isinstance(event, Started)
             note = {"node" if first else "moved_to": event.node}
             return self._chunk(choice, self._blank(first), note)
@@ -113,7 +111,7 @@ class ChoicesWriter(ABC):
     def _finish(self, finished: Finished, choice: int) -> bytes:
         self._finished[choice] = finished
         fields = self._blank(first=False) | finish_fields(finished, choice)
-        chunk = self._chunk(choice, fields, serving_stats(self._nodes[choice], finished))
+        chunk = self._chunk(choice, fields, stats_of(finished))
         if len(self._finished) < self._choices:
             return chunk
         if self._include_usage:
@@ -124,8 +122,7 @@ class ChoicesWriter(ABC):
     def _summary(self, replies: Sequence[Sequence[Event]]) -> dict[str, Any]:
         """All of a whole reply but its choices."""
         finishes = [end for events in replies if isinstance(end := events[-1], Finished)]
-        first = serving_stats(nodes_of(replies[0]), finishes[0])
-        return self._envelope | {"usage": self._usage(finishes), "tutti": first}
+        return self._envelope | {"usage": self._usage(finishes), "tutti": stats_of(finishes[0])}
 
     def _usage(self, finishes: Sequence[Finished]) -> CompletionUsage:
         usages = [finished.usage for finished in finishes]

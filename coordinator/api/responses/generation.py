@@ -14,12 +14,11 @@ from coordinator.api.responses.search import WebResults, pending_item
 from coordinator.api.responses.storage import response_store
 from coordinator.api.responses.tools import call_item, tool_called
 from coordinator.api.responses.writer import ResponseWriter
-from coordinator.api.streaming import EventStream
-from coordinator.api.writer import CUT_SHORT, serving_stats
+from coordinator.api.writer import CUT_SHORT, stats_of
 from coordinator.browser.loop import BrowseEvent, BrowseLoop, CallEnded, CallStarted, RoundEnded
 from coordinator.browser.tools import is_browser_call
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Output, Started, Usage
+from coordinator.events import Event, EventStream, Finished, Idle, Output, Started, Usage
 from tutti_proto.generation_pb2 import ToolCall
 
 _TRUNCATED = "truncation: the oldest turns were left out, to fit the model's context."
@@ -64,8 +63,8 @@ class ResponseGenerator:
                     raise
 
     def _submit(self) -> EventStream:
-        spent = self._finished.usage.completion_tokens if self._finished else 0
-        request = self._prepared.request(self._response.output, spent, not self._loop.exhausted)
+        used = self._finished.usage.completion_tokens if self._finished else 0
+        request = self._prepared.request(self._response.output, used, not self._loop.exhausted)
         return self._ctx.submit(self._prepared.model, request)
 
     def _is_search(self, call: ToolCall) -> bool:
@@ -126,10 +125,7 @@ class ResponseGenerator:
         response.status = "incomplete" if reason else "completed"
         response.incomplete_details = Incomplete(reason) if reason else None
         response.completed_at = None if reason else int(time.time())
-        response.usage, response.tutti = (
-            usage_of(finished.usage),
-            serving_stats(finished.nodes, finished),
-        )
+        response.usage, response.tutti = usage_of(finished.usage), stats_of(finished)
         if response.store:
             await self._store()
         self.writer.emit(f"response.{response.status}", response=response)

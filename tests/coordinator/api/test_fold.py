@@ -20,7 +20,7 @@ OUTPUTS = st.builds(
 
 @given(st.lists(OUTPUTS, max_size=8))
 def test_joining_changes_neither_the_fold_nor_the_order_of_blocks(outputs):
-    events = [Started("node", 1), *outputs, Finished(FINISH_REASON_STOP, Usage())]
+    events = [Started("node", 1), *outputs, Finished(FINISH_REASON_STOP, Usage(), nodes=["node"])]
     fewer = []
     for event in map(replace, events):
         if not (fewer and joined(fewer[-1], event)):

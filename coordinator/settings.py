@@ -19,10 +19,12 @@ class Settings:
     queue_timeout: float = 30.0  # how long a request waits while no worker of its model runs
     stall_timeout: float = 60.0  # how long one engine step may take
     keep_alive: float = 10.0
+    read_timeout: float = 30.0  # how long a request's head may take, or its body pause
     response_days: float = 30.0
 
     api_keys: tuple[str, ...] = ()
     admin_key: str | None = None
+    share_cache: bool = False  # all keys share cached prompt prefixes
     allowed_hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
     tls_cert: Path | None = None

@@ -1,14 +1,16 @@
 """What a handler gets with each HTTP request: its caller, and access to the cluster."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 from urllib.parse import unquote
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from coordinator.api.errors import invalid, renamed
+from coordinator.api.limits import MAX_MODEL_NAME
 from coordinator.api.streaming import GenerationResponse, disconnected
 from coordinator.api.writer import Writer
 from coordinator.errors import ApiError
@@ -26,12 +28,18 @@ from tutti_proto.generation_pb2 import (
     Update,
 )
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_INLINE_BYTES = 128 * 1024
+
 
 @dataclass(slots=True)
 class RequestContext:
     services: Services
     http: HttpRequest
     field_names: Mapping[str, str]
+    size: int = 0  # the bytes of the body, and of what has been read for it since
 
     @property
     def caller(self) -> Caller:
@@ -42,9 +50,20 @@ class RequestContext:
         """The only node that may serve the request, if the client names one."""
         return unquote(self.http.headers.get("x-tutti-node", ""))
 
+    async def offload(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run work that grows with the request: for a large one in a thread, so streams go on.
+
+        A thread yields the GIL only between calls into C. The limits keep each of those short.
+        """
+        if self.size <= _INLINE_BYTES:
+            return function(*args, **kwargs)
+        return await asyncio.to_thread(function, *args, **kwargs)
+
     def model(self, name: str | None) -> ModelInfo:
         """The name may be left out where only one model can be meant."""
         cluster = self.services.cluster
+        if name and len(name) > MAX_MODEL_NAME:  # an alias could match it, and Ollama repeats it
+            raise invalid("model", f"expected at most {MAX_MODEL_NAME} characters.")
         if name:
             return cluster.resolve(name)
         known = [model.name for model in cluster.models()]

@@ -1,7 +1,7 @@
 """Replies through kills, freezes, partitions and Redis restarts. Exits 1 if any is lost or differs.
 
 Two coordinators, Redis and four nodes on both engines serve scripted models. Each reply's text,
-calls, finish and usage must equal those of the same request on the cluster while it was calm.
+calls, finish and usage must equal those of the same request before any fault.
 It runs in network namespaces of its own, so it needs root or `unshare -r`.
 """
 
@@ -45,7 +45,7 @@ def _summary(reply: Streamed) -> object:
     return reply.text("reasoning_content"), reply.text(), calls, finishes, usage
 
 
-def _do_harm(cluster: ChaosCluster, faults: list[Fault], enough: threading.Event) -> Counter[str]:
+def _inject_faults(cluster: ChaosCluster, faults: list[Fault], enough: threading.Event) -> Counter[str]:
     """Go through the faults until there are enough replies, and at least once."""
     done: Counter[str] = Counter()
     for lap in itertools.count():
@@ -55,20 +55,20 @@ def _do_harm(cluster: ChaosCluster, faults: list[Fault], enough: threading.Event
             time.sleep(0.5)
         if enough.is_set():
             break
-    cluster.wait_until_whole()
+    cluster.wait_for_all_nodes()
     return done
 
 
 async def _run(cluster: ChaosCluster, faults: list[Fault], replies: int) -> bool:
     ports = [coordinator.port for coordinator in cluster.coordinators]
-    calm = await Connection.to(ports[0])
-    wanted = {body: _summary(await calm.post(body, KEY)) for body in _bodies()}
+    first = await Connection.to(ports[0])
+    wanted = {body: _summary(await first.post(body, KEY)) for body in _bodies()}
     bodies, tally, enough = itertools.cycle(wanted), Counter[str](), threading.Event()
-    harm = asyncio.create_task(asyncio.to_thread(_do_harm, cluster, faults, enough))
+    injecting = asyncio.create_task(asyncio.to_thread(_inject_faults, cluster, faults, enough))
 
     async def client(port: int) -> None:
         connection = await Connection.to(port)
-        while not harm.done():
+        while not injecting.done():
             reply = await connection.post(body := next(bodies), KEY)
             tally["replies"] += 1
             tally["moved"] += b'"moved_to"' in reply.body
@@ -80,10 +80,10 @@ async def _run(cluster: ChaosCluster, faults: list[Fault], replies: int) -> bool
                 enough.set()
 
     await asyncio.gather(*(client(ports[n % 2]) for n in range(_CLIENTS)))
-    print("faults:", ", ".join(f"{count} {name}" for name, count in (await harm).items()))
+    print("faults:", ", ".join(f"{count} {name}" for name, count in (await injecting).items()))
     for name, seconds in cluster.noticed.items():
         median, most = statistics.median(seconds), max(seconds)
-        print(f"{name}: the worker was let go after {median:.3f} s, at most {most:.3f} s")
+        print(f"{name}: the worker was dropped after {median:.3f} s, at most {most:.3f} s")
     print(", ".join(f"{tally[name]} {name}" for name in ("replies", "moved", "lost", "altered")))
     return not (tally["lost"] or tally["altered"])
 

@@ -1,4 +1,4 @@
-"""The chaos benchmark's cluster, and the harm that can be done to it."""
+"""The chaos benchmark's cluster, and the faults that can be injected."""
 
 import json
 import re
@@ -20,20 +20,20 @@ _HUB = "10.99.0.1"
 
 
 class ChaosCluster(ExitStack):
-    """With `wired`, each node has a network namespace of its own, and a cable to the caller's."""
+    """With `isolated`, each node has a network namespace of its own, and a veth link to the caller's."""
 
-    def __init__(self, model_for: Callable[[str], object], wired: bool) -> None:
+    def __init__(self, model_for: Callable[[str], object], isolated: bool) -> None:
         super().__init__()
         self.noticed: dict[str, list[float]] = {}  # seconds, by fault
         self._model_for = model_for
-        self._wired = wired
+        self._isolated = isolated
         self._nodes: dict[str, Any] = {}
         self._prefixes: dict[str, list[str]] = {}
 
     def start(self) -> None:
         self._redis = self.enter_context(RedisServer())
-        host = _HUB if self._wired else "127.0.0.1"
-        if self._wired:
+        host = _HUB if self._isolated else "127.0.0.1"
+        if self._isolated:
             _ip([], f"address add {_HUB}/32 dev lo")
         flags = ["--host", "0.0.0.0", "--advertise", host, "--api-key", KEY]
         flags += ["--redis", self._redis.url, "--log-format", "json"]
@@ -44,18 +44,18 @@ class ChaosCluster(ExitStack):
         self._address = f"{host}:{first.grpc_port}"
         (self._token,) = re.findall(r"--join-token (\S+)", first.output)
         for number, name in enumerate(NODES, 1):
-            self._prefixes[name] = self._wire(name, number) if self._wired else []
+            self._prefixes[name] = self._isolate(name, number) if self._isolated else []
             self._start_node(name)
-        self.wait_until_whole()
+        self.wait_for_all_nodes()
 
-    def _wire(self, name: str, number: int) -> list[str]:
+    def _isolate(self, name: str, number: int) -> list[str]:
         hold = ("-n", "sh", "-c", "echo ready; exec sleep infinity")
         holder = self.enter_context(Process(shutil.which("unshare"), *hold))
         holder.wait_for_output("ready")
         inside = ["nsenter", "-n", "-t", str(holder.popen.pid)]
-        _ip([], f"link add {name} type veth peer name cable netns {holder.popen.pid}")
+        _ip([], f"link add {name} type veth peer name uplink netns {holder.popen.pid}")
         _ip([], f"address add 10.99.{number}.1/24 dev {name}", f"link set {name} up")
-        _ip(inside, f"address add 10.99.{number}.2/24 dev cable", "link set cable up")
+        _ip(inside, f"address add 10.99.{number}.2/24 dev uplink", "link set uplink up")
         _ip(inside, "link set lo up", f"route add default via 10.99.{number}.1")
         return inside
 
@@ -66,26 +66,26 @@ class ChaosCluster(ExitStack):
         node = Node(name, engine, models, *flags, prefix=self._prefixes[name])
         self._nodes[name] = self.enter_context(node)
 
-    def wait_until_whole(self) -> None:
+    def wait_for_all_nodes(self) -> None:
         for coordinator in self.coordinators:
             for node in self._nodes.values():
                 coordinator.wait_for_node(node, MODEL)
 
     def kill(self, name: str) -> None:
-        self._harm("kill", name, self._nodes[name].kill)
+        self._inject("kill", name, self._nodes[name].kill)
         self._start_node(name)
 
     def terminate(self, name: str) -> None:
-        self._harm("terminate", name, self._nodes[name].popen.terminate)
+        self._inject("terminate", name, self._nodes[name].popen.terminate)
         self._nodes[name].exit_status()
         self._start_node(name)
 
     def freeze(self, name: str) -> None:
-        self._harm("freeze", name, lambda: self._nodes[name].signal_all(signal.SIGSTOP))
+        self._inject("freeze", name, lambda: self._nodes[name].signal_all(signal.SIGSTOP))
         self._nodes[name].signal_all(signal.SIGCONT)
 
     def partition(self, name: str) -> None:
-        self._harm("partition", name, lambda: _ip([], f"link set {name} down"))
+        self._inject("partition", name, lambda: _ip([], f"link set {name} down"))
         _ip([], f"link set {name} up")
 
     def restart_redis(self, _: str) -> None:
@@ -101,8 +101,8 @@ class ChaosCluster(ExitStack):
 
         wait_for(lambda: stores() == {state}, f"the store to be {state}")
 
-    def _harm(self, fault: str, name: str, act: Callable[[], None]) -> None:
-        """Act while the node has work, and return once both coordinators have let it go."""
+    def _inject(self, fault: str, name: str, act: Callable[[], None]) -> None:
+        """Act while the node has work, and return once both coordinators have dropped it."""
         for coordinator in self.coordinators:
             coordinator.wait_for_node(self._nodes[name], MODEL)
         wait_for(lambda: self.coordinators[0].nodes().get(name, {}).get("running"), "work")

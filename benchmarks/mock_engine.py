@@ -1,4 +1,4 @@
-"""An engine that only takes time: slots, a waiting line, a prefix cache and paced tokens."""
+"""An engine that only takes time: slots, a queue, a prefix cache and paced tokens."""
 
 import asyncio
 import math
@@ -26,7 +26,7 @@ class Pace:
 
 
 @dataclass(slots=True)
-class _Job:
+class _Sequence:
     length: int
     cached: int
     backlog: int
@@ -39,8 +39,8 @@ class MockEngine:
     def __init__(self, pace: Pace, send: Callable[[list[pb.Update]], None]) -> None:
         self._pace = pace
         self._send = send
-        self._running: dict[int, _Job] = {}
-        self._waiting: dict[int, _Job] = {}
+        self._running: dict[int, _Sequence] = {}
+        self._waiting: dict[int, _Sequence] = {}
         self._cache: OrderedDict[int, None] = OrderedDict()
         self._work = asyncio.Event()
         self._steps = 0
@@ -55,14 +55,14 @@ class MockEngine:
         prompt = array("I", request.resume.accepted.prompt or text[: len(text) // 4 * 4])
         cached = self._reuse(prompt)
         backlog = 0 if math.isinf(pace.prefill_speed) else len(prompt) - cached
-        job = _Job(request.max_tokens or 16, cached, backlog, len(request.resume.generated))
-        updates = [pb.Update(id=request.id, accepted=_accepted(prompt, job.length))]
+        seq = _Sequence(request.max_tokens or 16, cached, backlog, len(request.resume.generated))
+        updates = [pb.Update(id=request.id, accepted=_accepted(prompt, seq.length))]
         if len(self._running) >= pace.slots:
-            self._waiting[request.id] = job
+            self._waiting[request.id] = seq
         else:
-            self._running[request.id] = job
+            self._running[request.id] = seq
             if not backlog:  # at once, so that a first token's delay is all the router's
-                updates.append(self._token(request.id, job))
+                updates.append(self._token(request.id, seq))
         self._send(updates)
         self._work.set()
 
@@ -72,11 +72,11 @@ class MockEngine:
 
     def load(self) -> Load:
         prefills = math.isfinite(self._pace.prefill_speed)
-        jobs = [*self._running.values(), *self._waiting.values()] if prefills else []
+        sequences = [*self._running.values(), *self._waiting.values()] if prefills else []
         return Load(
             running=len(self._running),
             waiting=len(self._waiting),
-            prefill_backlog=sum(job.backlog for job in jobs),
+            prefill_backlog=sum(seq.backlog for seq in sequences),
             prefill_speed=min(self._pace.prefill_speed, 1e9) if self._steps else 0,
             decode_speed=self._decode_speed,
             steps=self._steps,
@@ -100,21 +100,21 @@ class MockEngine:
             self._send([self._token(*each) for each in ready])
 
     def _prefill(self) -> int:
-        job = next((job for job in self._running.values() if job.backlog), None)
-        if job is None:
+        seq = next((seq for seq in self._running.values() if seq.backlog), None)
+        if seq is None:
             return 0
-        chunk = min(job.backlog, _CHUNK)
-        job.backlog -= chunk
+        chunk = min(seq.backlog, _CHUNK)
+        seq.backlog -= chunk
         return chunk
 
-    def _token(self, request_id: int, job: _Job) -> pb.Update:
-        job.generated += 1
-        update = pb.Update(id=request_id, tokens=(job.generated,), content=WORD)
-        if job.generated >= job.length:
+    def _token(self, request_id: int, seq: _Sequence) -> pb.Update:
+        seq.generated += 1
+        update = pb.Update(id=request_id, tokens=(seq.generated,), content=WORD)
+        if seq.generated >= seq.length:
             del self._running[request_id]
             update.finish.reason = pb.FINISH_REASON_LENGTH
-            update.finish.completion_tokens = job.generated
-            update.finish.cached_tokens = job.cached
+            update.finish.completion_tokens = seq.generated
+            update.finish.cached_tokens = seq.cached
         return update
 
     def _reuse(self, prompt: "array[int]") -> int:

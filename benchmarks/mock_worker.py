@@ -33,14 +33,14 @@ class MockWorker:
         )
         self._engine = MockEngine(pace, self._post)
         self._updates: list[Update] = []
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     async def serve(self, address: str) -> None:
         """Returns when the coordinator has gone."""
         endpoint = Endpoint(address)
         async with endpoint.async_channel() as channel:
             call = ClusterStub(channel).Serve(metadata=endpoint.metadata, wait_for_ready=True)
-            work = (self._engine.run(), self._report(call), self._beat())
+            work = (self._engine.run(), self._report(call), self._heartbeat())
             tasks = [asyncio.create_task(each) for each in work]
             try:
                 with suppress(grpc.RpcError):
@@ -55,23 +55,23 @@ class MockWorker:
 
     def _post(self, updates: list[Update]) -> None:
         self._updates += updates
-        self._news.set()
+        self._changed.set()
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._news.set()
+            self._changed.set()
 
     async def _report(self, call: Any) -> None:
-        told, due = self._engine.load(), 0.0
-        await call.write(wire.WorkerReport(hello=self._hello, load=told))
+        reported, due = self._engine.load(), 0.0
+        await call.write(wire.WorkerReport(hello=self._hello, load=reported))
         while True:
-            await self._news.wait()
-            self._news.clear()
+            await self._changed.wait()
+            self._changed.clear()
             report, self._updates = wire.WorkerReport(updates=self._updates), []
             load, now = self._engine.load(), time.monotonic()
-            if now >= due or (load.running, load.waiting) != (told.running, told.waiting):
-                told, due = load, now + HEARTBEAT_SECONDS / 2
+            if now >= due or (load.running, load.waiting) != (reported.running, reported.waiting):
+                reported, due = load, now + HEARTBEAT_SECONDS / 2
                 report.load.CopyFrom(load)
             await call.write(report)
 

@@ -43,8 +43,8 @@ async def _cluster(paces: Sequence[Pace], routed: bool) -> AsyncIterator[tuple[i
         await asyncio.wait(tasks)
 
 
-def _text(dice: random.Random, tokens: int) -> str:
-    return dice.randbytes(2 * tokens).hex()
+def _text(rng: random.Random, tokens: int) -> str:
+    return rng.randbytes(2 * tokens).hex()
 
 
 async def _ask(port: int, body: bytes) -> Streamed:
@@ -57,13 +57,13 @@ async def _ask(port: int, body: bytes) -> Streamed:
 
 async def _agent(port: int, models: Iterator[str], seed: int) -> list[bool]:
     """Whether each follow-up found the whole of its last turn cached."""
-    dice = random.Random(seed)
-    turns = [_text(random.Random(0), 2000) + _text(dice, 200)]  # one system prompt for all
+    rng = random.Random(seed)
+    turns = [_text(random.Random(0), 2000) + _text(rng, 200)]  # one system prompt for all
     usages = []
     for _ in range(_TURNS):
-        await asyncio.sleep(dice.uniform(0, 0.4))
-        response = await _ask(port, chat(next(models), *turns, max_tokens=dice.randint(20, 80)))
-        turns += [response.text(), _text(dice, dice.randint(100, 600))]
+        await asyncio.sleep(rng.uniform(0, 0.4))
+        response = await _ask(port, chat(next(models), *turns, max_tokens=rng.randint(20, 80)))
+        turns += [response.text(), _text(rng, rng.randint(100, 600))]
         usages.append(response.usage)
     return [
         now["prompt_tokens_details"]["cached_tokens"] > last["prompt_tokens"] - 32
@@ -82,12 +82,12 @@ async def latency_p95(requests: int, routed: bool) -> float:
     slow = replace(
         _PACE, decode_speed=_PACE.decode_speed / 10, prefill_speed=_PACE.prefill_speed / 10
     )
-    dice = random.Random(1)
+    rng = random.Random(1)
     async with _cluster([slow, *[_PACE] * (_WORKERS - 1)], routed) as (port, models):
         asked = []
         for _ in range(requests):
-            await asyncio.sleep(dice.expovariate(_ARRIVALS_PER_SECOND))
-            body = chat(next(models), _text(dice, 200), max_tokens=dice.randint(10, 50))
+            await asyncio.sleep(rng.expovariate(_ARRIVALS_PER_SECOND))
+            body = chat(next(models), _text(rng, 200), max_tokens=rng.randint(10, 50))
             asked.append(asyncio.create_task(_ask(port, body)))
         responses = await asyncio.gather(*asked)
     return statistics.quantiles([response.seconds for response in responses], n=20)[-1]

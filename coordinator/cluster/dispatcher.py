@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from coordinator.cluster.affinity import Affinity
 from coordinator.cluster.members import Worker
-from coordinator.cluster.pool import Pool
+from coordinator.cluster.pool import WorkerPool
 from coordinator.cluster.registry import Registry
 from coordinator.cluster.request_state import ClusterRequest
 from coordinator.errors import ApiError
@@ -49,7 +49,7 @@ class Dispatcher:
             error = ApiError(429, message, code="queue_full", retry_after=seconds)
             self._fail(pool.queue.to_shed(state), error)
 
-    def dispatch(self, pool: Pool) -> None:
+    def dispatch(self, pool: WorkerPool) -> None:
         """Fill free slots: first with draining workers' replies, then from the queue."""
         for worker, state in [(w, each) for w in pool.draining for each in w.assigned.values()]:
             if not pool.free:
@@ -67,7 +67,7 @@ class Dispatcher:
                 pool.queue.remove(choice[0])
                 self._assign(*choice, pool)
 
-    def _assign(self, state: ClusterRequest, worker: Worker, pool: Pool) -> None:
+    def _assign(self, state: ClusterRequest, worker: Worker, pool: WorkerPool) -> None:
         if not state.nodes:
             self._metrics.queue_wait.labels(pool.model).observe(time.monotonic() - state.arrived)
         state.nodes.append(worker.node)
@@ -140,7 +140,7 @@ class Dispatcher:
         worker.release(state, cancel=cancel)
         state.interrupt()
 
-    def _retry(self, state: ClusterRequest, pool: Pool, cause: str) -> None:
+    def _retry(self, state: ClusterRequest, pool: WorkerPool, cause: str) -> None:
         if cause != "drain":
             state.retries += 1
             state.retries_without_progress += 1

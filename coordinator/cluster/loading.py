@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from coordinator.cluster.dispatcher import Dispatcher
 from coordinator.cluster.members import Node
-from coordinator.cluster.pool import Pool
+from coordinator.cluster.pool import WorkerPool
 from coordinator.cluster.registry import Registry
 from coordinator.cluster.request_state import ClusterRequest
 from coordinator.errors import ApiError
@@ -75,7 +75,7 @@ class Loader:
         self._timeout = timeout
         self._attempts: dict[str, _Attempts] = {}
 
-    def check(self, pool: Pool, seconds: float = 0.0) -> None:
+    def check(self, pool: WorkerPool, seconds: float = 0.0) -> None:
         """`seconds` have passed since the last check."""
         served = bool(pool.queue and pool.serving())
         unserved = [
@@ -91,7 +91,7 @@ class Loader:
         if not (unserved and pool.queue):
             self._attempts.pop(pool.model, None)
 
-    def _error_for(self, state: ClusterRequest, pool: Pool, attempts: _Attempts) -> ApiError | None:
+    def _error_for(self, state: ClusterRequest, pool: WorkerPool, attempts: _Attempts) -> ApiError | None:
         model, timeout = pool.model, self._timeout
         if not self._registry.known(model):
             return None if self._registry.starting() else self._registry.unknown(model, model)

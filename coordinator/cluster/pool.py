@@ -16,7 +16,7 @@ _SAMPLE = 16
 _SMOOTHING = 0.05
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, model: str) -> None:
         self.model = model
         self.info = ModelInfo(name=model)  # from the worker with the largest context

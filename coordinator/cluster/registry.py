@@ -4,7 +4,7 @@ import time
 from fnmatch import fnmatchcase
 
 from coordinator.cluster.members import Node, Worker
-from coordinator.cluster.pool import Pool
+from coordinator.cluster.pool import WorkerPool
 from coordinator.errors import ApiError
 from coordinator.settings import Settings
 from tutti_proto import cluster_pb2 as pb
@@ -20,14 +20,14 @@ _REJOIN_SECONDS = 2.0
 class Registry:
     def __init__(self, settings: Settings) -> None:
         self.nodes: dict[str, Node] = {}
-        self.pools: dict[str, Pool] = {}
+        self.pools: dict[str, WorkerPool] = {}
         self._settings = settings
         self._started = time.monotonic()
         self._departed: dict[str, tuple[ModelInfo, float]] = {}
 
-    def pool(self, model: str) -> Pool:
+    def pool(self, model: str) -> WorkerPool:
         if model not in self.pools:
-            self.pools[model] = Pool(model)
+            self.pools[model] = WorkerPool(model)
         return self.pools[model]
 
     def workers_on(self, node: str) -> list[Worker]:

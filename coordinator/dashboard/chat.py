@@ -8,7 +8,7 @@ from starlette.responses import Response
 from coordinator.api.context import RequestContext
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
 from coordinator.api.wire import SSE, sse_data
-from coordinator.api.writer import serving_stats
+from coordinator.api.writer import stats_of
 from coordinator.browser import loop
 from coordinator.browser.results import CallResult, Visit
 from coordinator.browser.tools import TOOLS
@@ -76,7 +76,7 @@ class _DashboardReply:
                 return {"reasoning": event.reasoning, "content": event.content, "calls": calls}
             case Finished():
                 reason = pb.FinishReason.Name(event.reason).removeprefix("FINISH_REASON_").lower()
-                return {"finish": reason, "account": serving_stats(event.nodes, event)}
+                return {"finish": reason, "account": stats_of(event)}
             case loop.CallEnded():
                 self._results[event.call.id] = event.result
                 return {"results": {event.call.id: event.result}}

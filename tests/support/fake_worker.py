@@ -14,7 +14,6 @@ from runner.node.endpoint import Endpoint
 from tests.support.processes import TIMEOUT, wait_for
 from tutti_proto import cluster_pb2 as wire
 from tutti_proto import generation_pb2 as pb
-from tutti_proto.cluster_pb2 import Load, ModelInfo, WorkerHello, WorkerReport
 from tutti_proto.cluster_pb2_grpc import ClusterStub
 from tutti_proto.transport import HEARTBEAT_SECONDS, PROTOCOL_KEY, PROTOCOL_VERSION
 
@@ -33,6 +32,9 @@ class FakePeer:
         self.ended = asyncio.get_running_loop().create_future()
         self._tasks = [asyncio.create_task(self._listen())]
 
+    def send(self, report):
+        self._unsent.put_nowait(report)
+
     async def _reports(self):
         while report := await self._unsent.get():
             yield report
@@ -47,7 +49,7 @@ class FakePeer:
 
     async def die(self):
         """End the stream cleanly, as a kill does, after all that has been said."""
-        self._unsent.put_nowait(None)
+        self.send(None)
         await self.ended
 
     async def close(self):
@@ -63,15 +65,15 @@ class FakeWorker(FakePeer):
         super().__init__(address, "Serve", metadata)
         self.name = name
         self.load = wire.Load(**load or {})
-        self.beating = True
+        self.sends_heartbeats = True
         self.requests, self.cancels = asyncio.Queue(), asyncio.Queue()
         self.model = wire.ModelInfo(**{"context": 4096, "vocabulary_hash": "v"} | info)
         self.model.name = model
         hello = wire.WorkerHello(
             node=name, instance=instance or name, engine="fake", model=self.model, slots=slots
         )
-        self._unsent.put_nowait(wire.WorkerReport(hello=hello, load=self.load))
-        self._tasks.append(asyncio.create_task(self._beat()))
+        self.send(wire.WorkerReport(hello=hello, load=self.load))
+        self._tasks.append(asyncio.create_task(self._heartbeat()))
 
     def _receive(self, command):
         for request in command.requests:
@@ -79,19 +81,19 @@ class FakeWorker(FakePeer):
         for request_id in command.cancels:
             self.cancels.put_nowait(request_id)
 
-    async def _beat(self):
+    async def _heartbeat(self):
         await self._call.initial_metadata()
-        while self.beating and not self._call.done():
+        while self.sends_heartbeats and not self._call.done():
             self.report()
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def report(self, **load):
         for field, value in load.items():
             setattr(self.load, field, value)
-        self._unsent.put_nowait(wire.WorkerReport(load=self.load))
+        self.send(wire.WorkerReport(load=self.load))
 
     def say(self, request, **fields):
-        self._unsent.put_nowait(wire.WorkerReport(updates=[pb.Update(id=request.id, **fields)]))
+        self.send(wire.WorkerReport(updates=[pb.Update(id=request.id, **fields)]))
 
     async def accept(self):
         request = await self.requests.get()
@@ -126,7 +128,7 @@ class FakeNode(FakePeer):
     def report(self, *results):
         report = wire.NodeReport(results=results)
         report.MergeFrom(self.state)
-        self._unsent.put_nowait(report)
+        self.send(report)
 
     def send_result(self, command, **result):
         self.report(wire.CommandResult(id=command.id, **result))
@@ -215,13 +217,13 @@ class ScriptedWorker:
 
     def __init__(self, coordinator, node="mini", **model):
         defaults = {"name": f"m-{secrets.token_hex(4)}", "context": 4096, "reasons": True}
-        info = ModelInfo(**defaults | {"toggleable": True, "vocabulary_hash": "v"} | model)
+        info = wire.ModelInfo(**defaults | {"toggleable": True, "vocabulary_hash": "v"} | model)
         self.model = info.name
         self.script = [ACCEPT, say(content="Hi."), finish()]
         self.requests, self.cancels = [], []
         self._reports = queue.SimpleQueue()
-        hello = WorkerHello(node=node, instance=node, engine="llamacpp", model=info, slots=64)
-        self._reports.put(WorkerReport(hello=hello, load=Load()))
+        hello = wire.WorkerHello(node=node, instance=node, engine="llamacpp", model=info, slots=64)
+        self._reports.put(wire.WorkerReport(hello=hello, load=wire.Load()))
         self._channel = grpc.insecure_channel(coordinator.address)
         metadata = [(PROTOCOL_KEY, PROTOCOL_VERSION)]
         self._stream = ClusterStub(self._channel).Serve(self._outgoing(), metadata=metadata)
@@ -249,7 +251,7 @@ class ScriptedWorker:
             try:
                 report = self._reports.get(timeout=0.25)
             except queue.Empty:
-                report = WorkerReport(load=Load())
+                report = wire.WorkerReport(load=wire.Load())
             if report is None:
                 return
             yield report
@@ -267,6 +269,6 @@ class ScriptedWorker:
             if callable(step):
                 step()
             else:
-                report = WorkerReport(updates=[step])
+                report = wire.WorkerReport(updates=[step])
                 report.updates[0].id = request.id
                 self._reports.put(report)

@@ -136,7 +136,7 @@ async def test_a_reply_that_gets_further_each_time_has_more_tries(cluster):
 async def test_a_worker_without_receivetbeats_is_dropped(cluster, monkeypatch):
     monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 1.5)
     first, chat, _ = await begun(cluster)
-    first.beating = False
+    first.sends_heartbeats = False
     await (await cluster.worker("b")).answer(reasoning="Hm.", content="Café!")
     assert (await chat).content == "Café!"
     assert "no heartbeat" in (await first.ended)[1]

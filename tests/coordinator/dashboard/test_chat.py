@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from coordinator.browser.loop import MAX_ROUNDS
 from tests.coordinator.dashboard.chromium import LAN_NAME
 from tests.support.fake_site import article
+from tests.support.models import ROOT
 from tutti_proto import generation_pb2 as pb
 
 GPT_OSS = {
@@ -225,6 +226,35 @@ def test_export_and_import_carry_a_version_and_overwrite_nothing(worker, visit):
     expect(tab.page.locator(".conversations a")).to_have_count(7)
     tab.page.get_by_role("searchbox").fill("copy 4")
     expect(tab.page.locator(".conversations a")).to_have_text(["Copy 4"])
+
+
+def test_an_export_of_the_first_release_opens_whole_and_goes_on(worker, visit):
+    tab, path = visit(), ROOT / "tests/released/conversations.json"
+    tab.page.locator("#import").set_input_files(path)
+    tab.page.get_by_role("link", name="Highest tide?").click()
+    first = tab.page.locator("article").first
+    expect(first.locator(".call > button b")).to_have_text(["Searched", "Opened"])
+    expect(first.locator(".answer strong")).to_have_text("16 m")
+    expect(first.locator(".answer a")).to_have_attribute("href", re.compile("/fundy$"))
+    expect(first.locator(".stats")).to_contain_text("node → spare")
+    expect(tab.reply.get_by_role("alert")).to_contain_text("No good")
+    assert json.loads(tab.download("Export all conversations")) == json.loads(path.read_text())
+
+    tab.send("Again")
+    request = make_call(worker, "browser.open", cursor=0)
+    assert said(request)[:2] == ["Be brief.", "Highest tide?"]
+    assert "sixteen metres" in said(request)[5]
+    assert said(worker.answer())[-1].startswith("[2] tides")
+
+
+def test_turning_browsing_off_stops_a_reply(worker, visit):
+    tab = visit()
+    tab.switch("Browse").click()
+    tab.send("Dig")
+    request = worker.accept()
+    tab.switch("Browse").click()
+    assert worker.cancels() == request.id
+    expect(tab.reply).to_contain_text("Stopped.")
 
 
 def test_it_fits_a_phone_in_either_theme(worker, visit):

@@ -45,7 +45,9 @@ def _summary(reply: Streamed) -> object:
     return reply.text("reasoning_content"), reply.text(), calls, finishes, usage
 
 
-def _inject_faults(cluster: ChaosCluster, faults: list[Fault], enough: threading.Event) -> Counter[str]:
+def _inject_faults(
+    cluster: ChaosCluster, faults: list[Fault], enough: threading.Event
+) -> Counter[str]:
     """Go through the faults until there are enough replies, and at least once."""
     done: Counter[str] = Counter()
     for lap in itertools.count():

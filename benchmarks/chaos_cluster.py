@@ -20,7 +20,7 @@ _HUB = "10.99.0.1"
 
 
 class ChaosCluster(ExitStack):
-    """With `isolated`, each node has a network namespace of its own, and a veth link to the caller's."""
+    """With `isolated`, each node has a network namespace of its own, behind a veth link."""
 
     def __init__(self, model_for: Callable[[str], object], isolated: bool) -> None:
         super().__init__()

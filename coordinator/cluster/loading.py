@@ -91,7 +91,9 @@ class Loader:
         if not (unserved and pool.queue):
             self._attempts.pop(pool.model, None)
 
-    def _error_for(self, state: ClusterRequest, pool: WorkerPool, attempts: _Attempts) -> ApiError | None:
+    def _error_for(
+        self, state: ClusterRequest, pool: WorkerPool, attempts: _Attempts
+    ) -> ApiError | None:
         model, timeout = pool.model, self._timeout
         if not self._registry.known(model):
             return None if self._registry.starting() else self._registry.unknown(model, model)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.support.clients import KEY, PATH, Responder, function, kinds, user
+from tests.support.clients import KEY, PATH, ResponsesClient, function, kinds, user
 from tests.support.fake_site import Site, article
 from tests.support.fake_worker import ScriptedWorker, call, finish, say
 from tests.support.processes import TIMEOUT, Coordinator, wait_for
@@ -33,7 +33,7 @@ def hosting(site):
 @pytest.fixture
 def api(hosting):
     with ScriptedWorker(hosting) as worker:
-        yield Responder(hosting, worker)
+        yield ResponsesClient(hosting, worker)
 
 
 def test_search_read_and_cite(api, site, stream):

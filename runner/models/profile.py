@@ -21,6 +21,7 @@ class Profile:
 
     renderer: str = "template"  # or "harmony"
     template: str = ""  # the model's own Jinja chat template
+    tool_template: str = ""  # a second one, for requests that offer tools
     template_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token, eos_token, ...
 
     embedding_size: int = 0  # 0 for a model that generates

@@ -14,6 +14,7 @@ from runner.models.files import ModelFiles
 from runner.models.metadata import ModelMetadata
 from runner.models.profile import Profile
 from runner.models.template.chat_template import ChatTemplate
+from runner.models.template.named import NAMED_TEMPLATES
 from runner.models.template.probe import TemplateProbe, usual_effort
 
 # Makers stop on these too, and a GGUF has no room to say so.
@@ -36,6 +37,8 @@ def within_card(settings: EngineSettings, files: ModelFiles) -> EngineSettings:
 
 
 def profile_of(metadata: ModelMetadata, card: Card | None = None) -> Profile:
+    if named := NAMED_TEMPLATES.get(metadata.template.strip().lower()):
+        metadata = replace(metadata, template=named)
     values: Values = {"sampling": {}, "stop_markers": ()}
     origins: dict[str, str] = {}
     for origin, layer in _layers(metadata, card or Card()):

@@ -1,6 +1,6 @@
 """A chat request, in the form that every prompt is rendered from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Json = dict[str, Any]
@@ -42,6 +42,14 @@ class Continuation:
     reasoning: str
     content: str
     within_reasoning: bool
+    empty_block: bool = False  # it began with an empty reasoning block, to skip thinking
+
+
+@dataclass(frozen=True)
+class ResponseFormat:
+    schema: str  # JSON text
+    name: str = ""
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,13 +65,20 @@ class Conversation:
     continuation: Continuation | None = None
     effort: Effort = Effort()
     options: Json = field(default_factory=dict)  # chat_template_kwargs
-    response_schema: str = ""
+    response_format: ResponseFormat | None = None
 
     @property
     def instructions(self) -> tuple[Turn, ...]:
         """The system messages that come before any other."""
         others = (i for i, turn in enumerate(self.turns) if turn.role != "system")
         return self.turns[: next(others, len(self.turns))]
+
+
+def with_speaker(turn: Turn) -> Turn:
+    """Put the speaker's name into the text, for a format that has no place for it."""
+    if not (turn.name and turn.content):
+        return turn
+    return replace(turn, content=f"{turn.name}: {turn.content}", name="")
 
 
 def paragraphs(*texts: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from runner.errors import InvalidRequest
@@ -14,10 +14,12 @@ from runner.prompts.conversation import (
     Effort,
     Json,
     PastCall,
+    ResponseFormat,
     Role,
     Tool,
     Turn,
 )
+from runner.prompts.limits import PromptLimits
 from runner.prompts.reasoning import split_reasoning
 from tutti_proto import generation_pb2 as pb
 
@@ -30,9 +32,12 @@ ROLES: dict[int, Role] = {
 # The options with which templates are asked to show the reasoning of finished turns.
 KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False, "drop_thinking": False}
 USUAL_LEVELS = ("low", "medium", "high")
+SLACK = 2  # before rendering, since a template may leave some of a request out
 
 
-def preprocess(request: pb.Request, profile: Profile) -> Conversation:
+def preprocess(request: pb.Request, profile: Profile, limits: PromptLimits) -> Conversation:
+    offered = () if request.tool_choice == pb.TOOL_CHOICE_NONE else request.tools
+    limits.check(_json_texts(request, offered), slack=SLACK)  # parsing them holds the GIL
     options = _object(request.chat.template_kwargs, "chat_template_kwargs") or {}
     messages = list(request.chat.messages)
     continuation = None
@@ -44,15 +49,37 @@ def preprocess(request: pb.Request, profile: Profile) -> Conversation:
     turns = _attach_results(_turn(message, profile) for message in messages)
     if not any(options.get(name) is value for name, value in KEEP_REASONING.items()):
         turns = _drop_finished_reasoning(turns)
-    offered = () if request.tool_choice == pb.TOOL_CHOICE_NONE else request.tools
-    return Conversation(
+    described = (request.response_schema_name, request.response_schema_description)
+    schema = request.response_schema
+    conversation = Conversation(
         turns=tuple(turns),
         tools=tuple(Tool(t.name, t.description, _object(t.parameters, "tools")) for t in offered),
         continuation=continuation,
         effort=_effort(request.chat, profile),
         options=options,
-        response_schema=request.response_schema,
+        response_format=ResponseFormat(schema, *described) if schema else None,
     )
+    limits.check(_texts(conversation), slack=SLACK)
+    return conversation
+
+
+def _json_texts(request: pb.Request, tools: Iterable[pb.Tool]) -> Iterator[str]:
+    yield request.chat.template_kwargs
+    yield from (tool.parameters for tool in tools)
+    yield from (call.arguments for message in request.chat.messages for call in message.calls)
+
+
+def _texts(conversation: Conversation) -> Iterator[str]:
+    for turn in conversation.turns:
+        yield from (turn.name, turn.call_id, turn.reasoning, turn.content)
+        for call in turn.calls:
+            yield from (call.id, call.name, call.result or "")
+    for tool in conversation.tools:
+        yield from (tool.name, tool.description)
+    if reply := conversation.continuation:
+        yield from (reply.reasoning, reply.content)
+    if wanted := conversation.response_format:
+        yield from (wanted.name, wanted.description, wanted.schema)
 
 
 def _object(text: str, field: str) -> Json | None:

@@ -18,7 +18,8 @@ def split_reasoning(content: str, format_name: str | None) -> Continuation | Non
             reasoning, closed, answer = rest.partition(style.close)
             if not closed:
                 return Continuation(reasoning, "", within_reasoning=True)
-            return Continuation(reasoning.rstrip(), answer.lstrip(), within_reasoning=False)
+            reasoning = reasoning.rstrip()
+            return Continuation(reasoning, answer.lstrip(), False, empty_block=not reasoning)
     return None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from runner.prompts.conversation import Json
+from runner.prompts.limits import PromptLimits
 
 # Characters of schemas written out again: references can double the text at every level.
 REPEAT_LIMIT = 20_000
@@ -14,8 +15,9 @@ SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 class Inliner:
     """Writes out `$ref` and `allOf`. A `$ref` stays if it is recursive, unknown or too large."""
 
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, limits: PromptLimits) -> None:
         self._root = root
+        self._limits = limits
         self._room = REPEAT_LIMIT
         self._written: set[str] = set()
         self._recursive: set[str] = set()
@@ -24,7 +26,11 @@ class Inliner:
         self.named: dict[str, Json] = {}  # what the references that stayed stand for
         for ref in self._left:  # which grows meanwhile
             if ref not in self.named:
-                self.named[ref] = self._inline(self._target(ref), (ref,))
+                self.named[ref] = self._expand(self._target(ref), (ref,))
+
+    def _expand(self, target: Json | None, within: tuple[str, ...]) -> Json:
+        self._limits.expand(len(json.dumps(target, ensure_ascii=False)))
+        return self._inline(target, within)
 
     def _inline(self, schema: Any, within: tuple[str, ...]) -> Json:
         if not isinstance(schema, dict):
@@ -37,7 +43,7 @@ class Inliner:
         parts = own.pop("allOf") if isinstance(own.get("allOf"), list) else []
         if (target := self._target(own.get("$ref"))) is not None:
             if self._fits(own["$ref"], target, within):
-                parts.append(self._inline(target, (*within, own.pop("$ref"))))
+                parts.append(self._expand(target, (*within, own.pop("$ref"))))
             else:
                 self._left.append(own["$ref"])
         return _merge([*parts, own])
@@ -105,4 +111,7 @@ def types(schema: Json) -> list[str]:
     """The declared types, or else the one that the other keywords imply."""
     declared = [t for t in listed(schema, "type") or [schema.get("type")] if isinstance(t, str)]
     implied = {"properties": "object", "items": "array", "prefixItems": "array"}
-    return declared or [kind for key, kind in implied.items() if key in schema][:1]
+    return (
+        list(dict.fromkeys(declared))
+        or [kind for key, kind in implied.items() if key in schema][:1]
+    )

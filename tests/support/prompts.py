@@ -15,6 +15,7 @@ from runner.models.metadata import read_metadata
 from runner.models.profile import Profile
 from runner.models.resolve import profile_of
 from runner.prompts import Renderer
+from runner.prompts.limits import MAX_RENDER_TOKENS, PromptLimits, TokenBound
 from tests.support.models import SMOLLM, scripted_model
 from tutti_proto import generation_pb2 as pb
 
@@ -53,6 +54,10 @@ def renderer_of(name, engine="mlx"):
 @cache
 def renderer_for(template, vocabulary="think", engine="mlx", **profile):
     return Renderer(Profile(template=template, **profile), tokenizer_of(vocabulary, engine))
+
+
+def wide_limits():
+    return PromptLimits(TokenBound([]), MAX_RENDER_TOKENS, 0)
 
 
 def system(text):

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from parsers import ReasoningFormat
-from runner.models.template.sandbox import SANDBOX
+from runner.models.template.sandbox import MAX_LENGTH, SANDBOX
 
 Json = dict[str, Any]
 
@@ -49,11 +49,16 @@ class TemplateCapabilities:
     assistant_first: bool = True
     without_user: bool = True
     empty_answers: bool = True
+    named_roles: tuple[str, ...] = ("system", "user", "assistant", "tool")  # whose `name` is shown
 
     tools: bool = True
     null_tools: bool = True  # or `tools` must be an empty list when there are none
     minimal_tools: bool = True  # without descriptions, types or parameters
     schemas: SchemaSupport = SchemaSupport.ANY
+    string_enums: bool = True
+    other_enums: bool = True  # of numbers, and `const`
+    keyword_names: bool = True  # parameters that are named `type` or `description`
+    untyped_values: bool = True  # or an object must have `additionalProperties`
     call_example: str = ""  # for a template that shows calls but not tools
 
     calls: bool = True
@@ -81,13 +86,14 @@ class ChatTemplate:
         caps: TemplateCapabilities,
         variables: Json,
         now: float = 0,
+        max_length: int = MAX_LENGTH,
     ) -> str:
         """Each of a message's `tool_calls` is an `id`, a `name` and parsed `arguments`."""
         variables = {"documents": None, "add_generation_prompt": True, **variables, **self.tokens}
         variables["messages"] = [self._convert(dict(message), caps) for message in messages]
         listed = [{"type": "function", "function": function} for function in tools]
         variables["tools"] = listed if tools or not caps.null_tools else None
-        text = SANDBOX.render(self.source, variables, now)
+        text = SANDBOX.render(self.source, variables, now, max_length)
         if caps.reasoning_field == INLINE and (style := self.style):
             # Inline reasoning replaces the empty block with which a template may begin a turn.
             start, end = re.escape(style.open + style.label), re.escape(style.close)

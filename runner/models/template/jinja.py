@@ -1,5 +1,6 @@
 """What the sandbox's processes run: Jinja, as Hugging Face sets it up for chat templates."""
 
+import io
 import json
 from collections.abc import Iterator
 from datetime import datetime
@@ -7,11 +8,11 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
-from jinja2.utils import Namespace
 
 from tutti_proto.ipc import JobError
 
@@ -23,47 +24,69 @@ class Generation(Extension):
 
     tags = {"generation"}  # noqa: RUF012 (Jinja's own attribute)
 
-    def parse(self, parser: Parser) -> Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
-        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-class Environment(SandboxedEnvironment):
-    """Unlike Hugging Face's, it lets a template change lists: they are its own copies."""
+def _add_breaks(tree: nodes.Template) -> nodes.Template:
+    """End each loop that only idles once a flag is set.
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # Templates without `break` read a flag for every pair of messages, and the checks are slow.
-        if type(obj) is Namespace and attribute[0] != "_":
-            value = getattr(obj, attribute, None)
-            if type(value) in (bool, int, str):
-                return value
-        return super().getattr(obj, attribute)
+    Templates written without `break` search all other messages for each one in this way, which
+    takes quadratic time.
+    """
+    for loop in list(tree.find_all(nodes.For)):
+        match loop:
+            case nodes.For(target=nodes.Name(name=item), body=[nodes.If() as only], else_=[]):
+                idle, flag = only.body, only.test
+                if isinstance(flag, nodes.Not) and not only.elif_:
+                    idle, flag = only.else_, flag.node
+                match flag:
+                    case nodes.Getattr(node=nodes.Name(name=owner)) if owner not in (item, "loop"):
+                        if not idle:
+                            idle.append(nodes.Break(lineno=only.lineno))
+    return tree
 
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
+@jinja2.pass_context
+def _to_json(
+    context: Context, value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any
+) -> str:
     # Templates written for llama.cpp's Jinja pass it the generators that `map` gives.
     listed = list(value) if isinstance(value, Iterator) else value
-    return json.dumps(listed, ensure_ascii=ensure_ascii, indent=indent, **layout)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **layout)
+    if indent is None:
+        return encoder.encode(listed)
+    return _join(encoder.iterencode(listed), context["_max_length"])  # depth multiplies its length
+
+
+def _join(chunks: Iterator[str], max_length: int) -> str:
+    text = io.StringIO(newline="")
+    for chunk in chunks:
+        if text.tell() + len(chunk) > max_length:
+            raise ValueError(f"it wrote too much text, over {max_length} characters")
+        text.write(chunk)
+    return text.getvalue()
 
 
 @lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
     extensions = [Generation, loopcontrols]
-    environment = Environment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    # Unlike Hugging Face's, it lets a template change lists: they are its own copies.
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    return environment.from_string(source)
+    return environment.from_string(_add_breaks(environment.parse(source)))
 
 
 def render(source: str, variables: dict[str, Any], now: float, max_length: int) -> bytes:
+    variables |= {"strftime_now": datetime.fromtimestamp(now).strftime, "_max_length": max_length}
     try:
-        text = _compile(source).render(variables, strftime_now=datetime.fromtimestamp(now).strftime)
+        text = _join(_compile(source).generate(variables), max_length)
     except Exception as error:  # a template is a program, and can fail in any way
         raise JobError(str(error)[:LONGEST_REASON] or type(error).__name__) from None
-    if len(text) > max_length:
-        raise JobError("it wrote far too much text")
     return text.encode(errors="surrogatepass")

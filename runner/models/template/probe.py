@@ -85,6 +85,7 @@ class TemplateProbe:
         self._probe_roles()
         self._probe_calls()
         self._probe_tool_loop()
+        self._probe_names()
         self._probe_tools()
         return self._caps if self._runnable else TemplateCapabilities()
 
@@ -146,7 +147,9 @@ class TemplateProbe:
             self._set(empty_content=None)  # an empty string gave a turn of its own
         self._check("calls", loop, "Qvalue")
         self._check("results", loop, "Qresult0")
-        self._check("orphan_results", [USER, ANSWER, loop[-1]], "Qresult0")
+        orphan = _message("tool", "Qorphan", tool_call_id=OTHER_CALL["id"])
+        places = ([orphan, ANSWER, AGAIN], [USER, ANSWER, orphan], [*loop, orphan])
+        self._set(orphan_results=all("Qorphan" in self._render(place) for place in places))
         long_id = self._calls(CALL | {"id": "call_of_any_length"})
         self._choose("any_ids", [USER, *long_id], "Qvalue")
         both = self._calls(CALL, OTHER_CALL)
@@ -176,17 +179,33 @@ class TemplateProbe:
             last = LATE if self._caps.late_system else AGAIN
             self._check("reasoning_before_system", [*loop, last], "Qthought")
 
+    def _probe_names(self) -> None:
+        # Messages that are joined or moved for the template's sake would lose their names.
+        caps = self._caps
+        kept = [SYSTEM] if caps.late_system else []
+        kept += [USER, ANSWER] if caps.any_order else []
+        kept += [_message("tool", "", tool_call_id=CALL["id"])] if caps.orphan_results else []
+        text = self._render([message | {"name": f"Qnamed{message['role']}"} for message in kept])
+        self._set(named_roles=tuple(role for role in caps.named_roles if f"Qnamed{role}" in text))
+
     def _probe_tools(self) -> None:
         if "Qtool" not in self._render([USER]):
             self._set(tools=False, call_example=self._call_example())
             return
         self._set(minimal_tools="Qbare" in self._render([USER], MINIMAL_TOOLS))
-        self._set(schemas=SchemaSupport.FLAT)
-        for support, schema in SCHEMAS.items():
-            text = self._render([USER], [TOOL | {"parameters": schema}])
-            if all(word in text for word in ("Qnested", "Qunion", "Qitem")):
-                self._set(schemas=support)
-                return
+        self._set(untyped_values=self._shows_schema(_object(a=_object()), "Qtool"))
+        self._set(string_enums=self._shows_schema(_object(a=TEXT | {"enum": ["Qenum"]}), "Qenum"))
+        numbers = _object(a={"type": "integer", "enum": [70701]}, b=TEXT | {"const": "Qconst"})
+        self._set(other_enums=self._shows_schema(numbers, "70701", "Qconst"))
+        keyword = {"type": "object", "properties": {"type": TEXT | {"description": "Qnote"}}}
+        self._set(keyword_names=self._shows_schema(keyword | {"required": []}, "Qnote"))
+        words = ("Qnested", "Qunion", "Qitem")
+        shown = (level for level, schema in SCHEMAS.items() if self._shows_schema(schema, *words))
+        self._set(schemas=next(shown, SchemaSupport.FLAT))
+
+    def _shows_schema(self, schema: Json, *words: str) -> bool:
+        text = self._render([USER], [TOOL | {"parameters": schema}])
+        return all(word in text for word in words)
 
     def _call_example(self) -> str:
         """What the template writes for a call in the place of an answer."""

@@ -13,7 +13,7 @@ from typing import Any
 from tutti_proto.ipc import Crashed
 from tutti_proto.ipc.pool import Pool
 
-MAX_LENGTH = 2**27
+MAX_LENGTH = 2**20  # of the output, in characters
 # Starting a process costs far more than a usual render, so those queue for the resident one.
 QUEUE_SECONDS = 0.05
 EXTRA_PROCESSES = 8

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from runner.prompts.conversation import Json, Tool
-from runner.prompts.harmony.typescript import namespace
+from runner.prompts.harmony.typescript import TypeScript
 from runner.prompts.schemas import properties
 
 
@@ -75,7 +75,7 @@ def is_native(tool: Tool) -> bool:
     return tool.name.startswith("browser.")
 
 
-def native_sections(tools: Iterable[Tool]) -> list[str]:
+def native_sections(tools: Iterable[Tool], typescript: TypeScript) -> list[str]:
     native = {tool.name: tool for tool in tools if is_native(tool)}
     python = [PYTHON] if native.pop("python", None) else []
     actions = [action for name, action in ACTIONS.items() if name in native]
@@ -84,4 +84,4 @@ def native_sections(tools: Iterable[Tool]) -> list[str]:
         for name, tool in native.items()
         if name not in ACTIONS
     ]
-    return ([namespace("browser", actions, BROWSER)] if actions else []) + python
+    return ([typescript.namespace("browser", actions, BROWSER)] if actions else []) + python

@@ -5,9 +5,17 @@ from datetime import date
 
 from parsers.events import Opening
 from runner.engines.tokenizer import Span
-from runner.prompts.conversation import Continuation, Conversation, Tool, Turn, paragraphs
+from runner.prompts.conversation import (
+    Continuation,
+    Conversation,
+    Tool,
+    Turn,
+    paragraphs,
+    with_speaker,
+)
 from runner.prompts.harmony.builtins import is_native, native_sections
-from runner.prompts.harmony.typescript import namespace
+from runner.prompts.harmony.typescript import TypeScript
+from runner.prompts.limits import PromptLimits
 from runner.prompts.prompt import PromptText
 
 START, CHANNEL, CONSTRAIN = Span("<|start|>"), Span("<|channel|>"), Span("<|constrain|>")
@@ -20,10 +28,13 @@ FUNCTIONS_CHANNEL = "\nCalls to these tools must go to the commentary channel: '
 Parts = list[Span | str]  # a string is text, and never a marker
 
 
-def render_harmony(conversation: Conversation) -> PromptText:
+def render_harmony(conversation: Conversation, limits: PromptLimits) -> PromptText:
+    typescript = TypeScript(limits)
     functions = [tool for tool in conversation.tools if not is_native(tool)]
-    head = _message("system", _system(conversation, bool(functions)))
-    if developer := _developer(conversation, functions):
+    native = native_sections(conversation.tools, typescript)
+    declared = typescript.namespace("functions", functions) if functions else ""
+    head = _message("system", _system(conversation, native, bool(functions)))
+    if developer := _developer(conversation, declared):
         head += _message("developer", developer)
 
     offered = {tool.name: tool for tool in conversation.tools}
@@ -37,14 +48,13 @@ def render_harmony(conversation: Conversation) -> PromptText:
     )
 
 
-def _system(conversation: Conversation, has_functions: bool) -> str:
+def _system(conversation: Conversation, native: list[str], has_functions: bool) -> str:
     option = conversation.options.get
     lines = {
         "": option("model_identity", IDENTITY),
         "Knowledge cutoff: ": option("knowledge_cutoff", "2024-06"),
         "Current date: ": option("current_date", date.today()),
     }
-    native = native_sections(conversation.tools)
     return paragraphs(
         "\n".join(f"{label}{value}" for label, value in lines.items() if value),
         f"Reasoning: {conversation.effort.level or 'medium'}",
@@ -54,12 +64,16 @@ def _system(conversation: Conversation, has_functions: bool) -> str:
     )
 
 
-def _developer(conversation: Conversation, functions: list[Tool]) -> str:
-    schema = conversation.response_schema
+def _developer(conversation: Conversation, functions: str) -> str:
+    instructions = (with_speaker(turn).content for turn in conversation.instructions)
+    response = ""
+    if wanted := conversation.response_format:
+        comment = "".join(f"// {line}\n" for line in wanted.description.splitlines())
+        response = f"## {wanted.name or 'response'}\n\n{comment}{wanted.schema}"
     return paragraphs(
-        _section("Instructions", paragraphs(*(t.content for t in conversation.instructions))),
-        _section("Tools", namespace("functions", functions) if functions else ""),
-        _section("Response Formats", schema and f"## response\n\n{schema}"),
+        _section("Instructions", paragraphs(*instructions)),
+        _section("Tools", functions),
+        _section("Response Formats", response),
     )
 
 
@@ -72,7 +86,7 @@ def _turn(turn: Turn, offered: dict[str, Tool]) -> Iterator[Parts]:
         return name if is_native(offered.get(name, Tool(name))) else f"functions.{name}"
 
     if turn.role == "system":
-        yield _message("developer", _section("Instructions", turn.content))
+        yield _message("developer", _section("Instructions", with_speaker(turn).content))
     elif turn.role == "user":
         name = "_".join(turn.name.split())  # after a space, it could name a recipient
         yield _message(f"user:{name}" if name else "user", turn.content)
@@ -82,7 +96,8 @@ def _turn(turn: Turn, offered: dict[str, Tool]) -> Iterator[Parts]:
         if turn.reasoning:
             yield _message("assistant", turn.reasoning, "analysis")
         if turn.content or not turn.calls:
-            yield _message("assistant", turn.content, "commentary" if turn.calls else "final")
+            channel = "commentary" if turn.calls else "final"
+            yield _message("assistant", with_speaker(turn).content, channel)
         # The model makes one call at a time, so each is followed by its own result.
         for call in turn.calls:
             yield _call(address(call.name), call.raw_arguments)

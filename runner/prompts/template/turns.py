@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from runner.models.template.chat_template import Preamble, TemplateCapabilities, to_json
-from runner.prompts.conversation import Conversation, Json, Tool, Turn, paragraphs
+from runner.prompts.conversation import Conversation, Json, ResponseFormat, Tool, Turn, paragraphs
 from runner.prompts.template.tools import tool_json
 
 # Inserted where a template requires a turn that is missing.
@@ -31,6 +31,25 @@ def fit_turns(
     turns = [part for turn in turns for part in _fit_calls(turn, caps, call_tags)]
     turns = _fit_start(turns, caps)
     return turns if caps.any_order else list(_alternate(turns))
+
+
+def show_response_format(turns: list[Turn], wanted: ResponseFormat) -> list[Turn]:
+    """The schema ends the instructions. Without any, it leads the first user message.
+
+    A new system message would replace the template's default one, which may ask for reasoning.
+    """
+    name = f" ({wanted.name})" if wanted.name else ""
+    lines = (f"Give your answer as JSON that fits this schema{name}:", wanted.description)
+    text = "\n".join(filter(None, (*lines, wanted.schema)))
+    shown, start = list(turns), len(Conversation(tuple(turns)).instructions)
+    if start:
+        last = turns[start - 1]
+        shown[start - 1] = replace(last, content=paragraphs(last.content, text))
+    elif turns and turns[0].role == "user":
+        shown[0] = replace(turns[0], content=paragraphs(text, turns[0].content))
+    else:
+        shown.insert(0, Turn("system", text))
+    return shown
 
 
 def to_messages(turn: Turn, caps: TemplateCapabilities) -> Iterator[Json]:
@@ -66,7 +85,7 @@ def _describe_tools(
     text = paragraphs(
         "You can call these functions:",
         "\n".join(to_json(tool_json(tool, caps)) for tool in tools),
-        f"To call one, write:\n{example}",
+        f"To call one, reply with only:\n{example}",
     )
     if turns and turns[0].role == "system":
         return [replace(turns[0], content=paragraphs(turns[0].content, text)), *turns[1:]]
@@ -74,17 +93,18 @@ def _describe_tools(
 
 
 def _fold_late_system(turns: list[Turn]) -> list[Turn]:
-    """A system message joins the result before it, where a turn would drop the reasoning."""
+    """System messages join the result before them, where a turn would drop the reasoning."""
     folded: list[Turn] = []
     reasoned = False
-    for turn in turns:
-        reasoned = turn.role != "user" and (reasoned or bool(turn.reasoning))
+    for role, group in groupby(turns, lambda turn: turn.role):
+        run = list(group)
+        reasoned = role != "user" and (reasoned or any(turn.reasoning for turn in run))
         calls = folded[-1].calls if folded else ()
-        if reasoned and turn.role == "system" and calls and calls[-1].result is not None:
-            last = replace(calls[-1], result=paragraphs(calls[-1].result, turn.content))
-            folded[-1] = replace(folded[-1], calls=(*calls[:-1], last))
+        if reasoned and role == "system" and calls and calls[-1].result is not None:
+            result = paragraphs(calls[-1].result, *(turn.content for turn in run))
+            folded[-1] = replace(folded[-1], calls=(*calls[:-1], replace(calls[-1], result=result)))
         else:
-            folded.append(turn)
+            folded += run
     return folded
 
 
@@ -114,18 +134,22 @@ def _move_preambles(turns: list[Turn], caps: TemplateCapabilities) -> list[Turn]
     last_other = max((i for i, turn in enumerate(turns) if turn.role != "assistant"), default=-1)
     going = bool(turns and turns[-1].calls and caps.reasoning_field)
     moved: list[Turn] = []
-    for place, turn in enumerate(turns):
+    waiting: list[str] = []
+    for place, (turn, following) in enumerate(zip_longest(turns, turns[1:])):
+        waiting.append(turn.content)
         if going and place > last_other and turn.calls:
-            turn = replace(turn, reasoning=paragraphs(turn.reasoning, turn.content), content="")
-        elif turn.role == "assistant" and moved and moved[-1].calls:
-            turn = replace(turn, content=paragraphs(moved[-1].content, turn.content))
-            moved[-1] = replace(moved[-1], content="")
-        moved.append(turn)
+            turn = replace(turn, reasoning=paragraphs(turn.reasoning, waiting.pop()))
+        if turn.calls and following and following.role == "assistant":
+            moved.append(replace(turn, content=""))
+        else:
+            moved.append(replace(turn, content=paragraphs(*waiting)))
+            waiting.clear()
     return moved
 
 
 def _fit_calls(turn: Turn, caps: TemplateCapabilities, call_tags: bool) -> Iterator[Turn]:
-    if turn.role == "tool" and not caps.orphan_results:
+    loses_name = turn.name and "tool" not in caps.named_roles
+    if turn.role == "tool" and (loses_name or not caps.orphan_results):
         yield Turn("user", _result_text(turn.name, turn.content))
         return
     if not turn.calls:
@@ -153,7 +177,7 @@ def _call_text(name: str, arguments: Json, call_tags: bool) -> str:
 
 
 def _result_text(name: str, result: str) -> str:
-    return f"Result of {name or 'a call'}:\n{result}"
+    return f"Result of {name or 'an earlier call'}:\n{result}"
 
 
 def _alternate(turns: list[Turn]) -> Iterator[Turn]:

@@ -1,11 +1,17 @@
+import ctypes
 import json
 
+import llama_cpp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 from runner.errors import InvalidRequest
+from runner.models.metadata import ModelMetadata
+from runner.models.resolve import profile_of
+from runner.models.template.named import NAMED_TEMPLATES
+from runner.prompts import Renderer
 from tests.support.models import ENGINES, SMOLLM
 from tests.support.prompts import (
     assistant,
@@ -144,3 +150,28 @@ def test_a_schema_that_nests_too_deeply_is_refused(name):
     deep.parameters = '{"items":' * 900 + "{}" + "}" * 900
     with pytest.raises(InvalidRequest, match="nests too deeply"):
         renderer_of(name).render(chat(user("Hi"), tools=[deep]))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_result_whose_call_is_gone_is_shown(name):
+    request = chat(
+        system("Be brief."), result("06:10", "gone", ""), assistant("Six."), user("And?")
+    )
+    assert "06:10" in renderer_of(name).render(request).text
+
+
+@pytest.mark.parametrize("name", NAMED_TEMPLATES)
+def test_a_template_that_is_only_a_name_renders_as_llama_cpp_does(name):
+    messages = [system("Be brief."), user("Q"), assistant("R"), user("S")]
+    native = (llama_cpp.llama_chat_message * 4)(
+        *zip(
+            (b"system", b"user", b"assistant", b"user"),
+            (b"Be brief.", b"Q", b"R", b"S"),
+            strict=True,
+        )
+    )
+    buffer = ctypes.create_string_buffer(1000)
+    length = llama_cpp.llama_chat_apply_template(name.encode(), native, 4, True, buffer, 1000)
+    profile = profile_of(ModelMetadata(template=f" {name.upper()}\n"))
+    prompt = Renderer(profile, tokenizer_of("think")).render(chat(*messages))
+    assert prompt.text == buffer.raw[:length].decode()

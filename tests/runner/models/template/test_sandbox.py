@@ -91,3 +91,29 @@ def test_a_slow_render_holds_up_no_other():
         process.resume()
     sandbox.close()
     assert len(done) == len(waiting) == 1 and [r.result() for r in renders] == ["2", "2"]
+
+
+@pytest.mark.parametrize(
+    "search", ["{% if not ns.found %}FIND{% endif %}", "{% if ns.found %}{% else %}FIND{% endif %}"]
+)
+def test_a_search_without_break_ends_when_its_flag_is_set(sandbox, search):
+    search = search.replace("FIND", "{% set ns.found = b %}")
+    source = (
+        "{% for a in range(500) %}{% set ns = namespace(found=0) %}"
+        "{% for b in range(99999) %}" + search + "{% endfor %}{{ ns.found }}{% endfor %}"
+    )
+    assert sandbox.render(source, {}) == "1" * 500
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ("{% if not m.hide %}{{ m.n }}{% endif %}", "2"),
+        ("{% if not loop.first %}{{ m.n }}{% endif %}", "2"),
+        ("{% if not ns.on %}{% else %}{{ m.n }}{% endif %}", "12"),
+        ("{% if not ns.on %}{% elif m.hide %}{% else %}{{ m.n }}{% endif %}", "2"),
+    ],
+)
+def test_other_loops_run_to_their_end(sandbox, body, text):
+    source = "{% set ns = namespace(on=true) %}{% for m in all %}" + body + "{% endfor %}"
+    assert sandbox.render(source, {"all": [{"n": 1, "hide": True}, {"n": 2}]}) == text

@@ -121,9 +121,23 @@ def test_a_speakers_name_cannot_add_a_recipient():
             f"{THOUGHT}<|end|>{FINAL}It",
             Opening.WITHIN_CONTENT,
         ),
+        (assistant("<think></think>"), FINAL, Opening.WITHIN_CONTENT),
         (assistant(""), REPLY, Opening.TURN),
     ],
 )
 def test_a_trailing_assistant_message_is_continued(last, text, opening):
     assert history(last) == text
     assert render(user("Oslo?"), last).opening is opening
+
+
+def test_a_response_schemas_name_and_description_are_shown():
+    described = {"response_schema_name": "port", "response_schema_description": "A\nB"}
+    text = render(user("Oslo?"), response_schema="{}", **described).text
+    assert "## port\n\n// A\n// B\n{}<|end|>" in text
+
+
+def test_the_names_of_other_speakers_lead_their_text():
+    rules, answer = system("Be brief."), assistant("Cold.")
+    rules.name, answer.name = "Rules", "Bot"
+    text = render(rules, user("Oslo?"), answer, user("And?")).text
+    assert "Rules: Be brief." in text and FINAL + "Bot: Cold." in text

@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.models.template.chat_template import SchemaSupport, TemplateCapabilities
 from runner.prompts.conversation import Tool
-from runner.prompts.harmony.typescript import namespace
-from runner.prompts.template.tools import fit_tool
+from runner.prompts.harmony.typescript import TypeScript
+from runner.prompts.template.tools import disguise_keywords, fit_tool
+from tests.support.prompts import wide_limits
 
 TEXT, NUMBER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 
@@ -19,7 +22,7 @@ def ref(name):
 
 
 def declare(schema):
-    return namespace("functions", [Tool("f", "", schema)])
+    return TypeScript(wide_limits()).namespace("functions", [Tool("f", "", schema)])
 
 
 @pytest.mark.parametrize(
@@ -88,4 +91,6 @@ def test_any_schema_can_be_written(schema):
     for whole in (schema, record(a=schema)):
         assert "type f = " in declare(whole)
         strict = TemplateCapabilities(schemas=SchemaSupport.FLAT, minimal_tools=False)
-        assert isinstance(fit_tool(Tool("f", "", whole), strict).parameters["type"], str)
+        strict = replace(strict, string_enums=False, other_enums=False, untyped_values=False)
+        fitted = fit_tool(Tool("f", "", whole), strict, wide_limits()).parameters
+        assert isinstance(disguise_keywords(fitted)["type"], str)

@@ -38,6 +38,11 @@ def skips(condition):
     return "{% if " + condition + " %}{% continue %}{% endif %}"
 
 
+def named(message, name):
+    message.name = name
+    return message
+
+
 def render(source, messages, **fields):
     return renderer_for(source, reasoning_format="think").render(chat(*messages, **fields)).text
 
@@ -160,6 +165,26 @@ QUIRKS = {
         [user("Q"), result("1")],
         "user:Q;user:Result of weather:\n1;",
     ),
+    "raises on a result that comes first": (
+        {"check": refuses("m.role == 'tool' and loop.first")},
+        [result("1", name=""), user("Q")],
+        "user:Result of an earlier call:\n1;user:Q;",
+    ),
+    "shows a result without its call, but not its name": (
+        {},
+        [result("1", name=""), result("2")],
+        "tool:1;user:Result of weather:\n2;",
+    ),
+    "shows no names": (
+        {},
+        [user("Q", "Ann"), named(assistant("R"), "Bot"), named(system("S"), "Rules")],
+        "user:Ann: Q;assistant:Bot: R;system:Rules: S;",
+    ),
+    "shows only a user's name": (
+        {"reasoning": "{{ m.name if m.role == 'user' }}"},
+        [user("Q", "Ann"), named(assistant("R"), "Bot"), user("S")],
+        "user:AnnQ;assistant:Bot: R;user:S;",
+    ),
     "calls reasoning `thinking`": (
         {"reasoning": "{{ m.thinking }}"},
         REASONED,
@@ -218,7 +243,7 @@ def test_a_conversation_is_fitted_to_a_template_that(quirk):
 def test_tools_are_described_with_the_templates_own_form_of_call():
     text = render(template(head=""), [system("A"), user("Q")], tools=[tool()])
     assert text.startswith('system:A\n\nYou can call these functions:\n\n{"name": "weather"')
-    assert text.endswith('To call one, write:\nFUNCTION{"PARAMETER": "VALUE"};user:Q;')
+    assert text.endswith('To call one, reply with only:\nFUNCTION{"PARAMETER": "VALUE"};user:Q;')
 
 
 FLAT = (
@@ -240,3 +265,40 @@ def test_a_schema_too_rich_for_the_template_goes_into_the_description():
     }
     text = render(template(head=FLAT), [user("Q")], tools=[tool(parameters=schema)])
     assert "postcode" in text and "[to:object][n:integer]" in text
+
+
+# As Gemma 4's: it takes some names for keywords, and shows the values of strings alone.
+SELECTIVE = (
+    "{% macro show(schema) %}{% for k, v in schema.properties | items"
+    " if k not in ['type', 'description'] %}"
+    "[{{ k }}{{ '!' if k in schema.required }}:{{ v.type }}"
+    "{{ ' ' ~ v.description if v.description }}{{ v.enum if v.type == 'string' }}"
+    "{{ show(v) }}{{ show(v['items']) if v.type == 'array' }}]{% endfor %}{% endmacro %}"
+    "{% for t in tools or [] %}{{ t.function.description }}{{ show(t.function.parameters) }}"
+    "{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"description": {"description": "Why."}}, "[description!:string Why.]"),
+        ({"a": {"items": {"properties": {"type": {}}}}}, "[a!:array[type:string]]"),
+        ({"a": {"enum": ["x"]}}, "[a!:string['x']]"),
+        ({"a": {"enum": [1, 2], "description": "N."}}, "[a!:integer N. Allowed values: 1, 2.]"),
+        ({"a": {"const": "x"}}, '[a!:string Allowed values: "x".]'),
+        ({"a": {"anyOf": [{"const": True}, {"type": "null"}]}}, "boolean Allowed values: true.]"),
+        ({"a": {"required": True, "properties": {"b": {}}}}, "[a!:object[b:string]]"),
+    ],
+)
+def test_a_template_that_skips_parts_of_a_schema_is_made_to_show_them(fields, shown):
+    offered = tool(parameters={"properties": fields, "required": list(fields)})
+    assert render(template(head=SELECTIVE), [user("Q")], tools=[offered]).endswith(
+        f"{shown}user:Q;"
+    )
+
+
+def test_an_object_gets_a_type_for_its_values_if_the_template_needs_one():
+    head = FLAT.replace("v.type", "(v.additionalProperties.type if v.type == 'object' else '')")
+    offered = tool(parameters={"properties": {"a": {"type": "object"}}})
+    assert "[a:string]" in render(template(head=head), [user("Q")], tools=[offered])

@@ -10,6 +10,7 @@ from tests.support.prompts import (
     renderer_of,
     result,
     system,
+    tool,
     user,
 )
 
@@ -55,6 +56,7 @@ def test_a_requests_tag_opens_nothing(vocabulary):
         (TURNS, assistant("One", reasoning="Hm."), "Q;<think>\nHm.\n</think>\n\nOne"),
         (TURNS, assistant(reasoning="Hm"), "Q;<think>\nHm"),
         (TURNS, assistant("<think>"), "Q;<think>\n"),
+        (TURNS, assistant("<think></think>One"), "Q;<think>\n\n</think>\n\nOne"),
         (OPENS, assistant("One"), "Q;<think>\n\n</think>\n\nOne"),
         (OPENS, assistant(reasoning="Hm"), "Q;<think>\nHm"),
     ],
@@ -89,6 +91,7 @@ def test_a_template_that_needs_an_option_gets_its_messages_unchanged():
     [
         ("{{ raise_exception('I dislike ' + messages[0].content) }}", "I dislike <think>$"),
         ("{% if %}", "Expected an expression"),
+        ("vicuna\n", "only the text 'vicuna'.* chatml, .*/v1/completions"),
         ("", "no chat template.*/v1/completions"),
     ],
 )
@@ -112,3 +115,36 @@ def test_a_turn_has_one_reasoning_block_however_thinking_is_set(instructions, th
     prompt = renderer.render(chat(*instructions, *loop, thinking=thinking))
     assert prompt.text.startswith('Help.user:Q;assistant:<think>\nHm.\n</think>\n\n{"name"')
     assert prompt.opening is opening
+
+
+@pytest.mark.parametrize("name", ["think", "think-opened", "gemma"])
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("block", ["<think></think>", "<think>\n\n</think>\n\n"])
+def test_a_trailing_empty_block_skips_thinking(name, thinking, block):
+    prompt = renderer_of(name).render(chat(user("Q"), assistant(block), thinking=thinking))
+    start, end = ("<|channel>", "<channel|>") if name == "gemma" else ("<think>", "</think>")
+    assert prompt.text.count(start) == prompt.text.count(end) == 1
+    assert prompt.text.rstrip().endswith(end) and prompt.opening is Opening.ANSWER
+
+
+SCHEMA = "Give your answer as JSON that fits this schema (port):\nA record.\n{}"
+
+
+@pytest.mark.parametrize(
+    ("messages", "text"),
+    [
+        ([system("A"), system("B"), user("Q")], f"A;B\n\n{SCHEMA};Q;"),
+        ([user("Q"), assistant("R"), user("S")], f"{SCHEMA}\n\nQ;R;S;"),
+        ([assistant("R"), user("S")], f"{SCHEMA};R;S;"),
+    ],
+)
+def test_a_response_schema_is_shown_without_replacing_a_default_system_message(messages, text):
+    request = chat(*messages, response_schema="{}", response_schema_name="port")
+    request.response_schema_description = "A record."
+    assert renderer_for(TURNS).render(request).text == text
+
+
+def test_the_tool_template_renders_the_requests_that_offer_tools():
+    renderer = renderer_for(TURNS, tool_template="{{ tools[0].function.description }}" + TURNS)
+    assert renderer.render(chat(user("Q"))).text == "Q;"
+    assert renderer.render(chat(user("Q"), tools=[tool()])).text == "The weather.Q;"

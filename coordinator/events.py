@@ -4,7 +4,15 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tutti_proto.generation_pb2 import FinishReason, TokenLogprob, ToolCall
+from tutti_proto.generation_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_REPETITION,
+    FinishReason,
+    TokenLogprob,
+    ToolCall,
+)
+
+CUT_SHORT = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
 
 
 @dataclass(slots=True)
@@ -23,6 +31,19 @@ class Output:
     content: str = ""
     calls: Sequence[ToolCall] = ()
     logprobs: Sequence[TokenLogprob] = ()
+
+
+@dataclass(slots=True)
+class CallDelta:
+    """More of a long call's arguments, if the request asks for `call_pieces`.
+
+    No output comes between a call's deltas. The whole call follows in an Output with the same id,
+    and they add up to its arguments. If the reply is cut first, it never follows.
+    """
+
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(slots=True)
@@ -55,9 +76,10 @@ class Finished:
     first_token_seconds: float = 0.0  # from the request's arrival
     decode_seconds: float = 0.0  # from the first token to the last
     nodes: Sequence[str] = ()  # that accepted it, in order
+    warnings: Sequence[str] = ()  # what the worker changed or ignored in the request
 
 
-Event = Started | Output | Moved | Idle | Finished
+Event = Started | Output | CallDelta | Moved | Idle | Finished
 
 
 class EventStream(Protocol):

@@ -3,8 +3,8 @@
 import hashlib
 from array import array
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from coordinator.security.caller import Caller
 from coordinator.store import CacheLimits, Store
 from tutti_proto.generation_pb2 import ROLE_ASSISTANT, Request
 
@@ -13,6 +13,8 @@ _BYTES_PER_TOKEN = 4
 _FIRST_MARK = 1024
 _TURNS = 2  # one back for a follow-up, two for an edited or retried one
 _HOLDERS = 8
+
+Marks = list[tuple[str, int, bool]]  # each prefix's hash, its tokens, and whether it ends a turn
 
 
 @dataclass(slots=True)
@@ -32,24 +34,14 @@ class Affinity:
     def __init__(self, store: Store) -> None:
         self._cache = store.cache("affinity:1", _LIMITS)
 
-    async def locate(self, request: Request, caller: Caller) -> Prefixes:
-        text, turns = _flatten(request)
-        # Marks at doubling lengths catch a shared system prompt or document, wherever it ends.
-        doublings = (_FIRST_MARK << n for n in range((len(text) // _FIRST_MARK).bit_length()))
-        marks = sorted({*doublings, *turns, len(text)})
-
-        digest = hashlib.sha256(f"{caller.id}\0{request.model}\0".encode())
-        keys = []
-        for start, end in zip([0, *marks], marks, strict=False):
-            digest.update(memoryview(text)[start:end])
-            keys.append(digest.hexdigest()[:24])
-
-        prefixes = Prefixes(tokens=len(text) // _BYTES_PER_TOKEN)
-        for mark, key, value in zip(marks, keys, await self._cache.get(keys), strict=True):
+    async def locate(self, marks: Marks) -> Prefixes:
+        prefixes = Prefixes(tokens=marks[-1][1])
+        found = await self._cache.get([key for key, _, _ in marks])
+        for (key, tokens, ends_turn), value in zip(marks, found, strict=True):
             nodes = value.decode(errors="replace").split("\n") if value else []
             prefixes.holders[key] = nodes
-            prefixes.cached |= dict.fromkeys(nodes, mark // _BYTES_PER_TOKEN)
-            if nodes and mark in turns:
+            prefixes.cached |= dict.fromkeys(nodes, tokens)
+            if nodes and ends_turn:
                 prefixes.last_turn_node = nodes[0]
         return prefixes
 
@@ -57,6 +49,20 @@ class Affinity:
         for key, nodes in prefixes.holders.items():
             others = [other for other in nodes if other != node]
             self._cache.put(key, "\n".join([node, *others][:_HOLDERS]).encode())
+
+
+def marks_of(request: Request) -> Marks:
+    """The prefixes worth tracking, shortest first. As in the workers' caches, salts share none."""
+    text, turns = _flatten(request)
+    # Marks at doubling lengths catch a shared system prompt or document, wherever it ends.
+    doublings = (_FIRST_MARK << n for n in range((len(text) // _FIRST_MARK).bit_length()))
+    ends = sorted({*doublings, *turns, len(text)})
+    digest = hashlib.sha256(f"{request.cache_salt}\0{request.model}\0".encode())
+    marks = []
+    for start, end in pairwise([0, *ends]):
+        digest.update(memoryview(text)[start:end])
+        marks.append((digest.hexdigest()[:24], end // _BYTES_PER_TOKEN, end in turns))
+    return marks
 
 
 def _flatten(request: Request) -> tuple[bytes, list[int]]:

@@ -2,21 +2,21 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
-from coordinator.cluster.affinity import Affinity
+from coordinator.cluster.affinity import Affinity, marks_of
 from coordinator.cluster.dispatcher import Dispatcher
 from coordinator.cluster.generation import GenerationStream, SharedState
 from coordinator.cluster.loading import Loader
 from coordinator.cluster.membership import Membership
 from coordinator.cluster.output_queue import FlushScheduler
-from coordinator.cluster.reasoning import ReasoningCache
+from coordinator.cluster.reasoning import ReasoningCache, without_reasoning
 from coordinator.cluster.registry import Registry
-from coordinator.cluster.request_state import ClusterRequest, UnaryRequest
+from coordinator.cluster.request_state import ClusterRequest, UnaryRequest, check_size
 from coordinator.cluster.service import Service
 from coordinator.cluster.watchdog import Watchdog
 from coordinator.errors import ApiError, StartupError
@@ -27,7 +27,12 @@ from coordinator.store import Store
 from tutti_proto.cluster_pb2_grpc import add_ClusterServicer_to_server
 from tutti_proto.generation_pb2 import TASK_GENERATE, Request, Update
 from tutti_proto.joining import join_address
-from tutti_proto.transport import SERVER_OPTIONS
+from tutti_proto.transport import MAX_REQUEST_BYTES, SERVER_OPTIONS
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 1 << 20
+_INLINE_MESSAGES = 500
 
 
 class Cluster:
@@ -36,7 +41,7 @@ class Cluster:
         self.metrics = Metrics()
         self.registry = registry = Registry(settings)
         self.models, self.loaded, self.resolve = registry.models, registry.loaded, registry.resolve
-        self._settings = settings
+        self.settings = settings
         self._store = store
         self._affinity = Affinity(store)
         self._shared = SharedState(
@@ -47,6 +52,7 @@ class Cluster:
         self._loader = Loader(registry, self.dispatcher, settings.queue_timeout)
         self._watchdog = Watchdog(settings, registry, self.dispatcher, self.members, self._loader)
         self._arrivals: set[asyncio.Task[None]] = set()
+        self._scanning = asyncio.Lock()
 
     @asynccontextmanager
     async def serving(
@@ -73,10 +79,10 @@ class Cluster:
             await server.stop(grace=1)
 
     def _bind(self, server: grpc.aio.Server, credentials: grpc.ServerCredentials | None) -> None:
-        address = join_address(self._settings.host, self.grpc_port)
+        address = join_address(self.settings.host, self.grpc_port)
         try:
             # gRPC would print its own lines about a failure, and not say what it was.
-            family, *_, place = socket.getaddrinfo(self._settings.host, self.grpc_port)[0]
+            family, *_, place = socket.getaddrinfo(self.settings.host, self.grpc_port)[0]
             socket.create_server(place, family=family).close()
             if credentials is None:
                 self.grpc_port = server.add_insecure_port(address)
@@ -91,7 +97,7 @@ class Cluster:
     @property
     def address(self) -> str:
         """Where nodes reach this coordinator."""
-        return join_address(self._settings.advertise or self._settings.host, self.grpc_port)
+        return join_address(self.settings.advertise or self.settings.host, self.grpc_port)
 
     def submit(self, request: Request, caller: Caller, node: str = "") -> GenerationStream:
         """Start a reply, which `node` pins to one node. Cancel it if it is not read to its end."""
@@ -149,9 +155,12 @@ class Cluster:
             request.model = state.model = self.resolve(request.model).name
             if state.only_node:
                 self.registry.check_serves(state.only_node, state.model)
-            await self._shared.reasoning.restore(request, state.caller)
+            request.cache_salt = "" if self.settings.share_cache else state.caller.id
+            check_size(request, MAX_REQUEST_BYTES)
+            wanted = await self._scan(without_reasoning, state)
+            await self._shared.reasoning.restore(wanted, state.caller, state.model)
             if request.task == TASK_GENERATE:
-                state.prefixes = await self._affinity.locate(request, state.caller)
+                state.prefixes = await self._affinity.locate(await self._scan(marks_of, state))
             if state.id in self.dispatcher.requests:
                 self.dispatcher.enqueue(state)
                 pool = self.registry.pool(state.model)
@@ -159,3 +168,10 @@ class Cluster:
                     self._loader.check(pool)  # so that a load need not wait for the watchdog
         except Exception as error:
             self.dispatcher.abort(state, error)
+
+    async def _scan(self, function: Callable[[Request], T], state: ClusterRequest) -> T:
+        """Large requests are read in a thread, one at a time, so that streams go on."""
+        if state.size < _INLINE_BYTES and len(state.request.chat.messages) < _INLINE_MESSAGES:
+            return function(state.request)
+        async with self._scanning:
+            return await asyncio.to_thread(function, state.request)

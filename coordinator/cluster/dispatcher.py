@@ -14,6 +14,7 @@ from coordinator.cluster.members import Worker
 from coordinator.cluster.pool import WorkerPool
 from coordinator.cluster.registry import Registry
 from coordinator.cluster.request_state import ClusterRequest
+from coordinator.cluster.transcript import unreadable_call
 from coordinator.errors import ApiError
 from coordinator.metrics import Metrics
 from tutti_proto import generation_pb2 as pb
@@ -68,11 +69,11 @@ class Dispatcher:
                 self._assign(*choice, pool)
 
     def _assign(self, state: ClusterRequest, worker: Worker, pool: WorkerPool) -> None:
+        worker.assign(state)
         if not state.nodes:
             self._metrics.queue_wait.labels(pool.model).observe(time.monotonic() - state.arrived)
         state.nodes.append(worker.node)
         state.unserved_seconds = 0.0
-        worker.assign(state)
         worker.backlog += state.prefixes.uncached_on(worker.node)
         self._affinity.record(state.prefixes, worker.node)
         pool.review(worker)
@@ -112,9 +113,14 @@ class Dispatcher:
         self._take_back(state, worker, cancel=False)
         kind, message = update.failure.kind, update.failure.message
         field = update.failure.field or None
+        if kind == pb.FAILURE_KIND_UNREADABLE_CALL:
+            raise unreadable_call(message)
         if kind == pb.FAILURE_KIND_INVALID:
-            raise ApiError(400, message, field=field)
-        if kind == pb.FAILURE_KIND_TOO_LONG:
+            # Another worker has accepted a resumed reply, so this one may just be older.
+            state.avoid.add(worker.id)
+            if not (state.request.HasField("resume") and pool.can_serve(state)):
+                raise ApiError(400, message, field=field)
+        elif kind == pb.FAILURE_KIND_TOO_LONG:
             state.min_context = worker.context + 1
             if not pool.can_serve(state):
                 raise ApiError(400, message, field=field, code="context_length_exceeded")

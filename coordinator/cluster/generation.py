@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from coordinator.cluster.output_queue import FlushScheduler, OutputQueue
-from coordinator.cluster.reasoning import ReasoningCache, new_call_id
+from coordinator.cluster.reasoning import ReasoningCache
 from coordinator.cluster.request_state import ClusterRequest, copy_of
-from coordinator.cluster.transcript import Transcript, mismatch
+from coordinator.cluster.transcript import Transcript, mismatch, unreadable_call
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Moved, Output, Started, Usage
+from coordinator.events import CUT_SHORT, Event, Finished, Idle, Moved, Output, Started, Usage
 from coordinator.metrics import Metrics
 from coordinator.security.caller import Caller
 from tutti_proto.generation_pb2 import Accepted, FinishReason, Request, ToolCall, Update
@@ -38,8 +38,10 @@ class GenerationStream(ClusterRequest):
         self._transcript = Transcript()
         self._accepted: bytes | None = None  # serialized, as a message would pin its whole report
         self._accepted_on: list[str] = []
+        self._warnings: Sequence[str] = ()
         self._max_tokens = 0
         self._tokens = array("I")
+        self._highest = (0, -1)  # the highest id in the prompt and in so many generated tokens
         self._awaiting_token = True  # from the present worker
         self._first_token_at: float | None = None
         self._remembered = 0  # bytes of reasoning stored under earlier calls
@@ -63,6 +65,9 @@ class GenerationStream(ClusterRequest):
         calls: Sequence[ToolCall] = update.calls
         if self._transcript.replaying:
             reasoning, content, calls = self._transcript.skip_replayed(reasoning, content, calls)
+        if self._transcript.open_call and (reasoning or content):
+            self._transcript.open_call.read_as_text = True
+            reasoning = content = ""
         output = Output(reasoning, content)
         size = len(reasoning) + len(content)
         if reasoning:
@@ -70,7 +75,7 @@ class GenerationStream(ClusterRequest):
         if content:
             self._transcript.content += content.encode()
         if calls:
-            output.calls = [self._with_id(call) for call in calls]
+            output.calls = [self._add_call(call) for call in calls]
             size += sum(call.ByteSize() for call in output.calls)
         if update.logprobs:
             # A copy, which lets go of the other replies' updates in the same report.
@@ -79,6 +84,8 @@ class GenerationStream(ClusterRequest):
             size += copy.ByteSize() + 1
         if size:
             self._queue.put_output(output, size)
+        if update.HasField("call_piece") and (new := self._transcript.add_piece(update.call_piece)):
+            self._queue.put_output(new, len(new.arguments))
 
     def _receive_first(self, update: Update) -> None:
         if update.HasField("accepted"):
@@ -94,21 +101,22 @@ class GenerationStream(ClusterRequest):
     def _accept(self, accepted: Accepted) -> None:
         assert self.worker is not None
         self._accepted_on.append(self.worker.node)
+        self.vocabulary = self.worker.model.vocabulary_hash
         if self._accepted is not None:
             self._queue.put(Moved(self.worker.node))
             return
         self._accepted = accepted.SerializeToString()
-        self._max_tokens = accepted.max_tokens
+        self._max_tokens, self._warnings = accepted.max_tokens, list(accepted.warnings)
         # From here on the prompt travels as tokens. Only a copy gives its text's memory back.
         self.request.ClearField("input")
         self.request = copy_of(self.request)
         self.usage.prompt_tokens = len(accepted.prompt)
-        self.vocabulary = self.worker.model.vocabulary_hash
         self._queue.put(Started(self.worker.node, self.usage.prompt_tokens))
 
-    def _with_id(self, call: ToolCall) -> ToolCall:
-        call = ToolCall(id=new_call_id(), name=call.name, arguments=call.arguments)
-        self._transcript.calls.append(call)
+    def _add_call(self, call: ToolCall) -> ToolCall:
+        rest, call = self._transcript.add_call(call)
+        if rest:
+            self._queue.put_output(rest, 0)  # the whole call, which comes next, is counted
         reasoning = bytes(self._transcript.reasoning[self._remembered :])
         self._remembered += len(reasoning)
         self._shared.reasoning.remember(self.caller, self.model, call.id, reasoning)
@@ -129,9 +137,19 @@ class GenerationStream(ClusterRequest):
             return super().context_wanted()
         return self.usage.prompt_tokens + self._max_tokens
 
+    def highest_token(self) -> int:
+        highest, counted = self._highest
+        if counted < 0:
+            accepted = Accepted.FromString(self._accepted or b"")
+            highest, counted = max([0, *accepted.prompt, *accepted.sampling.logit_bias]), 0
+        self._highest = (max([highest, *self._tokens[counted:]]), len(self._tokens))
+        return self._highest[0]
+
     def complete(self, update: Update) -> str:
         if self._transcript.replaying:
             raise mismatch()
+        if self._transcript.open_call and update.finish.reason not in CUT_SHORT:
+            raise unreadable_call()
         self._count_tokens()
         finish, usage, now = update.finish, self.usage, time.monotonic()
         usage.completion_tokens = finish.completion_tokens
@@ -140,7 +158,8 @@ class GenerationStream(ClusterRequest):
         usage.cached_tokens = min(finish.cached_tokens, usage.prompt_tokens)
         first = now if self._first_token_at is None else self._first_token_at
         seconds = (first - self.arrived, now - first)
-        event = Finished(finish.reason, usage, finish.stop_string, *seconds, self._accepted_on)
+        event = Finished(finish.reason, usage, finish.stop_string, *seconds)
+        event.nodes, event.warnings = self._accepted_on, self._warnings
         self._shared.metrics.count_reply(self.model, event, finish)
         if self._remembered:  # the call's result may be sent at once, to another coordinator
             self._shared.reasoning.when_shared(lambda: self._deliver_last(event))
@@ -171,7 +190,7 @@ class GenerationStream(ClusterRequest):
     def phase(self) -> str:
         if self._awaiting_token:
             return "moving" if self._tokens else super().phase
-        if self._transcript.content or self._transcript.calls:
+        if self._transcript.content or self._transcript.calls or self._transcript.open_call:
             return "answering"
         return "reasoning" if self._transcript.reasoning else "generating"
 

@@ -22,19 +22,20 @@ _RETRY_SECONDS = 1.0
 class _Attempts:
     """The attempts to load one model, for as long as requests wait for it. None downloads."""
 
-    loading: bool = False  # so waiting makes sense, however long it takes
+    under_way: bool = False  # so waiting makes sense, however long it takes
     failed: bool = False  # every node that has it has failed, or is too small
     reasons: dict[str, str] = field(default_factory=dict)  # by node
     _pending: tuple[Node, asyncio.Future[pb.CommandResult]] | None = None
     _next_try: dict[Node, float] = field(default_factory=dict)
     _failed_nodes: set[Node] = field(default_factory=set)
+    _full_nodes: set[Node] = field(default_factory=set)  # of models that are in use
 
     def advance(self, model: str, registry: Registry) -> None:
         self._collect()
         offers = [(n, offer) for n, offer in registry.offers(model) if not n.report.draining]
         asked = self._pending[0] if self._pending else None
         # A worker that restarts after an error may never come up, unless we have just asked for it.
-        self.loading = any(
+        self.under_way = loading = any(
             offer.state == pb.OFFER_STATE_LOADING and (node is asked or not offer.error)
             for node, offer in offers
         )
@@ -48,13 +49,16 @@ class _Attempts:
                 self.reasons.setdefault(node.name, offer.error)
             if node not in self._failed_nodes:
                 self.failed = False
+                self.under_way |= _is_loading(node)  # another model, whose turn comes first
                 if on_disk and self._next_try.get(node, 0) <= time.monotonic():
                     candidates.append(node)
-        if candidates and not (asked or self.loading):
-            # By name in a tie, so that all coordinators ask the same node.
-            node = max(candidates, key=lambda node: (node.report.memory_free, node.name))
+        if candidates and not (asked or loading):
+            # A model in use is preempted only if no node has room. By name in a tie, so that all
+            # coordinators ask the same node.
+            with_room = [node for node in candidates if node not in self._full_nodes]
+            node = max(with_room or candidates, key=lambda n: (n.report.memory_free, n.name))
             log.info("loading on request", extra={"fields": {"model": model, "node": node.name}})
-            self._pending = (node, node.call(pb.NodeCommand(load=model)))
+            self._pending = (node, node.call(pb.NodeCommand(load=model, preempt=not with_room)))
 
     def _collect(self) -> None:
         if self._pending is None or not self._pending[1].done():
@@ -64,8 +68,11 @@ class _Attempts:
         self._next_try[node] = time.monotonic() + _RETRY_SECONDS
         if result.error:
             self.reasons[node.name] = result.error
-            if not result.retry:
-                self._failed_nodes.add(node)
+            (self._full_nodes if result.retry else self._failed_nodes).add(node)
+
+
+def _is_loading(node: Node) -> bool:
+    return any(o.state == pb.OFFER_STATE_LOADING and not o.error for o in node.offers.values())
 
 
 class Loader:
@@ -84,7 +91,7 @@ class Loader:
         if unserved:
             attempts = self._attempts.setdefault(pool.model, _Attempts())
             attempts.advance(pool.model, self._registry)
-            for state in () if attempts.loading else unserved:
+            for state in () if attempts.under_way else unserved:
                 state.unserved_seconds += seconds
                 if error := self._error_for(state, pool, attempts):
                     self._dispatcher.abort(state, error)

@@ -6,14 +6,13 @@ import time
 from collections import deque
 from typing import Generic, TypeVar
 
-from coordinator.cluster.request_state import ClusterRequest
+from coordinator.cluster.request_state import ClusterRequest, check_size
 from tutti_proto import cluster_pb2 as pb
-from tutti_proto.transport import HEARTBEAT_SECONDS
+from tutti_proto.transport import BATCH_BYTES, HEARTBEAT_SECONDS, MAX_ITEM_BYTES
 
 Command = TypeVar("Command")
 
-# Requests are sent together up to this size, which keeps any message far below gRPC's limit.
-_BATCH_BYTES = 1 << 20
+_ID_BYTES = 10
 _ids = itertools.count(1)
 
 
@@ -113,14 +112,6 @@ class Worker(Member[pb.WorkerCommand]):
     def overdue(self) -> bool:
         return self.silent_seconds > 2.5 * HEARTBEAT_SECONDS
 
-    def suits(self, state: ClusterRequest) -> bool:
-        return (
-            state.only_node in ("", self.node)
-            and self.context >= state.min_context
-            and state.vocabulary in ("", self.hello.model.vocabulary_hash)
-            and self.id not in state.avoid
-        )
-
     def observe(self, load: pb.Load) -> None:
         requests = load.running + load.waiting
         if load.steps != self.load.steps or not requests:
@@ -131,11 +122,12 @@ class Worker(Member[pb.WorkerCommand]):
         self.foreign = max(requests - len(self.assigned), 0)
 
     def assign(self, state: ClusterRequest) -> None:
+        """Raises ApiError if the request has grown too large to send."""
+        size = check_size(state.request, MAX_ITEM_BYTES)
         state.request.id = next(_ids)
         state.worker = self.hello
         self.assigned[state.request.id] = state
-        self._batch().requests.append(state.request)
-        self._batch_bytes += state.request.ByteSize()
+        self._batch(size).requests.append(state.request)
 
     def release(self, state: ClusterRequest, *, cancel: bool) -> None:
         del self.assigned[state.request.id]
@@ -143,10 +135,12 @@ class Worker(Member[pb.WorkerCommand]):
         if not self.requests:  # a short reply can come and go between two reports of the load
             self.backlog = 0
         if cancel:
-            self._batch().cancels.append(state.request.id)
+            self._batch(_ID_BYTES).cancels.append(state.request.id)
 
-    def _batch(self) -> pb.WorkerCommand:
-        if not self._unsent or self._batch_bytes > _BATCH_BYTES:
+    def _batch(self, size: int) -> pb.WorkerCommand:
+        """The unsent message that has room for `size` bytes more."""
+        self._batch_bytes += size
+        if not self._unsent or self._batch_bytes > BATCH_BYTES:
             self.send(pb.WorkerCommand())
-            self._batch_bytes = 0
+            self._batch_bytes = size
         return self._unsent[-1]

@@ -119,14 +119,19 @@ class Membership:
             raise JoinError(StatusCode.ALREADY_EXISTS, reason, name)
 
     def _check_vocabulary(self, hello: WorkerHello) -> None:
-        for node, other in self._registry.pool(hello.model.name).workers.items():
-            same = other.hello.model.vocabulary_hash == hello.model.vocabulary_hash
-            if node != hello.node and not same:
-                reason = (
-                    f"{hello.model.name!r} has a different vocabulary on {hello.node!r} than on "
-                    f"{node!r}; serve one of them under another name, as --model NAME=SOURCE"
-                )
-                raise JoinError(StatusCode.FAILED_PRECONDITION, reason, hello.node)
+        pool = self._registry.pool(hello.model.name)
+        pool.vocabularies.add(hello)
+        for node, other in pool.workers.items():
+            hashes = (hello.model.vocabulary_hash, other.hello.model.vocabulary_hash)
+            if node == hello.node or pool.vocabularies.shared_ids(*hashes):
+                continue
+            reason = (
+                f"{hello.model.name!r} has a different vocabulary on {hello.node!r} than on "
+                f"{node!r}; serve one of them under another name, as --model NAME=SOURCE"
+            )
+            if older := [each.node for each in (hello, other.hello) if not each.vocabulary_size]:
+                reason += f", or if only their last tokens differ, upgrade {' and '.join(older)}"
+            raise JoinError(StatusCode.FAILED_PRECONDITION, reason, hello.node)
 
     def note_refusal(self, error: JoinError, address: str) -> None:
         """Keep it for the operator to see. A node that keeps trying is logged once."""

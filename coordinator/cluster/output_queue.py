@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 
 from coordinator.errors import ApiError
-from coordinator.events import Event, Output
+from coordinator.events import CallDelta, Event, Output
 
 MAX_UNREAD_BYTES = 1 << 20
 _JOINED_BYTES = 16 << 10  # some clients refuse a stream's line beyond 128 KiB
@@ -42,7 +42,7 @@ class OutputQueue:
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event] = deque()
         self._waiter: asyncio.Future[Event] | None = None
-        self._open: Output | None = None  # the last event, if text may be joined to it
+        self._open: Output | CallDelta | None = None  # the last event, if more may join it
         self._open_bytes = 0
         self._unread_bytes = 0
         self._has_output = False
@@ -65,19 +65,13 @@ class OutputQueue:
         self._open = None
         self._wake()
 
-    def put_output(self, output: Output, size: int) -> None:
+    def put_output(self, output: Output | CallDelta, size: int) -> None:
         """Raises ApiError if the reader is too far behind."""
-        last = self._open
         if (
-            last is not None
+            self._open is not None
             and self._open_bytes < _JOINED_BYTES
-            and not (last.calls or (last.content and output.reasoning))
+            and _join(self._open, output)
         ):
-            last.reasoning += output.reasoning
-            last.content += output.content
-            last.calls = output.calls
-            if output.logprobs:
-                last.logprobs = [*last.logprobs, *output.logprobs]
             self._open_bytes += size
         else:
             self._events.append(output)
@@ -127,3 +121,19 @@ class OutputQueue:
         elif self._closed:
             error, self._error = self._error, None
             waiter.set_exception(error or StopAsyncIteration)
+
+
+def _join(last: Output | CallDelta, new: Output | CallDelta) -> bool:
+    if isinstance(last, CallDelta) and isinstance(new, CallDelta):
+        last.arguments += new.arguments
+        return True
+    if isinstance(last, CallDelta) or isinstance(new, CallDelta):
+        return False
+    if last.calls or (last.content and new.reasoning):
+        return False
+    last.reasoning += new.reasoning
+    last.content += new.content
+    last.calls = new.calls
+    if new.logprobs:
+        last.logprobs = [*last.logprobs, *new.logprobs]
+    return True

@@ -8,6 +8,7 @@ from coordinator.cluster import routing
 from coordinator.cluster.members import Worker
 from coordinator.cluster.queue import FairQueue
 from coordinator.cluster.request_state import ClusterRequest
+from coordinator.cluster.vocabularies import Vocabularies
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import TASK_RENDER
 
@@ -24,6 +25,7 @@ class WorkerPool:
         self.free: dict[Worker, None] = {}  # those that have room
         self.draining: dict[Worker, None] = {}
         self.queue = FairQueue()
+        self.vocabularies = Vocabularies()
         self.last_departure = -math.inf
         self._typical_tokens = 200.0
         self._typical_seconds = 5.0
@@ -46,7 +48,17 @@ class WorkerPool:
 
     def can_serve(self, state: ClusterRequest) -> bool:
         """Whether some worker could take it, now or once it has room."""
-        return any(worker.suits(state) for worker in self.serving())
+        return any(self._suits(worker, state) for worker in self.serving())
+
+    def _suits(self, worker: Worker, state: ClusterRequest) -> bool:
+        if state.only_node not in ("", worker.node) or worker.id in state.avoid:
+            return False
+        if worker.context < state.min_context:
+            return False
+        theirs = worker.hello.model.vocabulary_hash
+        if state.vocabulary in ("", theirs):
+            return True
+        return state.highest_token() < self.vocabularies.shared_ids(state.vocabulary, theirs)
 
     def review(self, worker: Worker) -> None:
         """Call after any change in a worker's state."""
@@ -60,15 +72,14 @@ class WorkerPool:
     def choose(self, state: ClusterRequest, min_context: int = 0) -> Worker | None:
         """The best worker, or None while all that suit are full: then any may be first free."""
         if state.request.task == TASK_RENDER:  # takes no slot
-            able = [w for w in self.serving() if not w.refusing and w.suits(state)]
+            able = [w for w in self.serving() if not w.refusing and self._suits(w, state)]
             return min(able, key=lambda worker: worker.requests, default=None)
         if len(self.free) > _SAMPLE and not (state.constrained or min_context):
             holders = (self.workers.get(node) for node in state.prefixes.cached)
             workers = [*random.sample(list(self.free), _SAMPLE), *filter(None, holders)]
         else:
-            workers = [
-                w for w in self.workers.values() if w.context >= min_context and w.suits(state)
-            ]
+            large_enough = (w for w in self.workers.values() if w.context >= min_context)
+            workers = [w for w in large_enough if self._suits(w, state)]
         if state.maybe_poison:  # one at a time, so that a poison request takes no other with it
             workers = [w for w in workers if not any(s.maybe_poison for s in w.assigned.values())]
         if not any(worker in self.free for worker in workers):

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+from itertools import groupby
 
 from coordinator.security.caller import Caller
 from coordinator.store import CacheLimits, Store
@@ -27,18 +28,25 @@ class ReasoningCache:
         if reasoning:
             self._cache.put(_key(caller, model, call_id), reasoning)
 
-    async def restore(self, request: Request, caller: Caller) -> None:
-        wanted: dict[str, Message] = {}  # by call id, so a repeated id is restored once
-        reasoned = False  # in this run of assistant messages, which may be one reply in parts
-        for message in request.chat.messages:
-            reasoned = message.role == ROLE_ASSISTANT and (reasoned or bool(message.reasoning))
-            if not reasoned:
-                wanted |= {c.id: message for c in message.calls if _CALL_ID.fullmatch(c.id)}
+    async def restore(self, wanted: dict[str, Message], caller: Caller, model: str) -> None:
         ids = list(wanted)[-_MAX_CALLS:]
-        found = await self._cache.get([_key(caller, request.model, each) for each in ids])
-        for call_id, reasoning in zip(ids, found, strict=True):
-            if reasoning:
-                wanted[call_id].reasoning += reasoning.decode(errors="replace")
+        found = await self._cache.get([_key(caller, model, each) for each in ids])
+        pairs = zip(ids, found, strict=True)
+        for _, group in groupby(pairs, lambda pair: id(wanted[pair[0]])):
+            call_ids, parts = zip(*group, strict=True)
+            if reasoning := b"".join(filter(None, parts)):
+                wanted[call_ids[0]].reasoning += reasoning.decode(errors="replace")
+
+
+def without_reasoning(request: Request) -> dict[str, Message]:
+    """The messages to restore, by the ids of their calls, so a repeated id is restored once."""
+    wanted: dict[str, Message] = {}
+    reasoned = False  # in this run of assistant messages, which may be one reply in parts
+    for message in request.chat.messages:
+        reasoned = message.role == ROLE_ASSISTANT and (reasoned or bool(message.reasoning))
+        if not reasoned:
+            wanted |= {c.id: message for c in message.calls if _CALL_ID.fullmatch(c.id)}
+    return wanted
 
 
 def _key(caller: Caller, model: str, call_id: str) -> str:

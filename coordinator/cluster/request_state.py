@@ -25,6 +25,13 @@ def copy_of(request: Request) -> Request:
     return copy
 
 
+def check_size(request: Request, limit: int) -> int:
+    if (size := request.ByteSize()) > limit:
+        message = f"The request takes over {limit >> 20} MiB once expanded. Send less."
+        raise ApiError(413, message, code="request_too_large")
+    return size
+
+
 class ClusterRequest(ABC):
     def __init__(self, request: Request, caller: Caller, only_node: str = "") -> None:
         self.id = secrets.token_hex(8)
@@ -84,6 +91,10 @@ class ClusterRequest(ABC):
     def context_wanted(self) -> int:
         """The context with which another worker would do as well as its present one."""
         return self.worker.model.context if self.worker else 0
+
+    def highest_token(self) -> int:
+        """Of the ids in `vocabulary` that the next worker would have to read."""
+        return 0
 
     def receive(self, update: Update) -> None:  # noqa: B027
         """Take an update's output. Raises ApiError if the request cannot go on."""

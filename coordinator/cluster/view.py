@@ -23,6 +23,7 @@ def overview(cluster: Cluster, store: Store) -> dict[str, Any]:
             name: len(p.queue) for name, p in registry.pools.items() if registry.known(name)
         },
         "refusals": [asdict(refusal) for refusal in cluster.members.recent_refusals()],
+        "warnings": _warnings(cluster),
         "coordinator": {
             "id": cluster.members.coordinator,
             "address": cluster.address,
@@ -32,6 +33,15 @@ def overview(cluster: Cluster, store: Store) -> dict[str, Any]:
         "totals": cluster.metrics.totals(),
         "time": time.time(),
     }
+
+
+def _warnings(cluster: Cluster) -> list[str]:
+    nodes = cluster.registry.nodes
+    return [
+        f"{name} ignores the cache salt, so API keys share its prefix cache. Upgrade Tutti on it."
+        for name in sorted(nodes)
+        if not (nodes[name].report.honors_cache_salt or cluster.settings.share_cache)
+    ]
 
 
 def _node(node: Node | None, workers: list[Worker]) -> dict[str, Any]:
@@ -46,18 +56,20 @@ def _node(node: Node | None, workers: list[Worker]) -> dict[str, Any]:
         "memory_total": report.memory_total,
         "memory_free": report.memory_free,
         "draining": report.draining,
+        "honors_cache_salt": report.honors_cache_salt,
         "joined": node.joined if node else None,
         "running": sum(worker.load.running for worker in workers),
         "waiting": sum(worker.load.waiting for worker in workers),
         "workers": [_worker(worker) for worker in workers],
-        "offers": [_offer(offer) for offer in report.offers],
-        "catalog": [_offer(offer) for offer in report.catalog],
+        "offers": [_offer(offer, report) for offer in report.offers],
+        "catalog": [_offer(offer, report) for offer in report.catalog],
     }
 
 
 def _worker(worker: Worker) -> dict[str, Any]:
     return {
         "model": worker.model,
+        "engine": worker.hello.engine,
         "state": "serving" if worker.serving else "stalled" if worker.stalled else "draining",
         "slots": worker.slots,
         "context": worker.context,
@@ -69,9 +81,10 @@ def _worker(worker: Worker) -> dict[str, Any]:
     }
 
 
-def _offer(offer: Offer) -> dict[str, Any]:
+def _offer(offer: Offer, report: NodeReport) -> dict[str, Any]:
     return {
         "model": offer.model.name,
+        "engine": offer.engine or report.engine,
         "state": OfferState.Name(offer.state).removeprefix("OFFER_STATE_").lower(),
         "quantization": offer.model.quantization,
         "size_bytes": offer.model.size_bytes,
@@ -80,6 +93,8 @@ def _offer(offer: Offer) -> dict[str, Any]:
         "error": offer.error,
         "pulled_bytes": offer.pulled_bytes,
         "pull_total_bytes": offer.pull_total_bytes,
+        "load_stage": offer.load_stage,
+        "load_fraction": round(offer.load_fraction, 3) if offer.HasField("load_fraction") else None,
     }
 
 

@@ -10,6 +10,7 @@ from coordinator.cluster.loading import Loader
 from coordinator.cluster.members import Worker
 from coordinator.cluster.membership import Membership
 from coordinator.cluster.registry import Registry
+from coordinator.cluster.request_state import UnaryRequest
 from coordinator.settings import Settings
 from tutti_proto.transport import HEARTBEAT_SECONDS
 
@@ -56,11 +57,16 @@ class Watchdog:
         worker.silent_seconds += seconds
         if worker.load.running or worker.load.waiting:
             worker.stuck_seconds += seconds
-        if worker.silent_seconds >= SILENCE_SECONDS:
-            self.members.drop_worker(worker, f"no heartbeat for {SILENCE_SECONDS:g} s")
+        if worker.silent_seconds >= SILENCE_SECONDS and not self._may_be_sending(worker):
+            self.members.drop_worker(worker, f"no heartbeat for {worker.silent_seconds:.0f} s")
         elif worker.stuck_seconds >= self.settings.stall_timeout and not worker.stalled:
             # Its stream stays open: dropped, it would rejoin and look healthy.
             worker.stalled = True
             fields = {"node": worker.node, "model": worker.model, "requests": len(worker.assigned)}
             log.warning("a worker makes no progress", extra={"fields": fields})
             self.dispatcher.evacuate(worker, "stalled")
+
+    def _may_be_sending(self, worker: Worker) -> bool:
+        """Heartbeats wait behind a large rendering or batch of embeddings on a slow network."""
+        unary = any(isinstance(state, UnaryRequest) for state in worker.assigned.values())
+        return unary and worker.silent_seconds < self.settings.stall_timeout

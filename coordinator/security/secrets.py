@@ -1,5 +1,6 @@
 """A cluster's keys, join secret and certificate: made once, and kept private on disk."""
 
+import json
 import os
 import secrets
 import ssl
@@ -7,6 +8,7 @@ import tempfile
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -18,8 +20,11 @@ FORMAT_VERSION = 1
 FILE_NAME = "secrets.json"
 
 
-class Secrets(msgspec.Struct, frozen=True):
-    version: int
+class _Versioned(msgspec.Struct, frozen=True):
+    version: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Secrets(_Versioned, frozen=True):
     api_key: str
     admin_key: str
     join_secret: str
@@ -38,13 +43,14 @@ class Secrets(msgspec.Struct, frozen=True):
 def read_secrets(home: Path) -> Secrets | None:
     path = home / FILE_NAME
     try:
-        fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
-        if fields.get("version") != FORMAT_VERSION:
+        fields = json.loads(path.read_bytes())
+        # Not strict, so "1" and 1.0 are 1, as some editors and templates write it.
+        if (version := msgspec.convert(fields, _Versioned, strict=False).version) > FORMAT_VERSION:
             raise StartupError(
-                f"{path} has format {fields.get('version')}, and this Tutti reads format "
-                f"{FORMAT_VERSION}: upgrade Tutti"
+                f"{path} has format {version}, and this Tutti reads format {FORMAT_VERSION}: "
+                "upgrade Tutti"
             )
-        stored = msgspec.convert(fields, Secrets)
+        stored = msgspec.convert(fields, Secrets, strict=False)
         JoinToken.parse(stored.join_token.encode())
     except FileNotFoundError:
         return None

@@ -1,5 +1,9 @@
 """What both ends of a gRPC connection must agree on."""
 
+from collections.abc import Iterable, Iterator
+
+from tutti_proto.generation_pb2 import FAILURE_KIND_INVALID, Failure, Update
+
 PROTOCOL_VERSION = "1"
 PROTOCOL_KEY = "tutti-protocol"
 SECRET_KEY = "tutti-secret"
@@ -10,9 +14,16 @@ REFUSAL_KEY = "tutti-refusal"
 TLS_NAME = "tutti-coordinator"
 
 HEARTBEAT_SECONDS = 0.5
+# A model that is in use stays loaded for at least this long before another may preempt it.
+TURN_SECONDS = 10.0
 
-# Well above the HTTP body limit: one oversized message would end all of a worker's replies.
+# One message over this would end its stream, and all of a worker's replies with it. So a message
+# holds requests or updates up to BATCH_BYTES, or else a single one of at most MAX_ITEM_BYTES.
 MAX_MESSAGE_BYTES = 256 << 20
+MAX_ITEM_BYTES = 128 << 20
+BATCH_BYTES = 1 << 20
+# On arrival, which leaves room for restored reasoning and for a resumed reply's tokens.
+MAX_REQUEST_BYTES = 64 << 20
 
 _SHARED_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -39,3 +50,26 @@ CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
 ]
+
+
+def batches(updates: Iterable[Update]) -> Iterator[list[Update]]:
+    """Group updates into messages, in order. There is always one, which may be empty.
+
+    An update too large for any message becomes a failure, and its sender must drop the request.
+    """
+    batch: list[Update] = []
+    total = 0
+    for update in updates:
+        if (size := update.ByteSize()) > MAX_ITEM_BYTES:
+            message = (
+                f"The answer would take over {MAX_ITEM_BYTES >> 20} MiB. Ask for less at once."
+            )
+            failure = Failure(kind=FAILURE_KIND_INVALID, message=message)
+            update = Update(id=update.id, failure=failure)
+            size = update.ByteSize()
+        if batch and total + size > BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+        batch.append(update)
+        total += size
+    yield batch

@@ -33,6 +33,14 @@ class Tokenizer(Protocol):
     def vocabulary_hash(self) -> str:
         """The same on both engines for one model."""
 
+    @property
+    def vocabulary_size(self) -> int:
+        """Without the padding at its end."""
+
+    @property
+    def vocabulary_prefix_hashes(self) -> Mapping[int, str]:
+        """By size, the hash that the vocabulary would have without some of its last tokens."""
+
     def encode(self, spans: Sequence[Span]) -> list[int]:
         """Tokenize the spans as one text, adding no BOS or EOS."""
 

@@ -18,14 +18,16 @@ from runner.engines.tokenizer import Span, marker_pattern
 SPECIAL_FORM = re.compile(r"<[|｜].*>|<.*[|｜]>")
 # Merges with nothing, so it can take the space that SentencePiece puts before a text.
 SENTINEL = "\x01"
+WORDPIECE_KEY = "tutti.wordpiece"  # in a GGUF: tokenizer.json without the vocabulary
 WHITE_SPACE = " \t\n\r\v\f"
+PREFIX_HASHES = 1024  # two conversions of one model may differ in their last added tokens
 CACHE_BYTES, ENTRY_BYTES = 32 * 2**20, 400
 # What converters and llama.cpp put where Hugging Face has no token.
 PADDING = re.compile(r"\[(?:PAD|EMPTY_)\d+\]")
 BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies write the bytes that are not visible in Latin-1 as U+0100 onwards.
-_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_TO_LATIN_1 = {0x100 + place: byte for place, byte in enumerate(_INVISIBLE)}
+INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + place: byte for place, byte in enumerate(INVISIBLE_BYTES)}
 
 
 class Added(NamedTuple):
@@ -59,7 +61,9 @@ class Vocabulary(ABC):
             for text, i in self.markers.items()
             if added[i].special or SPECIAL_FORM.fullmatch(text)
         )
-        self.vocabulary_hash = _hash(self.pieces)
+        self.vocabulary_size = next(n for n in range(len(texts), 0, -1) if self.pieces[n - 1])
+        self.vocabulary_prefix_hashes = _hashes(self.pieces[: self.vocabulary_size])
+        self.vocabulary_hash = self.vocabulary_prefix_hashes.pop(self.vocabulary_size)
         self._added = {i: added[i] for i in self.markers.values()}
         self._pattern = marker_pattern(self.markers)
         # Text must not become a padding token either, which llama.cpp would match by its name.
@@ -152,10 +156,18 @@ class Vocabulary(ABC):
         return b"".join(self.pieces[token] for token in tokens)
 
 
-def _hash(pieces: Sequence[bytes]) -> str:
-    # Spaces are left out because converters rewrite them in added and WordPiece tokens.
-    joined = b"\0".join(pieces).replace("▁".encode(), b"").replace(b" ", b"")
-    return hashlib.sha256(joined.rstrip(b"\0")).hexdigest()[:16]
+def _hashes(pieces: Sequence[bytes]) -> dict[int, str]:
+    """The hashes of the whole and of its longest prefixes, by size. Old nodes send the same."""
+    first = max(1, len(pieces) - PREFIX_HASHES)
+    digest, pending, hashes = hashlib.sha256(), b"", {}
+    parts = [b"\0".join(pieces[:first]), *(b"\0" + piece for piece in pieces[first:])]
+    for size, part in enumerate(parts, first):
+        # Spaces are left out because converters rewrite them in added and WordPiece tokens.
+        pending += part.replace("▁".encode(), b"").replace(b" ", b"")
+        digest.update(kept := pending.rstrip(b"\0"))  # padding counts only if a token follows it
+        pending = pending[len(kept) :]
+        hashes[size] = digest.hexdigest()[:16]
+    return hashes
 
 
 def _pieces(texts: Sequence[str], added: Container[int]) -> list[bytes]:

@@ -11,7 +11,16 @@ from msgspec.structs import fields, replace
 
 import parsers
 from runner.errors import RunnerError
-from runner.models.card import BUILTIN_TOOLS, CARD_VERSION, EFFORTS, OFF, RENDERERS, Card, Weights
+from runner.models.card import (
+    BUILTIN_TOOLS,
+    CARD_VERSION,
+    EFFORTS,
+    OFF,
+    POOLINGS,
+    RENDERERS,
+    Card,
+    Weights,
+)
 from runner.models.folder import read_text
 from runner.models.source import check_name, parse_source
 
@@ -79,6 +88,7 @@ def _check_choices(card: Card) -> None:
         *(("reasoning.efforts", effort, EFFORTS) for effort in reasoning.efforts or ()),
         ("tooling.format", card.tooling.format, [*parsers.CALL_FORMATS, OFF]),
         *(("tooling.builtin_tools", t, BUILTIN_TOOLS) for t in card.tooling.builtin_tools or ()),
+        ("pooling", card.pooling, POOLINGS),
         ("runtime.parser", card.runtime.parser, families),
         ("runtime.renderer", card.runtime.renderer, RENDERERS),
     ]:

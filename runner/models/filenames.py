@@ -4,21 +4,25 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+from runner.engines.tiktoken import FILE_NAME as TIKTOKEN
 from runner.errors import RunnerError
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.(gguf|safetensors)$")
 POOLING = "1_Pooling/config.json"
-_REQUIRED = ("config.json", "tokenizer.json")
+INDEX = "model.safetensors.index.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SETTINGS = (
-    *_REQUIRED,
+    "config.json",
+    "tokenizer.json",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
-    "model.safetensors.index.json",
     "modules.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
+    INDEX,
     POOLING,
+    TOOL_TEMPLATE,
 )
 # Published beside a model, but no model: vision projectors, partial heads, calibration data.
 _AUXILIARY = re.compile(r"mmproj|(^|/)(mtp|eagle\d?|dflash)[-_/]|(^|/)imatrix", re.IGNORECASE)
@@ -69,25 +73,34 @@ def gguf_models(names: Collection[str]) -> list[str]:
     return sorted({re.sub(r"([-_.](UD|i1))?[-_.]?$", "", _QUANT.split(stem)[0]) for stem in stems})
 
 
-def safetensors_files(names: Collection[str]) -> list[str]:
+def safetensors_files(names: Collection[str], indexed: Collection[str] = ()) -> list[str]:
+    """`indexed` are the files that the index names. Any others are left over from another save."""
+    if indexed and all(name in names for name in indexed):
+        return sorted(indexed)
     # Other copies, such as `consolidated.safetensors` or those in subfolders, are not needed.
     parts = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if "model.safetensors" in parts:
         return ["model.safetensors"]
+    # An index none of whose files are here was itself left over, as by some quantizers.
+    if any(name in names for name in indexed):
+        return sorted(indexed)
     numbers = [int(match[1]) for name in parts if (match := SHARD.search(name))]
     if numbers and min(numbers) > 0:  # a few makers count from 0, and then the total says little
         return sorted({shard for name in parts for shard in shards(name)})
     return sorted(parts)
 
 
-def folder_files(names: Collection[str], where: object) -> list[str]:
-    """The settings and the weights of a safetensors model."""
-    if not (weights := safetensors_files(names)):
+def settings_files(names: Collection[str], where: object) -> list[str]:
+    """All of a safetensors model but its weights."""
+    if not any(name.endswith(".safetensors") for name in names if "/" not in name):
         cure = "use --engine llamacpp" if _models(names) else "name a repo or folder that has them"
         raise RunnerError(f"{where} has no safetensors weights: {cure}")
-    if missing := [name for name in _REQUIRED if name not in names]:
+    tokenizer = (
+        TIKTOKEN if TIKTOKEN in names and "tokenizer.json" not in names else "tokenizer.json"
+    )
+    if missing := [name for name in ("config.json", tokenizer) if name not in names]:
         raise RunnerError(f"{where} has no {missing[0]}: name a repo or folder with a whole model")
-    return [name for name in _SETTINGS if name in names] + weights
+    return [name for name in dict.fromkeys([*_SETTINGS, tokenizer]) if name in names]
 
 
 def _models(names: Collection[str]) -> list[str]:

@@ -10,7 +10,13 @@ from runner.errors import RunnerError
 from runner.models import convert, filenames
 from runner.models.card import Card
 from runner.models.folder import ModelFolder
-from runner.models.metadata import ModelKind, ModelMetadata, read_metadata, weight_files
+from runner.models.metadata import (
+    ModelKind,
+    ModelMetadata,
+    folder_kind,
+    read_metadata,
+    weight_files,
+)
 from runner.models.profile import Profile
 from runner.models.progress import Progress, show_progress
 from runner.models.spec import ModelSpec
@@ -27,7 +33,7 @@ class ModelFiles:
 
     @cached_property
     def metadata(self) -> ModelMetadata:
-        return read_metadata(self.path)
+        return read_metadata(self.path, pooled=bool(self.card and self.card.pooling))
 
     @property
     def kind(self) -> ModelKind:
@@ -61,29 +67,20 @@ class ModelFiles:
 def fetch(spec: ModelSpec, progress: Progress | None = None, refresh: bool = False) -> ModelFiles:
     """Download and convert whatever is missing, and check that the result is complete.
 
-    Without `progress`, the download is shown to the operator. `refresh` takes the repo's newest
-    files in the place of older or damaged ones.
+    Without `progress`, it is shown to the operator. `refresh` takes the repo's newest files in
+    the place of older or damaged ones.
     """
-    path = None if refresh and spec.source.is_repo else stored_path(spec)
-    if not path:
-        with nullcontext(progress) if progress else show_progress(spec.name) as report:
-            path = _download(spec, report, refresh)
-    files = ModelFiles(spec.name, path, spec.card)
-    try:
-        kind = files.kind
-    except RunnerError as error:
-        if spec.source.is_repo:
-            cure = f"runner pull --refresh --engine {spec.engine} {spec.source}"
-            raise RunnerError(f"{error} (`{cure}`)") from error
-        raise
-    if kind is ModelKind.RERANKING:
-        raise RunnerError(f"{spec.name} is a reranking model: name a chat or an embedding model")
-    if kind is ModelKind.EMBEDDING and not spec.needs_gguf:
-        raise RunnerError(f"{spec.name} is an embedding model: serve it with --engine llamacpp")
-    if spec.needs_gguf and path.is_dir():
+    with nullcontext(progress) if progress else show_progress(spec.name) as report:
+        with suppress(RunnerError):  # a damaged conversion is made again
+            if not refresh and (files := local_files(spec)):
+                return _checked(spec, files.path)
+        path = None if refresh and spec.source.is_repo else stored_path(spec)
+        files = _checked(spec, path or _download(spec, report, refresh))
+        if not (spec.needs_gguf and files.path.is_dir()):
+            return replace(files, path=_without_leftovers(files.path))
         with _suggesting_a_gguf(spec):
-            return replace(files, path=convert.convert(path, spec.source.quant, spec.name))
-    return files
+            converted = convert.convert(files.path, spec.source.quant, spec.name, report)
+        return replace(files, path=converted)
 
 
 def local_files(spec: ModelSpec) -> ModelFiles | None:
@@ -91,7 +88,7 @@ def local_files(spec: ModelSpec) -> ModelFiles | None:
     path = path_on_disk(spec)
     if not path or (spec.needs_gguf and path.is_dir()):
         return None
-    return ModelFiles(spec.name, path, spec.card)
+    return ModelFiles(spec.name, _without_leftovers(path), spec.card)
 
 
 def path_on_disk(spec: ModelSpec) -> Path | None:
@@ -99,7 +96,7 @@ def path_on_disk(spec: ModelSpec) -> Path | None:
     with suppress(RunnerError):
         path = stored_path(spec)
         if path and spec.needs_gguf and path.is_dir():
-            converted = convert.cached_path(path, spec.source.quant)
+            converted = convert.converted_path(path, spec.source.quant)
             return converted if converted.exists() else path
         return path
     return None
@@ -114,24 +111,54 @@ def stored_path(spec: ModelSpec) -> Path | None:
 
     for folder, names in hub.snapshots(place):
         with suppress(RunnerError):
-            needed = _select(spec, names)
+            needed = _select(spec, names, folder)
             if all((folder / name).is_file() for name in needed):
                 return _weights_path(folder, needed)
     return None
 
 
-def weights_size(path: Path) -> int:
-    return sum(file.stat().st_size for file in weight_files(path) if file.exists())
+def _checked(spec: ModelSpec, path: Path) -> ModelFiles:
+    files = ModelFiles(spec.name, path, spec.card)
+    try:
+        metadata = files.metadata
+    except RunnerError as error:
+        if spec.source.is_repo:
+            cure = f"runner pull --refresh --engine {spec.engine} {spec.source}"
+            raise RunnerError(f"{error} (`{cure}`)") from error
+        raise
+    _check_kind(spec, metadata.kind, metadata.lacks_pooling)
+    return files
 
 
-def download_size(spec: ModelSpec) -> int:
-    """Ask Hugging Face how large the repo's weights are. A path says what it lacks."""
-    if isinstance(place := spec.source.location, Path):
-        return weights_size(_local_path(spec, place))
-    from runner.models import hub
+def _without_leftovers(path: Path) -> Path:
+    """mlx-lm loads every model*.safetensors, whatever the index says, so link the right ones."""
+    folder = ModelFolder(path)
+    if path.is_file() or set(path.glob("model*.safetensors")) == set(folder.weight_files):
+        return path
+    read_metadata(path)  # a missing file is reported by its own name
+    weights = {
+        f"model-{number}.safetensors": file for number, file in enumerate(folder.weight_files)
+    }
+    settings = {str(f.relative_to(path)): f for f in folder.files if f not in folder.weight_files}
+    settings.pop(filenames.INDEX, None)
+    view = convert.cache_path(path, "links")
+    for name, file in (settings | weights).items():
+        (view / name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (view / name).symlink_to(file.resolve())
+    return view
 
-    sizes = hub.list_repo(place)
-    return sum(sizes.get(name, 0) for name in _select(spec, sizes) if filenames.is_weights(name))
+
+def _check_kind(spec: ModelSpec, kind: ModelKind, lacks_pooling: bool) -> None:
+    if kind is ModelKind.RERANKING:
+        raise RunnerError(f"{spec.name} is a reranking model: name a chat or an embedding model")
+    if kind is ModelKind.EMBEDDING and not spec.needs_gguf:
+        raise RunnerError(f"{spec.name} is an embedding model: serve it with --engine llamacpp")
+    if lacks_pooling:
+        raise RunnerError(
+            f"{spec.name} does not continue text, nor say how its embeddings are pooled: give it "
+            'a card with `pooling = "mean"`, "cls" or "last", as its maker advises'
+        )
 
 
 def _local_path(spec: ModelSpec, place: Path) -> Path:
@@ -155,17 +182,28 @@ def _in_folder(spec: ModelSpec, folder: Path) -> Path:
         if not models and "config.json" in names:
             with _suggesting_a_gguf(spec):
                 convert.architecture_of(ModelFolder(folder))
-    return _weights_path(folder, _select(spec, names))
+    return _weights_path(folder, _select(spec, names, folder))
 
 
-def _select(spec: ModelSpec, names: Collection[str]) -> list[str]:
+def select_gguf(spec: ModelSpec, names: Collection[str]) -> list[str]:
+    """The parts of the GGUF that the spec asks for; none if it is to get safetensors."""
+    if not spec.needs_gguf:
+        return []
     place, quant = spec.source.location, spec.source.quant
-    if spec.needs_gguf:
-        if parts := filenames.gguf_files(names, quant):
-            return parts
-        if (others := filenames.quantizations(names)) and not filenames.safetensors_files(names):
-            raise RunnerError(f"{place} has no {quant} GGUF: ask for one of {', '.join(others)}")
-    return filenames.folder_files(names, place)
+    if parts := filenames.gguf_files(names, quant):
+        return parts
+    if (others := filenames.quantizations(names)) and not filenames.safetensors_files(names):
+        raise RunnerError(f"{place} has no {quant} GGUF: ask for one of {', '.join(others)}")
+    with _suggesting_a_gguf(spec):
+        convert.target_type(quant)
+    return []
+
+
+def _select(spec: ModelSpec, names: Collection[str], folder: Path) -> list[str]:
+    return select_gguf(spec, names) or [
+        *filenames.settings_files(names, spec.source.location),
+        *ModelFolder(folder).weight_names(names),
+    ]
 
 
 def _weights_path(folder: Path, needed: list[str]) -> Path:
@@ -176,11 +214,18 @@ def _download(spec: ModelSpec, progress: Progress, refresh: bool) -> Path:
     from runner.models import hub
 
     repo = str(spec.source.location)
-    needed = _select(spec, hub.list_repo(repo))
-    if spec.needs_gguf and (settings := [n for n in needed if not filenames.is_weights(n)]):
-        folder = hub.download(repo, settings, progress, refresh)
-        with _suggesting_a_gguf(spec):  # before the weights are downloaded
-            convert.check(folder, spec.source.quant)
+    names = hub.list_repo(repo)
+    if not (needed := select_gguf(spec, names)):
+        # The settings come first: they name the weights, and show whether those are of any use.
+        settings = filenames.settings_files(names, repo)
+        folder = ModelFolder(hub.download(repo, settings, progress, refresh))
+        if not (spec.card and spec.card.pooling):
+            kind, pooling = folder_kind(folder), folder.settings(filenames.POOLING)
+            _check_kind(spec, kind, kind is ModelKind.EMBEDDING and not pooling)
+        if spec.needs_gguf:
+            with _suggesting_a_gguf(spec):
+                convert.check(folder.path)
+        needed = _select(spec, names, folder.path)
     return _weights_path(hub.download(repo, needed, progress, refresh), needed)
 
 

@@ -1,13 +1,20 @@
 """Whether a model fits this machine, and which one a bare `runner` serves."""
 
+import math
 import shlex
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-from runner.engines.machine import Device
+from runner.engines.machine import Device, host_memory, is_apple_silicon
 from runner.errors import RunnerError
+from runner.models import convert, filenames
 from runner.models.catalog import Catalog
-from runner.models.files import download_size, path_on_disk, weights_size
-from runner.models.metadata import ModelKind, read_metadata
+from runner.models.files import path_on_disk, select_gguf, stored_path
+from runner.models.folder import ModelFolder
+from runner.models.metadata import ModelKind, read_metadata, weight_files
 from runner.models.progress import GB, format_size
+from runner.models.source import parse_source
 from runner.models.spec import ModelSpec, catalog_specs, parse_spec
 
 STARTER = "SmolLM2-135M-Instruct"
@@ -18,22 +25,34 @@ _OVERHEAD_BYTES = 300_000_000
 
 def known_need(spec: ModelSpec) -> int | None:
     """Bytes of memory, if that can be told without the network."""
-    card = spec.card
-    if card and card.memory_gb and card.source_for(spec.engine) == spec.source:
-        return round(card.memory_gb * GB)
-    return _with_overhead(weights_size(path)) if (path := path_on_disk(spec)) else None
+    card, path = spec.card, path_on_disk(spec)
+    # A damaged file is reported when it is fetched, with its cure.
+    with suppress(RunnerError):
+        if card and card.memory_gb and card.source_for(spec.engine) == spec.source:
+            return round(card.memory_gb * GB) + (_float32_growth(spec, path) if path else 0)
+        if path and spec.needs_gguf and path.is_dir():
+            return _with_overhead(ModelFolder(path).parameters * _bits(spec) / 8)
+        if path:
+            size = sum(file.stat().st_size for file in weight_files(path) if file.exists())
+            return _with_overhead(size + _float32_growth(spec, path))
+        if card and card.parameters and parse_source(card.repo or "").same_location(spec.source):
+            return _with_overhead(card.parameters * _bits(spec) / 8)
+    return _with_overhead(0) if path else None
 
 
 def memory_need(spec: ModelSpec) -> int:
-    return known_need(spec) or _with_overhead(download_size(spec))
+    if need := known_need(spec):
+        return need
+    # For a path, this says what it lacks.
+    return _with_overhead(0 if stored_path(spec) else _loaded_size_of_repo(spec))
 
 
 def check_fit(spec: ModelSpec, device: Device) -> None:
     if (need := memory_need(spec)) > device.memory_total:
         raise RunnerError(
             f"{spec.name} needs about {format_size(need)} of memory, and this machine has "
-            f"{format_size(device.memory_total)} ({device.name}): choose a smaller model "
-            "(`runner models`), or pass --ignore-fit to try anyway"
+            f"{format_size(device.memory_total)} ({device.name}): {_llamacpp_hint(spec, need)}"
+            "choose a smaller model (`runner models`), or pass --ignore-fit to try anyway"
         )
 
 
@@ -55,6 +74,19 @@ def default_spec(catalog: Catalog, engine: str, device: Device) -> tuple[ModelSp
     return parse_spec(STARTER, catalog, engine), hint
 
 
+def _llamacpp_hint(spec: ModelSpec, need: int) -> str:
+    """MLX must hold a whole model on its device, where llama.cpp can use all of the memory."""
+    source = spec.card and spec.card.source_for("llamacpp")
+    if source:
+        need = known_need(replace(spec, engine="llamacpp", source=source)) or need
+    if spec.needs_gguf or need > host_memory()[0]:
+        return ""
+    return (
+        f"serve {'it' if source else 'a GGUF of it'} with --engine llamacpp, where --cpu-moe keeps "
+        "a model's experts on the CPU; or "
+    )
+
+
 def _can_chat_now(spec: ModelSpec) -> bool:
     path = path_on_disk(spec)
     try:
@@ -63,5 +95,38 @@ def _can_chat_now(spec: ModelSpec) -> bool:
         return False
 
 
-def _with_overhead(weights: int) -> int:
+def _uses_float32(spec: ModelSpec) -> bool:
+    """On a CPU, MLX widens every half-precision tensor."""
+    return spec.engine == "mlx" and not is_apple_silicon()
+
+
+def _bits(spec: ModelSpec) -> float:
+    """For each parameter of half-precision safetensors, once they are loaded."""
+    if spec.needs_gguf:
+        return convert.BITS[convert.target_type(spec.source.quant)]
+    return 32 if _uses_float32(spec) else 16
+
+
+def _float32_growth(spec: ModelSpec, path: Path) -> int:
+    tensors = ModelFolder(path).tensors.values() if _uses_float32(spec) else ()
+    return sum(2 * math.prod(tensor.shape) for tensor in tensors if tensor.dtype.endswith("F16"))
+
+
+def _loaded_size_of_repo(spec: ModelSpec) -> float:
+    from runner.models import hub
+
+    sizes = hub.list_repo(repo := str(spec.source.location))
+    if parts := select_gguf(spec, sizes):
+        return sum(sizes.get(name, 0) for name in parts)
+    filenames.settings_files(sizes, repo)
+    size = sum(sizes.get(name, 0) for name in filenames.safetensors_files(sizes))
+    if _uses_float32(spec):
+        folder = ModelFolder(hub.download(repo, ["config.json"], lambda *_: None, refresh=False))
+        dtypes = (folder.config.get("dtype"), folder.config.get("torch_dtype"))
+        if folder.is_quantized or "float32" in dtypes:
+            return size
+    return size * _bits(spec) / 16
+
+
+def _with_overhead(weights: float) -> int:
     return round(weights * (1 + _OVERHEAD_RATIO)) + _OVERHEAD_BYTES

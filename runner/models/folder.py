@@ -1,7 +1,9 @@
 """A model in Hugging Face's layout: JSON settings beside safetensors weights."""
 
 import json
+import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 import webencodings
 
+from runner.engines import tiktoken
 from runner.errors import RunnerError
 from runner.models import filenames
 from runner.models.headers import Tensor, read_safetensors_header
@@ -23,6 +26,10 @@ class AddedToken(msgspec.Struct):
     id: int
     content: str
     special: bool = False
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str] = {}
 
 
 def read_text(path: Path) -> str:
@@ -55,9 +62,20 @@ class ModelFolder:
         config = self.settings("config.json")
         return {**(config.get("text_config") or {}), **config}
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.config.get("quantization") or self.config.get("quantization_config"))
+
     @cached_property
     def tokenizer(self) -> Json:
-        return self.settings("tokenizer.json")
+        """In the form of tokenizer.json."""
+        ranks = self.path / tiktoken.FILE_NAME
+        if (self.path / "tokenizer.json").exists() or not ranks.exists():
+            return self.settings("tokenizer.json")
+        try:
+            return tiktoken.read_tiktoken(ranks, self.settings("tokenizer_config.json"))
+        except (OSError, ValueError) as error:
+            raise RunnerError(f"{ranks} is corrupt ({error}): download it again") from error
 
     @cached_property
     def added_tokens(self) -> list[AddedToken]:
@@ -86,20 +104,59 @@ class ModelFolder:
 
     @cached_property
     def template(self) -> str:
-        if (file := self.path / "chat_template.jinja").is_file():
-            return read_text(file)
+        return self._template("chat_template.jinja", "default") or self.tool_template
+
+    @cached_property
+    def tool_template(self) -> str:
+        return self._template(filenames.TOOL_TEMPLATE, "tool_use")
+
+    def _template(self, file: str, name: str) -> str:
+        if (self.path / file).is_file():
+            return read_text(self.path / file)
         found = self.settings("tokenizer_config.json").get("chat_template")
         found = found or self.settings("chat_template.json").get("chat_template") or ""
         if isinstance(found, list):
-            return str({entry["name"]: entry["template"] for entry in found}.get("default", ""))
-        return str(found)
+            found = {entry["name"]: entry["template"] for entry in found}
+        return str((found if isinstance(found, dict) else {"default": found}).get(name, ""))
+
+    @cached_property
+    def weight_map(self) -> dict[str, str]:
+        """Each tensor's file, as the index states it."""
+        files = self.read(filenames.INDEX, _Index).weight_map
+        if not all(re.fullmatch(r"[^/]+\.safetensors", name) for name in files.values()):
+            raise RunnerError(f"{self.path / filenames.INDEX} is corrupt: download it again")
+        return files
+
+    def weight_names(self, names: Collection[str]) -> list[str]:
+        """Which of the names, of this folder or of its repo, hold the weights."""
+        found = filenames.safetensors_files(names, set(self.weight_map.values()))
+        if not found:
+            raise RunnerError(f"{self.path} has no safetensors weights named model*.safetensors")
+        return found
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        names = filenames.safetensors_files(filenames.list_folder(self.path))
-        return [self.path / name for name in names]
+        return [self.path / name for name in self.weight_names(filenames.list_folder(self.path))]
+
+    @property
+    def files(self) -> list[Path]:
+        settings = filenames.settings_files(filenames.list_folder(self.path), self.path)
+        return [self.path / name for name in settings] + self.weight_files
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        headers = map(read_safetensors_header, self.weight_files)
-        return {name: tensor for header in headers for name, tensor in header.items()}
+        tensors: dict[str, Tensor] = {}
+        for path in self.weight_files:
+            for name, tensor in read_safetensors_header(path).items():
+                if name in tensors and name not in self.weight_map:
+                    raise RunnerError(
+                        f"{tensors[name].path} and {path.name} both hold {name}, and no index "
+                        "says which is meant: remove the files that are left over"
+                    )
+                if name not in tensors or self.weight_map[name] == path.name:
+                    tensors[name] = tensor
+        return tensors
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())

@@ -49,8 +49,11 @@ def download(repo: str, names: Collection[str], progress: Progress, refresh: boo
     with _explained(repo):
         weights = [_Blob(repo, name) for name in names if is_weights(name)]
         done, total = 0, sum(blob.size for blob in weights)
+        _check_disk(repo, sum(blob.missing for blob in weights))
         for blob in weights:
-            blob.download(lambda count, done=done: progress(done + count, total), refresh)
+            blob.download(
+                lambda count, done=done: progress(done + count, total, "downloading"), refresh
+            )
             done += blob.size
         quiet = _tqdm_class(lambda _: None)
         for name in names:
@@ -68,7 +71,14 @@ class _Blob:
         remote = hf.get_hf_file_metadata(self._url)
         self.size, self._etag = remote.size or 0, remote.etag or ""
         self._path = _storage(repo) / "blobs" / self._etag
+        self._partial = self._path.with_suffix(".incomplete")
         self._link = _storage(repo) / "snapshots" / str(remote.commit_hash) / name
+
+    @property
+    def missing(self) -> int:
+        """Bytes that are not on disk yet."""
+        copies = (self._path, self._link, self._partial)
+        return max(0, self.size - max(c.stat().st_size if c.is_file() else 0 for c in copies))
 
     def download(self, report: Callable[..., None], refresh: bool) -> None:
         if not self._etag.isalnum() or not 0 < self.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
@@ -82,20 +92,12 @@ class _Blob:
                     copy.unlink()
             if self._path.exists() or self._link.exists():
                 return report(self.size)
-            partial = self._path.with_suffix(".incomplete")
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("ab") as file:
-                missing = self.size - file.tell()
-                if (free := shutil.disk_usage(partial.parent).free) < missing:
-                    raise RunnerError(
-                        f"{self._name} needs {format_size(missing)} and {constants.HF_HUB_CACHE} "
-                        f"has {format_size(free)} free: make room, or set HF_HOME to a larger disk"
-                    )
+            with self._partial.open("ab") as file:
                 self._append_rest(file, report)
-            if not self._is_intact(partial):
-                partial.unlink()
+            if not self._is_intact(self._partial):
+                self._partial.unlink()
                 raise RunnerError(f"{self._name} was damaged on its way: run the command again")
-            partial.replace(self._path)
+            self._partial.replace(self._path)
 
     def _append_rest(self, file: BinaryIO, report: Callable[[int], None]) -> None:
         token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else hf.get_token()
@@ -123,6 +125,15 @@ class _Blob:
             return path.stat().st_size == self.size
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == self._etag
+
+
+def _check_disk(repo: str, needed: int) -> None:
+    (blobs := _storage(repo) / "blobs").mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(blobs).free) < needed:
+        raise RunnerError(
+            f"{repo} needs {format_size(needed)} and {constants.HF_HUB_CACHE} has "
+            f"{format_size(free)} free: make room, or set HF_HOME to a larger disk"
+        )
 
 
 def _tqdm_class(report: Callable[[int], None]) -> Any:

@@ -13,6 +13,7 @@ from runner.models.headers import read_gguf_header
 
 # GGUF has room for three stop tokens. Our conversions keep the whole list under this key.
 STOP_IDS_KEY = "tutti.stop_token_ids"
+TOOL_TEMPLATE_KEY = "tokenizer.chat_template.tool_use"
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -34,9 +35,6 @@ class ModelKind(Enum):
     RERANKING = "reranking"
 
 
-_KINDS = {0: ModelKind.GENERATION, 4: ModelKind.RERANKING}  # by GGUF pooling type; others embed
-
-
 @dataclass(frozen=True)
 class ModelMetadata:
     kind: ModelKind = ModelKind.GENERATION
@@ -46,9 +44,11 @@ class ModelMetadata:
     control: frozenset[str] = frozenset()  # those that are never text
     stops: frozenset[str] = frozenset()
     template: str = ""
+    tool_template: str = ""  # for requests with tools, if the model has one apart
     template_tokens: Mapping[str, str] = field(default_factory=dict)
     sampling: Mapping[str, float] = field(default_factory=dict)
     embedding_size: int = 0
+    lacks_pooling: bool = False  # it cannot generate, and does not say how to embed
     quantization: str = ""
 
 
@@ -58,39 +58,58 @@ def weight_files(path: Path) -> list[Path]:
     return [path.with_name(name) for name in filenames.shards(path.name)]
 
 
-def read_metadata(path: Path) -> ModelMetadata:
-    """Raises RunnerError if a file is missing, corrupt or cut short."""
+def read_metadata(path: Path, pooled: bool = False) -> ModelMetadata:
+    """`pooled` is whether a card states a pooling.
+
+    Raises RunnerError if a file is missing, corrupt or cut short.
+    """
     try:
-        return _folder_metadata(ModelFolder(path)) if path.is_dir() else _gguf_metadata(path)
+        if path.is_dir():
+            return _folder_metadata(ModelFolder(path), pooled)
+        return _gguf_metadata(path, pooled)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise RunnerError(
             f"{path} has settings that make no sense ({error!r}): download it again"
         ) from error
 
 
-def _folder_metadata(folder: ModelFolder) -> ModelMetadata:
+def folder_kind(folder: ModelFolder) -> ModelKind:
+    """Needs no weights."""
+    if folder.settings(filenames.POOLING):
+        return ModelKind.EMBEDDING
+    if any("SequenceClassification" in name for name in folder.config.get("architectures") or ()):
+        return ModelKind.RERANKING
+    return (
+        ModelKind.EMBEDDING if folder.config.get("model_type") == "bert" else ModelKind.GENERATION
+    )
+
+
+def _folder_metadata(folder: ModelFolder, pooled: bool) -> ModelMetadata:
     config, added = folder.config, folder.added_tokens
     quantized = config.get("quantization") or config.get("quantization_config") or {}
     dtypes = [tensor.dtype for tensor in folder.tensors.values()]
     precision = quantized.get("quant_method") or max(dtypes, key=dtypes.count, default="")
-    pooled = (folder.path / filenames.POOLING).exists()
+    kind = ModelKind.EMBEDDING if pooled else folder_kind(folder)
+    embeds = kind is ModelKind.EMBEDDING
     return ModelMetadata(
-        kind=ModelKind.EMBEDDING if pooled else ModelKind.GENERATION,
+        kind=kind,
         architecture=str(config.get("model_type", "")),
         context=int(config.get("max_position_embeddings") or config.get("n_positions") or 0),
         markers=frozenset(token.content for token in added),
         control=frozenset(token.content for token in added if token.special),
         stops=frozenset(token.content for token in added if token.id in folder.stop_ids),
         template=folder.template,
+        tool_template=folder.tool_template,
         template_tokens=folder.special_tokens,
         sampling=sampling_defaults(folder.settings("generation_config.json")),
-        embedding_size=int(config["hidden_size"]) if pooled else 0,
+        embedding_size=int(config["hidden_size"]) if embeds else 0,
+        lacks_pooling=embeds and not (pooled or folder.settings(filenames.POOLING)),
         quantization=f"{quantized['bits']}-bit" if "bits" in quantized else str(precision).upper(),
     )
 
 
-def _gguf_metadata(path: Path) -> ModelMetadata:
-    from gguf import LlamaFileType
+def _gguf_metadata(path: Path, pooled: bool) -> ModelMetadata:
+    from gguf import LlamaFileType, PoolingType
 
     metadata, *_ = (read_gguf_header(part) for part in weight_files(path))
     if not (tokens := metadata.get("tokenizer.ggml.tokens")):
@@ -104,16 +123,21 @@ def _gguf_metadata(path: Path) -> ModelMetadata:
     ]
     valid = range(len(tokens))
     architecture = str(metadata.get("general.architecture", ""))
-    pooled = metadata.get(f"{architecture}.pooling_type", 0)
-    file_types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+    pooling = metadata.get(f"{architecture}.pooling_type", 0)
+    pooled = pooled or pooling > 0
+    embeds = pooled or not metadata.get(f"{architecture}.attention.causal", True)
+    kind = ModelKind.EMBEDDING if embeds else ModelKind.GENERATION
+    tool_template = str(metadata.get(TOOL_TEMPLATE_KEY, ""))
+    file_types = {t.value: t.name.partition("_")[2] for t in LlamaFileType}
     return ModelMetadata(
-        kind=_KINDS.get(pooled, ModelKind.EMBEDDING),
+        kind=ModelKind.RERANKING if pooling == PoolingType.RANK else kind,
         architecture=architecture,
         context=int(metadata.get(f"{architecture}.context_length", 0)),
         markers=frozenset(added),
         control=frozenset(text for text, kind in added.items() if kind != _USER_DEFINED),
         stops=frozenset(tokens[i] for i in metadata.get(STOP_IDS_KEY, stop_ids) if i in valid),
-        template=str(metadata.get("tokenizer.chat_template", "")),
+        template=str(metadata.get("tokenizer.chat_template", tool_template)),
+        tool_template=tool_template,
         template_tokens={
             name: tokens[metadata[key]]
             for name, key in TOKEN_KEYS.items()
@@ -122,7 +146,8 @@ def _gguf_metadata(path: Path) -> ModelMetadata:
         sampling=sampling_defaults(
             {name: metadata.get(key) for name, key in SAMPLING_KEYS.items()}
         ),
-        embedding_size=int(metadata[f"{architecture}.embedding_length"]) if pooled else 0,
+        embedding_size=int(metadata[f"{architecture}.embedding_length"]) if embeds else 0,
+        lacks_pooling=embeds and not pooled,
         quantization=file_types.get(metadata.get("general.file_type", -1), ""),
     )
 

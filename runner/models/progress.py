@@ -4,10 +4,12 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[int, int], None]  # bytes done, and bytes in all
+# Bytes done, bytes in all, and the stage: downloading, converting or quantizing.
+Progress = Callable[[int, int, str], None]
 GB = 10**9  # as model pages state sizes
 
 
@@ -22,29 +24,33 @@ def show_progress(label: str) -> Iterator[Progress]:
         return
     from tqdm import tqdm
 
-    bar = None
+    bars: dict[str, tqdm[NoReturn]] = {}
 
-    def draw(done: int, total: int) -> None:
-        nonlocal bar
+    def draw(done: int, total: int, stage: str) -> None:
         # Made late, so that bytes from an earlier attempt do not count towards the speed.
-        if bar is None:
-            bar = tqdm(desc=label, initial=done, total=total, unit="B", unit_scale=True)
-        bar.update(done - bar.n)
+        if stage not in bars:
+            close()
+            title = f"{stage} {label}"
+            bars[stage] = tqdm(desc=title, initial=done, total=total, unit="B", unit_scale=True)
+        bars[stage].update(done - bars[stage].n)
+
+    def close() -> None:
+        for bar in bars.values():
+            bar.close()
 
     try:
         yield draw
     finally:
-        if bar is not None:
-            bar.close()
+        close()
 
 
 def _logged(label: str) -> Progress:
-    last = -1
+    last = None
 
-    def report(done: int, total: int) -> None:
+    def report(done: int, total: int, stage: str) -> None:
         nonlocal last
-        if total and (tenth := done * 10 // total) != last:
+        if total and (tenth := (stage, done * 10 // total)) != last:
             last = tenth
-            log.info("downloading %s: %d%% of %s", label, done * 100 // total, format_size(total))
+            log.info("%s %s: %d%% of %s", stage, label, done * 100 // total, format_size(total))
 
     return report

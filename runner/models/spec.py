@@ -1,14 +1,23 @@
 """What `--model [NAME=]SOURCE` asks for."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from runner.engines import ENGINES
 from runner.errors import RunnerError
 from runner.models.card import Card
 from runner.models.card_reader import nearest
 from runner.models.catalog import Catalog
-from runner.models.filenames import SHARD, is_gguf
+from runner.models.filenames import (
+    POOLING,
+    SHARD,
+    gguf_models,
+    is_gguf,
+    list_folder,
+    safetensors_files,
+)
 from runner.models.source import ModelSource, check_name, parse_source, split_quant
 
 
@@ -24,7 +33,19 @@ class ModelSpec:
         return self.engine == "llamacpp"
 
 
-def parse_spec(text: str, catalog: Catalog, engine: str) -> ModelSpec:
+def parse_spec(text: str, catalog: Catalog, *engines: str, offline: bool = False) -> ModelSpec:
+    """For the first of the engines that can load the model.
+
+    To choose, it may ask for the file names of a repo that is not on disk, unless `offline`.
+    """
+    for engine in engines[:-1]:
+        with suppress(RunnerError):
+            if _can_load(spec := _parse(text, catalog, engine), offline):
+                return spec
+    return _parse(text, catalog, engines[-1])
+
+
+def _parse(text: str, catalog: Catalog, engine: str) -> ModelSpec:
     name, equals, wanted = text.strip().partition("=")
     if not equals or os.path.exists(text):
         name, wanted = "", text.strip()
@@ -43,12 +64,44 @@ def parse_spec(text: str, catalog: Catalog, engine: str) -> ModelSpec:
     return spec
 
 
-def catalog_specs(catalog: Catalog, engine: str) -> list[ModelSpec]:
-    """The cards that have weights for this engine, best first."""
-    ranked = sorted(catalog.cards, key=lambda card: -card.rank)
-    return [
-        ModelSpec(c.name, engine, source, c) for c in ranked if (source := c.source_for(engine))
-    ]
+def catalog_specs(catalog: Catalog, *engines: str) -> list[ModelSpec]:
+    """The cards that have weights, best first, each for the first engine that can load it."""
+    specs = []
+    for card in sorted(catalog.cards, key=lambda card: -card.rank):
+        sources = {engine: card.source_for(engine) for engine in engines}
+        if found := [ModelSpec(card.name, e, s, card) for e, s in sources.items() if s]:
+            specs.append(next((s for s in found[:-1] if _can_load(s, offline=True)), found[-1]))
+    return specs
+
+
+def _can_load(spec: ModelSpec, offline: bool) -> bool:
+    """In doubt it can, and a later error names what is wrong."""
+    source, card = spec.source, spec.card
+    if spec.needs_gguf or source.quant or is_gguf(source.location) or (card and card.pooling):
+        return spec.needs_gguf
+    stated = {engine for engine in ENGINES if card and _states(card, engine, source)}
+    if stated and spec.engine not in stated:
+        return False
+    names = _file_names(source, offline or bool(stated))
+    only_gguf = gguf_models(names) and not safetensors_files(names)
+    return not (only_gguf or POOLING in names)
+
+
+def _states(card: Card, engine: str, source: ModelSource) -> bool:
+    own = card.source_for(engine)
+    return own is not None and own.same_location(source)
+
+
+def _file_names(source: ModelSource, offline: bool) -> list[str]:
+    if isinstance(source.location, Path):
+        return list_folder(source.location)
+    from runner.models import hub
+
+    with suppress(RunnerError):
+        for _, names in hub.snapshots(source.location):
+            return names
+        return [] if offline else list(hub.list_repo(source.location))
+    return []
 
 
 def _find(text: str, catalog: Catalog, engine: str) -> tuple[ModelSource, Card | None]:

@@ -1,13 +1,14 @@
 """A GGUF's vocabulary, through llama.cpp. ctypes releases the GIL during each call."""
 
 import ctypes
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import llama_cpp
 
-from runner.engines.vocabulary import Added, Vocabulary
+from runner.engines.vocabulary import WORDPIECE_KEY, Added, Vocabulary
 
 SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 USER_DEFINED = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -38,6 +39,8 @@ class LlamaTokenizer(Vocabulary):
                     strips_right=bool(kind & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
                 )
         self._always_matched = {texts[token] for token in added if not added[token].special}
+        is_bert = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM
+        self._wordpiece = _wordpiece(model, texts, added) if is_bert else None
         super().__init__(texts, added)
 
     def _is_html_tag(self, token: int, text: str, kind: int) -> bool:
@@ -46,6 +49,8 @@ class LlamaTokenizer(Vocabulary):
         return bool(plain) and token != llama_cpp.llama_vocab_eos(self._vocab)
 
     def _native(self, text: str, *, special: bool = False, framed: bool = False) -> list[int]:
+        if self._wordpiece and not (special or framed):
+            return list(self._wordpiece.encode_batch_fast([text])[0].ids)
         parts = _cut_runs(text) if self._has_words else [text]
         return [token for part in parts for token in self._tokenize(part, special, framed)]
 
@@ -59,6 +64,37 @@ class LlamaTokenizer(Vocabulary):
                 self._vocab, data, len(data), tokens, room, framed, special
             )
         return tokens[:count]
+
+
+def _wordpiece(model: Any, texts: list[str], added: Collection[int]) -> Any:
+    """BERT's own tokenizer. llama.cpp's drops vowel signs and most of each Hangul syllable."""
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+    # llama.cpp marks the pieces that begin a word, and WordPiece those that continue one.
+    spelled = (text[1:] if text[1:] and text[0] == "▁" else f"##{text}" for text in texts)
+    vocab = {text: token for token, text in enumerate(spelled) if token not in added}
+    vocab |= {texts[token]: token for token in added}
+    if rules := json.loads(_metadata(model, WORDPIECE_KEY) or "{}"):
+        rules["model"] |= {"type": "WordPiece", "vocab": vocab}
+        return Tokenizer.from_str(json.dumps(rules))
+    # Other converters keep at most these two of the rules.
+    lowercase, strip_accents = (
+        json.loads(_metadata(model, f"tokenizer.ggml.normalizer.{name}") or "null")
+        for name in ("lowercase", "strip_accents")
+    )
+    unknown = int(_metadata(model, "tokenizer.ggml.unknown_token_id") or 100)
+    tokenizer = Tokenizer(models.WordPiece(vocab | {"[UNK]": unknown}, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        lowercase=lowercase is not False, strip_accents=strip_accents
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return tokenizer
+
+
+def _metadata(model: Any, key: str) -> str:
+    value = ctypes.create_string_buffer(4096)
+    llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
+    return value.value.decode(errors="replace")
 
 
 def _cut_runs(text: str) -> Iterator[str]:

@@ -1,10 +1,12 @@
-"""A model folder's `tokenizer.json`, through Hugging Face's `tokenizers`."""
+"""A model folder's `tokenizer.json` or `tiktoken.model`, through Hugging Face's `tokenizers`."""
 
 import json
 from pathlib import Path
 
 import tokenizers
+import webencodings
 
+from runner.engines.tiktoken import FILE_NAME, read_tiktoken
 from runner.engines.vocabulary import Added, Vocabulary, is_marker
 from runner.errors import RunnerError
 
@@ -13,9 +15,13 @@ class MlxTokenizer(Vocabulary):
     def __init__(self, folder: Path | str) -> None:
         path = Path(folder) / "tokenizer.json"
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-            settings = path.with_name("tokenizer_config.json")
+            settings, ranks = path.with_name("tokenizer_config.json"), path.with_name(FILE_NAME)
             config = dict(json.loads(settings.read_bytes())) if settings.exists() else {}
+            if ranks.exists() and not path.exists():
+                text = json.dumps(read_tiktoken(ranks, config))
+            else:
+                text = webencodings.decode(path.read_bytes(), "utf-8", "strict")[0]
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # `tokenizers` raises no narrower type
             raise RunnerError(
                 f"Cannot read the tokenizer in {folder}: {error}. Download the model again."

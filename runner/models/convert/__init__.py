@@ -8,16 +8,41 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from runner.engines.llamacpp.quantize import quantize
 from runner.errors import RunnerError
-from runner.models import filenames
 from runner.models.folder import ModelFolder
 from runner.models.headers import read_gguf_header
+from runner.models.progress import Progress
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # raise it when the output changes, and cached conversions are made again
-DEFAULT_QUANT = "F16"
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "bert": "bert"}  # by `model_type`
+VERSION = 2  # raise it when the output changes, and cached conversions are made again
+# Bits for each weight, as in a model of a few billion. These estimate sizes.
+BITS = {
+    "F32": 32,
+    "F16": 16,
+    "BF16": 16,
+    "Q8_0": 8.5,
+    "Q6_K": 6.6,
+    "Q5_K_M": 5.8,
+    "Q5_K_S": 5.7,
+    "Q5_1": 6.1,
+    "Q5_0": 5.7,
+    "Q4_K_M": 5.0,
+    "Q4_K_S": 4.8,
+    "Q4_1": 5.2,
+    "Q4_0": 4.7,
+    "IQ4_NL": 4.8,
+    "IQ4_XS": 4.5,
+    "Q3_K_L": 4.4,
+    "Q3_K_M": 4.1,
+    "Q3_K_S": 3.8,
+    "Q2_K": 3.3,
+}
+# llama.cpp's name for each `model_type`.
+_ARCHITECTURES = {"mistral": "llama"} | {
+    n: n for n in ("llama", "smollm3", "qwen2", "qwen3", "bert")
+}
 
 
 class Unconvertible(RunnerError):
@@ -28,52 +53,82 @@ def architecture_of(folder: ModelFolder) -> str:
     """llama.cpp's name for it."""
     kind = str(folder.config.get("model_type", "unstated"))
     if kind not in _ARCHITECTURES:
-        raise Unconvertible(f"its architecture is {kind}, and only llama and bert are converted")
+        known = ", ".join(sorted(_ARCHITECTURES))
+        raise Unconvertible(f"its architecture is {kind}, and only {known} are converted")
     return _ARCHITECTURES[kind]
 
 
-def cached_path(folder: Path, quant: str) -> Path:
-    """Where the conversion is or will be. It moves when any of the folder's files changes."""
-    names = filenames.folder_files(filenames.list_folder(folder), folder)
-    states = [(folder / name).stat() for name in names if (folder / name).exists()]
+def target_type(quant: str) -> str:
+    if (name := (quant or "F16").upper()) not in BITS:
+        raise Unconvertible(f"{name} cannot be made here, only {', '.join(BITS)}")
+    return name
+
+
+def cache_path(folder: Path, label: str) -> Path:
+    """A place for what is made from a model. It moves when any of the folder's files changes."""
+    states = [path.stat() for path in ModelFolder(folder).files if path.exists()]
     content = _digest([(state.st_size, state.st_mtime_ns) for state in states])
     place = user_cache_path("tutti") / "converted" / _digest(os.path.realpath(folder))
-    return place / f"{(quant or DEFAULT_QUANT).upper()}-v{VERSION}-{content}.gguf"
+    # The version comes first, so that releases that share a cache keep each other's files.
+    return place / f"v{VERSION}-{label}-{content}"
 
 
-def check(folder: Path, quant: str) -> None:
+def converted_path(folder: Path, quant: str) -> Path:
+    return cache_path(folder, target_type(quant)).with_suffix(".gguf")
+
+
+def check(folder: Path) -> None:
     """Raise Unconvertible for all that can be told without the weights."""
     from runner.models.convert.writer import plan
 
-    plan(folder, (quant or DEFAULT_QUANT).upper())
+    plan(ModelFolder(folder))
 
 
-def convert(folder: Path, quant: str, name: str) -> Path:
-    target = cached_path(folder, quant)
-    if _is_complete(target):
-        return target
-    from runner.models.convert.writer import write
-
-    label = target.name.partition("-")[0]
-    partial = target.with_name(f"{label}.partial")
+def convert(folder: Path, quant: str, name: str, progress: Progress = lambda *_: None) -> Path:
+    target = converted_path(folder, quant)
+    stem = target.name.rpartition("-")[0]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f"{label}.lock")):
+        with FileLock(target.with_name(f"{stem}.lock")):
             if not _is_complete(target):
-                log.info("converting %s to GGUF (%s), once", name, label)
+                log.info("converting %s to GGUF (%s), once", name, target_type(quant))
+                partials = [target.with_name(f"{stem}.{n}.partial") for n in (1, 2)]
                 try:
-                    write(folder, label, partial)
-                    for outdated in target.parent.glob(f"{label}-*.gguf"):
+                    written = _write(ModelFolder(folder), target_type(quant), partials, progress)
+                    with written.open("rb") as file:
+                        os.fsync(file.fileno())
+                    for outdated in target.parent.glob(f"{stem}-*.gguf"):
                         outdated.unlink()
-                    partial.replace(target)
+                    written.replace(target)
                 finally:
-                    partial.unlink(missing_ok=True)
+                    for partial in partials:
+                        partial.unlink(missing_ok=True)
     except OSError as error:
         raise RunnerError(
             f"cannot write the converted model to {target.parent} ({error.strerror or error}): "
             "make room there, or set XDG_CACHE_HOME"
         ) from error
     return target
+
+
+def _write(folder: ModelFolder, quant: str, partials: list[Path], progress: Progress) -> Path:
+    from runner.models.convert import writer
+
+    unquantized, quantized = partials
+    for leftover in partials:  # of a conversion that was killed
+        leftover.unlink(missing_ok=True)
+    if BITS[quant] >= 16:
+        writer.write(folder, quant, unquantized, progress)
+        return unquantized
+    writer.write(folder, None, unquantized, progress)
+    total = round(folder.parameters * BITS[quant] / 8)
+
+    def report(written: int) -> None:
+        progress(min(written, total - 1), total, "quantizing")
+
+    quantize(unquantized, quantized, writer.file_type(quant).value, report)
+    progress(total, total, "quantizing")
+    return quantized
 
 
 def _is_complete(path: Path) -> bool:

@@ -26,20 +26,24 @@ def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_token_type_count(config.get("type_vocab_size", 2))
     writer.add_causal_attention(False)
-    writer.add_pooling_type(_pooling(folder))
+    if settings := folder.settings(POOLING):  # or else a card states it
+        writer.add_pooling_type(_pooling(folder, settings))
     write_wordpiece(folder, writer)
 
 
 def weights(folder: ModelFolder) -> Iterator[Weight]:
-    tensors = {name.removeprefix("bert."): tensor for name, tensor in folder.tensors.items()}
+    tensors = {_current_name(name): tensor for name, tensor in folder.tensors.items()}
     unused = ("pooler.", "cls.", "embeddings.position_ids")
     used = {name: tensor for name, tensor in tensors.items() if not name.startswith(unused)}
-    yield from renamed(used, gguf.MODEL_ARCH.BERT, folder.config["num_hidden_layers"])
+    yield from renamed(used, "bert", folder.config["num_hidden_layers"])
 
 
-def _pooling(folder: ModelFolder) -> PoolingType:
-    if not (settings := folder.settings(POOLING)):
-        raise Unconvertible(f"it has no {POOLING} to say how its embeddings are pooled")
+def _current_name(name: str) -> str:
+    """The first BERTs kept TensorFlow's names for their norms."""
+    return name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
+
+
+def _pooling(folder: ModelFolder, settings: Json) -> PoolingType:
     for module in folder.read("modules.json", list[Json]):
         if (layer := module["type"].rpartition(".")[2]) not in _MODULES:
             raise Unconvertible(f"it adds a {layer} layer to the encoder")

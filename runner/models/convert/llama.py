@@ -1,4 +1,4 @@
-"""The Llama architecture."""
+"""Llama, and the architectures that differ little from it: SmolLM3, Qwen2 and Qwen3."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import gguf
 import numpy as np
 
-from runner.models.convert import Unconvertible
+from runner.models.convert import Unconvertible, architecture_of
 from runner.models.convert.vocabulary import write_bpe
 from runner.models.convert.writer import Array, Weight, renamed
 from runner.models.filenames import POOLING
@@ -19,15 +19,7 @@ def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     context = config.get("max_position_embeddings", 2048)
     if folder.settings(POOLING):
         raise Unconvertible("it is an embedding model that is not a bert")
-    if config.get("hidden_act", "silu") != "silu":
-        raise Unconvertible(f"its activation is {config['hidden_act']}")
-    if (config.get("sliding_window") or context) < context:
-        raise Unconvertible("its attention has a sliding window")
-    if rope["type"] not in ("default", "linear", "llama3"):
-        raise Unconvertible(f"its RoPE scaling is {rope['type']}")
-    if rope.get("partial_rotary_factor", 1) != 1 or config.get("rope_interleaved"):
-        raise Unconvertible("its RoPE layout is not the usual one")
-
+    _check(config, architecture_of(folder), context)
     writer.add_context_length(context)
     writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
     writer.add_key_length(_head_size(config))
@@ -52,13 +44,40 @@ def weights(folder: ModelFolder) -> Iterator[Weight]:
     tensors = {n: t for n, t in folder.tensors.items() if not n.endswith("rotary_emb.inv_freq")}
     if config.get("tie_word_embeddings") and "model.embed_tokens.weight" in tensors:
         tensors.pop("lm_head.weight", None)  # llama.cpp then uses the embeddings
-    for weight in renamed(tensors, gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]):
-        rotated = ".attn_q." in weight.name or ".attn_k." in weight.name
-        yield weight._replace(load=partial(_interleaved, weight, head_size)) if rotated else weight
+    architecture = architecture_of(folder)
+    interleaves = architecture in ("llama", "smollm3")
+    for weight in renamed(tensors, architecture, config["num_hidden_layers"]):
+        if interleaves and (".attn_q." in weight.name or ".attn_k." in weight.name):
+            yield weight._replace(read=partial(_read_interleaved, weight, head_size))
+        else:
+            yield weight
     if (rope := _rope(config))["type"] == "llama3":
-        yield Weight(
-            "rope_freqs.weight", (head_size // 2,), partial(_llama3_rope_factors, rope, head_size)
-        )
+        factors = _llama3_rope_factors(rope, head_size)
+        yield Weight("rope_freqs.weight", factors.shape, "F32", factors.take)
+
+
+def _check(config: Json, architecture: str, context: int) -> None:
+    """Refuse the settings that llama.cpp would ignore."""
+    rope, is_llama = _rope(config), architecture == "llama"
+    if config.get("hidden_act", "silu") != "silu":
+        raise Unconvertible(f"its activation is {config['hidden_act']}")
+    slides = is_llama or config.get("use_sliding_window")
+    if slides and (config.get("sliding_window") or context) < context:
+        raise Unconvertible("its attention has a sliding window")
+    if rope["type"] not in ("default", "linear") and not (is_llama and rope["type"] == "llama3"):
+        raise Unconvertible(f"its RoPE scaling is {rope['type']}")
+    if rope.get("partial_rotary_factor", 1) != 1 or config.get("rope_interleaved"):
+        raise Unconvertible("its RoPE layout is not the usual one")
+    if architecture in ("smollm3", "qwen3") and (
+        config.get("attention_bias") or config.get("mlp_bias")
+    ):
+        raise Unconvertible("its layers have biases")
+    if architecture == "smollm3":
+        numbers = range(1, config["num_hidden_layers"] + 1)
+        interval = config.get("no_rope_layer_interval", 4)
+        has_rope = config.get("no_rope_layers") or [number % interval for number in numbers]
+        if any(bool(has_rope[number - 1]) != bool(number % 4) for number in numbers):
+            raise Unconvertible("its layers without RoPE are not every fourth")
 
 
 def _head_size(config: Json) -> int:
@@ -73,10 +92,10 @@ def _rope(config: Json) -> Json:
     return rope | {"type": rope.get("rope_type", rope.get("type", "default"))}
 
 
-def _interleaved(weight: Weight, head_size: int) -> Array:
+def _read_interleaved(weight: Weight, head_size: int, rows: Array) -> Array:
     """Hugging Face rotates each head's two halves together; llama.cpp rotates neighbours."""
-    halves = weight.load().reshape(-1, 2, head_size // 2, *weight.shape[1:])
-    return halves.swapaxes(1, 2).reshape(weight.shape)
+    order = np.arange(weight.shape[0]).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()
+    return weight.read(order[rows])
 
 
 def _llama3_rope_factors(rope: Json, head_size: int) -> Array:

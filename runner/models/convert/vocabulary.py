@@ -1,13 +1,16 @@
 """Carries tokenizer.json over to a GGUF, when llama.cpp has a tokenizer that does the same."""
 
+import json
 from collections.abc import Callable, Iterator
 
 import gguf
 from gguf import TokenType
 
+from runner.engines import tiktoken
+from runner.engines.vocabulary import WORDPIECE_KEY
 from runner.models.convert import Unconvertible
 from runner.models.folder import Json, ModelFolder
-from runner.models.metadata import STOP_IDS_KEY, TOKEN_KEYS
+from runner.models.metadata import STOP_IDS_KEY, TOKEN_KEYS, TOOL_TEMPLATE_KEY
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
@@ -26,6 +29,7 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((_WORDS % r"\p{N}{1,3}",), False): "smaug-bpe",
     ((_WORDS % r"\p{N}",), False): "qwen2",
     ((_CASED_WORDS,), True): "tekken",
+    ((tiktoken.PATTERN,), True): "kimi-k2",
 }
 _SPACE = "▁"
 
@@ -48,12 +52,21 @@ def write_bpe(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     writer.add_array(STOP_IDS_KEY, folder.stop_ids)
     if folder.template:
         writer.add_chat_template(folder.template)
+    if folder.tool_template:
+        writer.add_string(TOOL_TEMPLATE_KEY, folder.tool_template)
+        writer.add_array("tokenizer.chat_templates", ["tool_use"])
 
 
 def write_wordpiece(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     tokenizer = folder.tokenizer
     normalizer = tokenizer["normalizer"] or {}
-    if tokenizer["model"].get("type") != "WordPiece" or normalizer.get("type") != "BertNormalizer":
+    # The oldest files state no type.
+    is_wordpiece = tokenizer["model"].get("continuing_subword_prefix") == "##"
+    if (
+        not is_wordpiece
+        or "merges" in tokenizer["model"]
+        or normalizer.get("type") != "BertNormalizer"
+    ):
         raise Unconvertible("its tokenizer is not BERT's own")
     # WordPiece marks the pieces that continue a word; llama.cpp marks those that begin one.
     _write_tokens(folder, writer, lambda t: t[2:] if t.startswith("##") else _SPACE + t)
@@ -63,6 +76,10 @@ def write_wordpiece(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     writer.add_bool("tokenizer.ggml.normalizer.lowercase", normalizer["lowercase"])
     if normalizer["strip_accents"] is not None:
         writer.add_bool("tokenizer.ggml.normalizer.strip_accents", normalizer["strip_accents"])
+    # All the rules, for our own tokenizer: llama.cpp's differs in many scripts.
+    model = {key: value for key, value in tokenizer["model"].items() if key != "vocab"}
+    rules = {"normalizer": normalizer, "pre_tokenizer": tokenizer["pre_tokenizer"], "model": model}
+    writer.add_string(WORDPIECE_KEY, json.dumps(rules))
 
 
 def _write_tokens(

@@ -1,3 +1,5 @@
+import hashlib
+
 import gguf
 import pytest
 from hypothesis import given
@@ -112,3 +114,25 @@ def test_the_longest_marker_is_matched(markers, text):
 def test_a_missing_vocabulary_is_named(tmp_path):
     with pytest.raises(RunnerError, match=r"absent.*Download"):
         MlxTokenizer(tmp_path / "absent")
+
+
+def released_hash(pieces):
+    joined = b"\0".join(pieces).replace("▁".encode(), b"").replace(b" ", b"")
+    return hashlib.sha256(joined.rstrip(b"\0")).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("name", ["gemma", SMOLLM])
+def test_hashes_are_those_that_released_nodes_send(name):
+    tokenizer = tokenizer_of(name)
+    assert tokenizer.vocabulary_hash == released_hash(tokenizer.pieces)
+    for size, found in list(tokenizer.vocabulary_prefix_hashes.items())[::-17]:
+        assert found == released_hash(tokenizer.pieces[:size])
+
+
+def test_a_vocabulary_with_more_added_tokens_knows_the_shorter_ones_hash(tmp_path):
+    short = byte_level(tmp_path / "a.gguf", ["<a>", "[PAD259]", "[PAD260]"])
+    long = byte_level(tmp_path / "b.gguf", ["<a>", "<b>", "<c>"])
+    other = byte_level(tmp_path / "c.gguf", ["<x>", "<b>", "<c>"])
+    assert (short.vocabulary_size, long.vocabulary_size) == (259, 261)
+    assert long.vocabulary_prefix_hashes[259] == short.vocabulary_hash
+    assert short.vocabulary_hash not in other.vocabulary_prefix_hashes.values()

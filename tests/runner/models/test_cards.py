@@ -18,7 +18,7 @@ def test_every_built_in_card_has_weights_for_both_engines_and_sampling():
     assert not catalog.problems
     assert len(catalog.cards) == len(list(BUILT_IN.iterdir()))
     for card in catalog.cards:
-        assert card.memory_gb and card.context and card.sampling.temperature
+        assert (card.memory_gb or card.parameters) and card.context and card.sampling.temperature
         assert all(parse_spec(card.name, catalog, engine).source.is_repo for engine in ENGINES)
 
 
@@ -60,6 +60,7 @@ def test_a_card_reads_the_same_however_it_was_saved(tmp_path, save):
         ("[reasoning]\nefforts = ['low']\ndefault_effort = 'high'", ["`reasoning.default_effort`"]),
         ("[tooling]\nformat = 'qwenxml'", ["`tooling.format`", "nearest is 'qwen-xml'"]),
         ("[tooling]\nbuiltin_tools = ['websearch']", ["nearest is 'web_search'"]),
+        ("pooling = 'means'", ["`pooling`", "nearest is 'mean'"]),
         ("version = 2\nnew_key = 1", ["`version` is 2", "version 1"]),
         ("version = '1'", ["`version`", "`int`"]),
         ("name = 'a=b'", ["`name`"]),

@@ -1,24 +1,30 @@
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import gguf
 import mlx.core as mx
 import numpy as np
+import psutil
 import pytest
 from llama_cpp import Llama
 from mlx.utils import tree_flatten
-from mlx_lm.models import llama
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from runner.errors import RunnerError
-from runner.models.convert import writer
+from runner.models.convert import BITS, writer
 from runner.models.convert.vocabulary import _PRE_TOKENIZERS
 from runner.models.files import fetch, local_files, stored_path
 from runner.models.resolve import resolve_profile
 from tests.support.models import MINILM, SMOLLM
+from tests.support.processes import wait_for
 
 TEXTS = ["Hello, wörld! It's 12345.\n\n  def f(x):\treturn x  ", "naïve café 你好 🙂 unaffable"]
+# K-quants take rows of 256.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -38,7 +44,9 @@ def random_llama(folder, dtype=mx.bfloat16, **changes):
     """Put random weights in the folder, and return MLX's model of them."""
     shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "rope_theta": 500}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    model = llama.Model(llama.ModelArgs.from_dict(configure(folder, **shape | heads | changes)))
+    config = configure(folder, **shape | heads | changes)
+    module = import_module(f"mlx_lm.models.{config['model_type']}")
+    model = module.Model(module.ModelArgs.from_dict(config))
     random = np.random.default_rng(0)
     weights = {
         name: mx.array(random.normal(name.endswith("norm.weight"), 0.15, old.shape)).astype(dtype)
@@ -46,6 +54,10 @@ def random_llama(folder, dtype=mx.bfloat16, **changes):
     }
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     return model.load_weights([(name, w.astype(mx.float32)) for name, w in weights.items()])
+
+
+def tensors_of(path):
+    return {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(path).tensors}
 
 
 def conversions(tmp_path):
@@ -60,12 +72,18 @@ def conversions(tmp_path):
         ("", {"head_dim": 32, "attention_bias": True, "mlp_bias": True}, 0.01),
         ("", {"rope_scaling": LLAMA3_ROPE}, 0.01),
         ("", {"rope_scaling": {"type": "linear", "factor": 4.0}}, 0.01),
+        ("", {"model_type": "smollm3", "num_hidden_layers": 4, "tie_word_embeddings": True}, 0.01),
+        ("", {"model_type": "qwen2", "head_dim": None, "sliding_window": 16}, 0.01),
+        ("", {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": False}, 0.01),
+        (":q6_k", WIDE, 0.2),
+        (":Q4_K_M", WIDE | {"model_type": "qwen3"}, 0.5),
         (":BF16", {}, 0.03),
         (":Q8_0", {}, 0.06),
         (":Q4_0", {}, 0.5),
     ],
 )
-def test_a_converted_llama_gives_mlxs_logits(spec, folder, quant, changes, tolerance):
+def test_a_conversion_gives_mlxs_logits(spec, folder, monkeypatch, quant, changes, tolerance):
+    monkeypatch.setattr(writer, "_CHUNK_VALUES", 1500)  # so that chunks end inside heads
     original = random_llama(folder, **changes)
     tokens = list(range(20, 68))
     path = fetch(spec(f"{folder}{quant}")).path
@@ -160,20 +178,112 @@ def test_a_conversion_that_fails_halfway_leaves_nothing(spec, folder, monkeypatc
         assert partial.suffix != ".gguf"
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", full)
+    monkeypatch.setattr(writer, "_chunks", full)
     with pytest.raises(RunnerError, match=r"No space left.*XDG_CACHE_HOME"):
         fetch(spec(folder))
     assert not conversions(tmp_path) and local_files(spec(folder)) is None
 
 
+def test_quantizing_reports_its_stages_and_keeps_only_the_result(spec, folder, tmp_path):
+    random_llama(folder, **WIDE)
+    stages = {}
+    files = fetch(spec(f"{folder}:Q4_K_M"), lambda *state: stages.update({state[2]: state[:2]}))
+    assert list(stages) == ["converting", "quantizing"]
+    assert all(done == total > 0 for done, total in stages.values())
+    assert files.metadata.quantization == "Q4_K_M" and conversions(tmp_path) == [files.path]
+    assert all(writer.file_type(quant) is not None for quant in BITS)
+
+
+def test_a_quantizer_that_fails_gives_its_reason_and_leaves_nothing(spec, folder, tmp_path):
+    weights = dict(mx.load(str(folder / "model.safetensors")))
+    weights["model.norm.weight"] *= mx.nan
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    with pytest.raises(RunnerError, match=r"cannot quantize.*invalid data"):
+        fetch(spec(f"{folder}:Q8_0"))
+    assert not conversions(tmp_path)
+
+
+def test_a_killed_conversion_leaves_no_process_and_no_model(spec, folder, tmp_path):
+    program = (
+        "import sys, pathlib; from runner.models.convert import convert\n"
+        "def hang(done, total, stage):\n"
+        "    if stage == 'quantizing': print(flush=True); sys.stdin.read()\n"
+        "convert(pathlib.Path(sys.argv[1]), 'Q8_0', 'm', hang)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with psutil.Popen([sys.executable, "-c", program, folder], **pipes) as parent:
+        parent.stdout.readline()
+        (child,) = parent.children()
+        parent.kill()
+    wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert local_files(spec(f"{folder}:Q8_0")) is None
+    assert [fetch(spec(f"{folder}:Q8_0")).path] == conversions(tmp_path)
+
+
+@pytest.mark.parametrize("leftover", ["model.safetensors", "model-00001-of-00003.safetensors"])
+def test_the_index_says_which_weights_are_the_model(spec, folder, leftover):
+    random_llama(folder)
+    clean = tensors_of(fetch(spec(folder)).path)
+    weights = dict(sorted(mx.load(str(folder / "model.safetensors")).items()))
+    mx.eval(weights)
+    (folder / "model.safetensors").unlink()
+    mx.save_safetensors(str(folder / leftover), {name: -w for name, w in weights.items()})
+    index = {
+        name: f"model-0000{1 + (n > 9)}-of-00002.safetensors" for n, name in enumerate(weights)
+    }
+    for file in set(index.values()):
+        mx.save_safetensors(str(folder / file), {n: weights[n] for n in index if index[n] == file})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    assert tensors_of(fetch(spec(folder)).path) == clean
+    for_mlx = fetch(spec(folder, "mlx")).path.glob("model*.safetensors")
+    assert {path.resolve().name for path in for_mlx} == set(index.values())
+
+
+def test_two_saves_with_no_index_are_not_guessed_at(spec, folder):
+    (folder / "model.safetensors").rename(folder / "model-a.safetensors")
+    (folder / "model-b.safetensors").symlink_to("model-a.safetensors")
+    with pytest.raises(RunnerError, match=r"both hold .*left over"):
+        fetch(spec(folder))
+
+
+def test_an_index_of_files_that_are_gone_is_ignored(spec, folder, engine_name):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert fetch(spec(folder, engine_name)).metadata.architecture == "llama"
+
+
+@pytest.mark.parametrize("form", ["file", "list", "mapping"])
+def test_a_tool_use_template_is_read_and_converted(spec, folder, engine_name, form):
+    templates = {"default": "plain", "tool_use": "tooled"}
+    (folder / "chat_template.jinja").unlink()
+    if form == "file":
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tooled")
+        (folder / "chat_template.jinja").write_text("plain")
+    else:
+        listed = [{"name": name, "template": text} for name, text in templates.items()]
+        config = {"chat_template": listed if form == "list" else templates}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    metadata = fetch(spec(folder, engine_name)).metadata
+    assert (metadata.template, metadata.tool_template) == ("plain", "tooled")
+
+
 @pytest.mark.parametrize(
     ("changes", "quant", "words"),
     [
-        ({"model_type": "qwen3"}, "", "its architecture is qwen3"),
+        ({"model_type": "gemma3"}, "", "its architecture is gemma3"),
+        (
+            {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1] * 4},
+            "",
+            "fourth",
+        ),
+        ({"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": True}, "", "sliding"),
+        ({"model_type": "qwen3", "attention_bias": True}, "", "biases"),
         ({"quantization": {"bits": 4}}, "", "already quantized"),
         ({"rope_scaling": {"type": "yarn"}}, "", "RoPE scaling is yarn"),
         ({"sliding_window": 16}, "", "sliding window"),
-        ({}, ":Q4_K_M", "Q4_K_M cannot be made here, only F32"),
+        ({}, ":IQ2_XS", "IQ2_XS cannot be made here, only F32"),
     ],
 )
 def test_what_would_not_convert_faithfully_is_refused(spec, folder, changes, quant, words):

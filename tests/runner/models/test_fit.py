@@ -1,10 +1,14 @@
+import json
+
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from runner.engines.machine import Device
 from runner.errors import RunnerError
 from runner.models.catalog import Catalog
 from runner.models.files import fetch, stored_path
-from runner.models.fit import STARTER, check_fit, default_spec
+from runner.models.fit import STARTER, check_fit, default_spec, memory_need
 from tests.support.models import MINILM
 
 
@@ -55,3 +59,51 @@ def test_a_users_chat_model_beats_the_starter_but_an_embedder_does_not(spec, fol
     (tmp_path / "a.toml").write_text(f"[weights]\nllamacpp = '{stored_path(spec(MINILM))}'")
     (tmp_path / "b.toml").write_text(f"[weights]\nllamacpp = '{folder}'")
     assert default_spec(Catalog.load(tmp_path), "llamacpp", machine(2))[0].name == "b"
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """16 GB, of which Metal may hold two thirds."""
+    monkeypatch.setattr("runner.models.fit.is_apple_silicon", lambda: True)
+    monkeypatch.setattr("runner.models.fit.host_memory", lambda: (16 * 2**30, 0))
+    return Device("Metal (Apple M2)", 16 * 2**30 * 2 // 3, 0)
+
+
+def test_a_mac_is_told_of_llamacpp_only_where_that_would_fit(hub, spec, mac):
+    with pytest.raises(RunnerError, match=r"serve it with --engine llamacpp, where --cpu-moe"):
+        check_fit(spec("gpt-oss-20b", "mlx"), mac)
+    with pytest.raises(RunnerError, match=r"M2\)\): choose a smaller"):
+        check_fit(spec("gpt-oss-120b", "mlx"), mac)
+
+
+@pytest.mark.parametrize(
+    ("quant", "engine", "on_mac", "gigabytes"),
+    [
+        ("", "llamacpp", False, 2.3),
+        (":F16", "llamacpp", False, 6.8),
+        ("", "mlx", True, 6.8),
+        ("", "mlx", False, 13.2),
+    ],
+)
+def test_the_need_of_unquantized_weights_follows_how_they_are_loaded(
+    hub, spec, monkeypatch, quant, engine, on_mac, gigabytes
+):
+    monkeypatch.setattr("runner.models.fit.is_apple_silicon", lambda: on_mac)
+    assert round(memory_need(spec(f"SmolLM3-3B{quant}", engine)) / 1e9, 1) == gigabytes
+    assert not hub.asked
+
+
+@pytest.mark.parametrize(("quantized", "megabytes"), [(False, 4.2), (True, 2.1)])
+def test_mlx_on_linux_needs_float32_before_and_after_the_download(
+    hub, spec, folder, monkeypatch, quantized, megabytes
+):
+    monkeypatch.setattr("runner.models.fit.is_apple_silicon", lambda: False)
+    weights = np.zeros(500_000, np.uint32) if quantized else np.zeros(10**6, np.float16)
+    save_file({"w": weights}, folder / "model.safetensors")
+    (folder / "config.json").write_text(
+        json.dumps({"quantization": {"bits": 4}} if quantized else {})
+    )
+    hub.publish("me/m", folder)
+    for source in ("me/m", folder):
+        assert round(memory_need(spec(source, "mlx")) / 1e6 - 300, 1) == megabytes
+    assert hub.downloaded == {"config.json"}

@@ -31,7 +31,7 @@ def test_one_gguf_is_downloaded_and_then_needs_no_network(ggufs, spec, gguf_byte
     assert local_files(spec("me/m-GGUF:Q8_0")) is None and not ggufs.asked
     files = fetch(spec("me/m-GGUF:Q8_0"), lambda *state: seen.append(state))
     assert ggufs.sent == [("m-Q8_0.gguf", 0)]
-    assert seen == sorted(seen) and seen[-1] == (len(gguf_bytes) + 32,) * 2
+    assert seen == sorted(seen) and seen[-1] == (*(len(gguf_bytes) + 32,) * 2, "downloading")
     ggufs.asked.clear()
     assert fetch(spec("me/m-GGUF:q8_0")) == local_files(spec("me/m-GGUF:Q8_0")) == files
     assert local_files(spec("me/m-GGUF:Q4_K_M")) is None and not ggufs.asked
@@ -60,13 +60,13 @@ def test_a_file_too_large_for_one_request_is_left_to_the_library(ggufs, spec, mo
     monkeypatch.setattr("runner.models.hub.constants", limits)
     seen = []
     size = fetch(spec("me/m-GGUF"), lambda *state: seen.append(state)).path.stat().st_size
-    assert seen[-1] == (size, size)
+    assert seen[-1] == (size, size, "downloading")
 
 
 def test_an_interrupted_download_resumes(ggufs, spec, gguf_bytes, monkeypatch):
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 4096)
 
-    def interrupt(done, total):
+    def interrupt(done, total, _):
         if done > total // 2:
             raise Stop
 
@@ -74,7 +74,7 @@ def test_an_interrupted_download_resumes(ggufs, spec, gguf_bytes, monkeypatch):
         fetch(spec("me/m-GGUF"), interrupt)
     assert local_files(spec("me/m-GGUF")) is None
     seen = []
-    files = fetch(spec("me/m-GGUF"), lambda done, _: seen.append(done))
+    files = fetch(spec("me/m-GGUF"), lambda done, *_: seen.append(done))
     assert files.path.read_bytes() == gguf_bytes
     assert ggufs.sent[1][1] == seen[0] >= len(gguf_bytes) // 2 - 4096
 
@@ -162,6 +162,22 @@ def test_another_architecture_is_refused_before_its_weights_come(hub, spec, fold
     assert "model.safetensors" not in hub.downloaded
 
 
+def test_an_unknown_quantization_is_refused_before_any_download(hub, spec, folder):
+    hub.publish("me/m", folder)
+    with pytest.raises(RunnerError, match=r"Q4_K_X cannot be made here, only .*Q4_K_M"):
+        fetch(spec("me/m:Q4_K_X"))
+    assert not hub.sent
+
+
+def test_only_the_weights_that_the_index_names_are_downloaded(hub, spec, folder, engine_name):
+    hub.publish("me/m", folder)
+    files = hub.repos["me/m"]
+    files["new.safetensors"], files["model.safetensors"] = files["model.safetensors"], b"old"
+    files["model.safetensors.index.json"] = b'{"weight_map": {"x": "new.safetensors"}}'
+    assert fetch(spec("me/m", engine_name)) == local_files(spec("me/m", engine_name))
+    assert "model.safetensors" not in hub.downloaded
+
+
 @pytest.mark.parametrize(
     ("text", "engine", "words"),
     [
@@ -188,7 +204,9 @@ def test_no_network_is_one_line(hub, spec, monkeypatch):
         fetch(spec("me/m"))
 
 
-def test_a_full_disk_is_found_before_the_download(ggufs, spec, monkeypatch):
+@pytest.mark.parametrize("largest_request", [1, constants.MAX_HTTP_DOWNLOAD_SIZE])
+def test_a_full_disk_is_found_before_the_download(ggufs, spec, monkeypatch, largest_request):
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", largest_request)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10))
     with pytest.raises(RunnerError, match="make room, or set HF_HOME"):
         fetch(spec("me/m-GGUF"))

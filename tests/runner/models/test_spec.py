@@ -2,6 +2,8 @@ import pytest
 
 from runner.errors import RunnerError
 from runner.models import filenames
+from runner.models.catalog import Catalog
+from runner.models.spec import catalog_specs, parse_spec
 
 GPT_OSS = "ggml-org/gpt-oss-20b-GGUF:MXFP4"
 MLX_GPT_OSS = "mlx-community/gpt-oss-20b-MXFP4-Q8"
@@ -64,6 +66,39 @@ def test_a_folder_wins_over_a_repo_of_the_same_spelling(spec, tmp_path, monkeypa
 def test_a_bad_source_says_why(spec, text, engine, words):
     with pytest.raises(RunnerError, match=words):
         spec(text, engine)
+
+
+@pytest.mark.parametrize(
+    ("text", "engine"),
+    [
+        ("gpt-oss-20b", "mlx"),
+        ("gpt-oss-20b:MXFP4", "llamacpp"),
+        ("ggml-org/gpt-oss-20b-GGUF", "llamacpp"),
+        ("me/both", "mlx"),
+        ("me/gguf", "llamacpp"),
+        ("me/embedder", "llamacpp"),
+        ("me/unknown", "mlx"),
+        ("m.gguf", "llamacpp"),
+        ("./", "llamacpp"),
+    ],
+)
+def test_a_mac_gives_each_model_the_first_engine_that_can_load_it(
+    hub, tmp_path, monkeypatch, text, engine
+):
+    hub.repos["me/both"] = {"model.safetensors": b"", "m.gguf": b""}
+    hub.repos["me/gguf"] = {"config.json": b"", "m.gguf": b""}
+    hub.repos["me/embedder"] = {"model.safetensors": b"", "1_Pooling/config.json": b""}
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.gguf").touch()
+    assert parse_spec(text, Catalog.load(), "mlx", "llamacpp").engine == engine
+    assert bool(hub.asked) == text.startswith("me/")
+
+
+def test_the_catalog_lists_each_card_once_with_its_engine(hub, tmp_path):
+    (tmp_path / "mine.toml").write_text("[weights]\nllamacpp = 'me/m-GGUF'")
+    specs = catalog_specs(catalog := Catalog.load(tmp_path), "mlx", "llamacpp")
+    assert len(specs) == len(catalog.cards) and not hub.asked
+    assert [spec.name for spec in specs if spec.engine != "mlx"] == ["mine"]
 
 
 REPO = [

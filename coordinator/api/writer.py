@@ -95,10 +95,6 @@ def stats_of(finished: Finished) -> ServingStats:
     )
 
 
-def serving_stats(nodes: Sequence[str], finished: Finished) -> ServingStats:
-    return stats_of(finished)
-
-
 def stop_reason(finished: Finished) -> Literal["repetition"] | None:
     """Tells a loop from a token limit, since no API has a finish reason for one."""
     return "repetition" if finished.reason == FINISH_REASON_REPETITION else None

@@ -318,9 +318,6 @@ class ResponsesClient:
         ]
 
 
-Responder = ResponsesClient
-
-
 class _ScriptPerRequest:
     def __init__(self, turn, scripts):
         self._turn, self._scripts = turn, scripts

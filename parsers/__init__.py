@@ -1,8 +1,20 @@
 """Incremental parsers that split a model's output into reasoning, content and tool calls."""
 
 from parsers.detection import detect
-from parsers.events import Call, Content, Event, Header, Opening, Phase, Reasoning, merge
-from parsers.formats import CALL_FORMATS, REASONING_FORMATS, Format
+from parsers.events import (
+    Call,
+    CallAborted,
+    CallDelta,
+    Content,
+    Event,
+    Header,
+    Opening,
+    Phase,
+    Reasoning,
+    merge,
+)
+from parsers.families import CALL_FORMATS, REASONING_FORMATS
+from parsers.formats import Format
 from parsers.lexers import Parser, TextParser, TokenParser, Vocabulary
 from parsers.syntax import CallFormat, ReasoningFormat
 
@@ -10,6 +22,8 @@ __all__ = [
     "CALL_FORMATS",
     "REASONING_FORMATS",
     "Call",
+    "CallAborted",
+    "CallDelta",
     "CallFormat",
     "Content",
     "Event",

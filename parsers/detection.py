@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection, Mapping
 
-from parsers.formats import CALL_FORMATS, REASONING_FORMATS, Format
+from parsers.families import CALL_FORMATS, REASONING_FORMATS
+from parsers.formats import Format
 from parsers.syntax import Syntax
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import groupby
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,20 @@ class Call:
     arguments: str
 
 
-Event = Reasoning | Content | Call
+@dataclass(frozen=True, slots=True)
+class CallDelta:
+    """The next piece of the open call's arguments."""
+
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallAborted:
+    """The deltas since the last call belong to no call that can be read."""
+
+
+Event = Reasoning | Content | Call | CallDelta | CallAborted
 
 
 class Phase(StrEnum):
@@ -58,10 +72,12 @@ class Header:
 def merge(events: Iterable[Event]) -> list[Event]:
     """Join neighbouring texts of one field. The result does not depend on how input was split."""
     merged: list[Event] = []
-    for kind, run in groupby(events, type):
-        if kind is Call:
+    for kind, group in groupby(events, type):
+        run: list[Any] = list(group)
+        if len(run) == 1 or kind in (Call, CallAborted):
             merged += run
+        elif kind is CallDelta:
+            merged.append(CallDelta(run[0].name, "".join([delta.arguments for delta in run])))
         else:
-            text = "".join(event.text for event in run if not isinstance(event, Call))
-            merged.append(Content(text) if kind is Content else Reasoning(text))
+            merged.append(kind("".join([event.text for event in run])))
     return merged

@@ -1,35 +1,14 @@
-"""The formats by name. `detect` takes the first whose signs a template has."""
+"""A model's format: a way to write reasoning and a way to write calls, each by its name."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from parsers.blocks import Tools
 from parsers.events import Opening
-from parsers.families import deepseek, gemma, glm, harmony, hermes, llama3, mistral, qwen_xml, think
+from parsers.families import CALL_FORMATS, REASONING_FORMATS
+from parsers.harmony import HarmonyMachine
 from parsers.machine import Machine
 from parsers.syntax import CallFormat, ReasoningFormat, Syntax
 from parsers.tagged import TaggedMachine
-
-REASONING_FORMATS: Mapping[str, ReasoningFormat] = {
-    "harmony": harmony.REASONING,
-    "gemma": gemma.REASONING,
-    "mistral": mistral.REASONING,
-    "think": think.REASONING,
-}
-
-CALL_FORMATS: Mapping[str, CallFormat] = {
-    "harmony": harmony.CALLS,
-    "gemma": gemma.CALLS,
-    "qwen-xml": qwen_xml.CALLS,
-    "glm": glm.CALLS,
-    "hermes": hermes.CALLS,
-    "deepseek-r1": deepseek.R1_CALLS,
-    "deepseek-v3": deepseek.V3_CALLS,
-    "mistral-small": mistral.SMALL_CALLS,
-    "mistral": mistral.CALLS,
-    "mistral-nemo": mistral.NEMO_CALLS,
-    "llama3": llama3.CALLS,
-}
 
 
 @dataclass(frozen=True)
@@ -67,10 +46,10 @@ class Format:
         """The markers that are never shown."""
         return frozenset(marker for part in self._parts if part.control for marker in part.markers)
 
-    def machine(self, tools: Tools, opening: Opening) -> Machine:
+    def machine(self, tools: Tools, opening: Opening, *, deltas: bool = False) -> Machine:
         if self._is_harmony:
-            return harmony.HarmonyMachine(opening)
-        return TaggedMachine(self._reasoning, self._calls if tools else None, tools, opening)
+            return HarmonyMachine(opening, deltas=deltas)
+        return TaggedMachine(self._reasoning, self._calls, tools, opening, deltas=deltas)
 
     @property
     def _is_harmony(self) -> bool:
@@ -88,5 +67,5 @@ class Format:
     @property
     def _parts(self) -> list[Syntax]:
         if self._is_harmony:
-            return [harmony.REASONING]
+            return [REASONING_FORMATS["harmony"]]
         return [part for part in (self._reasoning, self._calls) if part]

@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Container
 
-from parsers.blocks import END, Reads, shown
 from parsers.events import Call
+from parsers.syntax import JsonObject
 
 
 def _refuse(constant: str) -> None:
@@ -13,10 +12,12 @@ def _refuse(constant: str) -> None:
 
 
 _DECODER = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=_refuse)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _KEY = re.compile(r'\s*+[{,]\s*+"([^"]*+)"\s*+:\s*+')
 _LAST_MEMBER = re.compile(r',\s*+"(?:name|id)"\s*+:\s*+"[^"]*+"\s*+$')
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_CONTROL = re.compile("[\x00-\x1f]")
 
 # Chat templates are Python, and teach their models these spellings.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -35,7 +36,11 @@ def is_json(text: str) -> bool:
 
 
 def quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return _ENCODER.encode(text)
+
+
+def escape(text: str) -> str:
+    return _ENCODER.encode(text)[1:-1]
 
 
 def unquote(text: str) -> str | None:
@@ -54,74 +59,54 @@ def as_arguments(text: str) -> str:
     return text if text.strip() else "{}"
 
 
-class JsonText:
-    """Collects what should be JSON, following only its strings and brackets."""
-
-    def __init__(self) -> None:
-        self._units: list[str] = []
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
-
-    @property
-    def text(self) -> str:
-        return shown(self._units).strip()
-
-    @property
-    def whole(self) -> bool:
-        return self._depth <= 0 and not self._in_string
-
-    def add(self, unit: str) -> None:
-        self._units.append(unit)
-        if self._escaped:
-            self._escaped = False
-        elif unit == '"':
-            self._in_string = not self._in_string
-        elif self._in_string:
-            self._escaped = unit == "\\"
-        elif unit in ("{", "["):
-            self._depth += 1
-        elif unit in ("}", "]"):
-            self._depth -= 1
-
-    def read(self, unit: str, ends: Container[str], *, one_value: bool = False) -> Reads[str]:
-        """Collect from `unit` on, up to END or one of `ends` outside a string, and return that.
-
-        With `one_value`, also stop at the bracket that closes the value, which is collected.
-        """
-        quoted_end = None
-        while unit != END:
-            if unit in ends:
-                if not self._in_string:
-                    return unit
-                quoted_end = len(self._units)
-            self.add(unit)
-            if one_value and unit in ("}", "]") and self.whole:
-                return unit
-            unit = yield
-        # A string that is never closed does not swallow the marker that the output ends with.
-        if quoted_end is not None and not shown(self._units[quoted_end + 1 :]).strip():
-            unit = self._units[quoted_end]
-            del self._units[quoted_end:]
-        return unit
+def repaired(text: str) -> str | None:
+    """JSON whose only fault was a raw control character in a string, such as a newline."""
+    if is_json(text) or not _CONTROL.search(text):
+        return None
+    text = _STRING.sub(lambda string: escape_controls(string[0]), text)
+    return text if is_json(text) else None
 
 
-def named_call(text: str) -> Call | None:
+def escape_controls(text: str) -> str:
+    return _CONTROL.sub(lambda control: escape(control[0]), text)
+
+
+def arguments_follow(head: str, keys: JsonObject) -> str | None:
+    """The call's name, if this start of its object gives it and ends where the arguments begin."""
+    members, position = dict[str, str](), 0
+    while key := _KEY.match(head, position):
+        if key.end() == len(head):
+            if not keys.name:
+                return None if members else key[1]
+            return unquote(members.get(keys.name, "")) if key[1] in argument_keys(keys) else None
+        position = _value_end(head, key.end()) or len(head)
+        members.setdefault(key[1], head[key.end() : position])
+    return None
+
+
+def argument_keys(keys: JsonObject) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(("arguments", "parameters", keys.arguments)))
+
+
+def named_call(text: str, keys: JsonObject) -> Call | None:
     """Read `{"name": ..., "arguments": ...}`. The arguments alone may be invalid."""
     members: dict[str, str] = {}
+    wanted = argument_keys(keys)
     position = 0
     while key := _KEY.match(text, position):
         end = _value_end(text, key.end())
         if end is None:
-            if key[1] not in _ARGUMENT_KEYS:
+            if key[1] not in wanted:
                 return None
             end = _invalid_value_end(text, key.end())
         members.setdefault(key[1], text[key.end() : end].rstrip())
         position = end
-    name = unquote(members.get("name", ""))
+    name = unquote(members.get(keys.name, ""))
+    if not keys.name and len(members) == 1:
+        name, wanted = next(iter(members)), tuple(members)
     if not name or text[position:].strip("}], \t\r\n"):
         return None
-    arguments = next((members[key] for key in _ARGUMENT_KEYS if key in members), "")
+    arguments = next((members[key] for key in wanted if key in members), "")
     if (decoded := unquote(arguments)) is not None:
         arguments = decoded
     return Call(name, "{}" if arguments == "null" else as_arguments(arguments))

@@ -4,7 +4,8 @@ import codecs
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
-from parsers.blocks import Control, Tools
+from parsers.blocks import Tools
+from parsers.cursor import Control
 from parsers.events import Event, Header, Opening, Phase, merge
 from parsers.formats import Format
 from parsers.scanner import Scanner
@@ -34,8 +35,9 @@ class Parser:
         opening: Opening,
         vocabulary: Vocabulary | None,
         stops: Collection[str],
+        deltas: bool = False,
     ) -> None:
-        self._machine = format.machine(tools or {}, opening)
+        self._machine = format.machine(tools or {}, opening, deltas=deltas)
         self._stops = {*format.stop_markers, *stops}
         own = format.markers | format.spelled
         control = set(format.control)
@@ -68,7 +70,12 @@ class Parser:
     @property
     def malformed(self) -> int:
         """How often the output broke its format and was read leniently."""
-        return self._machine.malformed
+        return self._machine.malformed + self._machine.repairs
+
+    @property
+    def repairs(self) -> int:
+        """How many of those times were slips in calls, which were repaired."""
+        return self._machine.repairs
 
     def finish(self, cut: bool = False) -> list[Event]:
         """Flush what is held back. `cut` says that the model did not stop of its own accord."""
@@ -101,8 +108,10 @@ class Parser:
         self._on_text(b"", final=True)
 
     def _take(self) -> list[Event]:
-        events, self._machine.events = self._machine.events, []
-        return merge(events) if len(events) > 1 else events
+        pending = self._machine.events
+        events = merge(pending) if len(pending) > 1 else pending.copy()
+        pending.clear()
+        return events
 
 
 class TokenParser(Parser):
@@ -116,8 +125,9 @@ class TokenParser(Parser):
         *,
         vocabulary: Vocabulary,
         stops: Collection[str] = (),
+        deltas: bool = False,
     ) -> None:
-        super().__init__(format, tools, opening, vocabulary, stops)
+        super().__init__(format, tools, opening, vocabulary, stops, deltas)
         self._pieces = vocabulary.pieces
         added = vocabulary.markers
         self._by_id = {added[marker]: marker for marker in self._tokens}
@@ -142,8 +152,9 @@ class TextParser(Parser):
         *,
         vocabulary: Vocabulary | None = None,
         stops: Collection[str] = (),
+        deltas: bool = False,
     ) -> None:
-        super().__init__(format, tools, opening, vocabulary, stops)
+        super().__init__(format, tools, opening, vocabulary, stops, deltas)
         self._unflagged = Scanner(self._tokens, self._ordinary.feed, self._on_token)
 
     def feed(self, piece: str | bytes, ordinary: bool = False) -> list[Event]:

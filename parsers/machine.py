@@ -9,6 +9,7 @@ class Machine(ABC):
     def __init__(self) -> None:
         self.events: list[Event] = []  # taken by the lexer after each piece
         self.malformed = 0
+        self.repairs = 0
 
     @property
     @abstractmethod

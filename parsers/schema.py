@@ -1,12 +1,10 @@
-"""Gives raw parameter values their JSON types, from the tool's schema."""
+"""What a tool's schema says of its arguments, for formats that do not write their types."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from parsers.jsontext import PYTHON_WORDS, is_json, json_object, quote
-
-_TYPE_BY_START = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 _TYPE_BY_CLASS = {
     dict: "object",
     list: "array",
@@ -17,37 +15,59 @@ _TYPE_BY_CLASS = {
     type(None): "null",
 }
 
-Schema = Mapping[str, Any]
+_Node = Mapping[str, Any]
 
 
-def typed_arguments(values: Mapping[str, str], schema: object) -> str:
-    """Write raw values as a JSON object. One that does not fit its type stays a string."""
-    objects = list(_alternatives([schema], schema))
-    return json_object(
-        {
-            key: _typed(raw, list(_alternatives(_property(objects, key), schema)))
-            for key, raw in values.items()
-        }
-    )
+class Schema:
+    """The schemas that may apply to one value. Junk in them is passed over."""
+
+    def __init__(self, schemas: Iterable[object], root: object) -> None:
+        self._root = root
+        self._nodes = list(_alternatives(schemas, root))
+        self._children: dict[str | None, Schema] = {}
+
+    @classmethod
+    def of(cls, parameters: object) -> "Schema":
+        return cls([parameters], parameters)
+
+    @cached_property
+    def types(self) -> set[str]:
+        return {name for node in self._nodes for name in _types(node)}
+
+    @cached_property
+    def choices(self) -> list[object]:
+        return [choice for node in self._nodes for choice in _choices(node)]
+
+    @cached_property
+    def keys(self) -> set[str]:
+        declared = (node.get("properties") for node in self._nodes)
+        return {key for keys in declared if isinstance(keys, Mapping) for key in keys}
+
+    def requires(self, key: str) -> bool:
+        return any(key in _items(node.get("required")) for node in self._nodes)
+
+    def expects(self, key: str) -> bool:
+        """Whether a word is a likely key: it is declared, or else none is."""
+        return key in self.keys if self.keys else key.isidentifier()
+
+    def member(self, key: str) -> "Schema":
+        name = key if key in self.keys else None
+        if name not in self._children:
+            found = (
+                _child(node.get("properties"), key)
+                if name is not None
+                else node.get("additionalProperties")
+                for node in self._nodes
+            )
+            self._children[name] = Schema(found, self._root)
+        return self._children[name]
+
+    @cached_property
+    def item(self) -> "Schema":
+        return Schema((node.get("items") for node in self._nodes), self._root)
 
 
-def _typed(raw: str, schemas: list[Schema]) -> str:
-    types = {name for schema in schemas for name in _types(schema)}
-    literal = raw.strip()
-    if types:
-        literal = PYTHON_WORDS.get(literal, literal)
-    if not is_json(literal) or any(raw in _choices(schema) for schema in schemas):
-        return quote(raw)
-    if literal.startswith('"'):  # strings are raw, so these quotes are part of the value
-        return quote(raw)
-    kind = _TYPE_BY_START.get(literal[0]) or (
-        "integer" if literal.strip("-").isdigit() else "number"
-    )
-    fits = kind in types or (kind == "integer" and "number" in types)
-    return literal if fits or "string" not in types else quote(raw)
-
-
-def _types(schema: Schema) -> Iterator[str]:
+def _types(schema: _Node) -> Iterator[str]:
     declared = schema.get("type")
     yield from (name for name in [declared, *_items(declared)] if isinstance(name, str))
     yield from (_TYPE_BY_CLASS.get(type(choice), "string") for choice in _choices(schema))
@@ -55,19 +75,12 @@ def _types(schema: Schema) -> Iterator[str]:
         yield "null"
 
 
-def _choices(schema: Schema) -> list[object]:
+def _choices(schema: _Node) -> list[object]:
     return [schema["const"]] if "const" in schema else _items(schema.get("enum"))
 
 
-def _property(objects: list[Schema], key: str) -> list[object]:
-    named = [_child(schema.get("properties"), key) for schema in objects]
-    return [schema for schema in named if schema is not None] or [
-        schema.get("additionalProperties") for schema in objects
-    ]
-
-
-def _alternatives(schemas: Iterable[object], root: object) -> Iterator[Schema]:
-    """The schemas, and all that they refer to or combine. Cycles and junk are passed over."""
+def _alternatives(schemas: Iterable[object], root: object) -> Iterator[_Node]:
+    """The schemas, and all that they refer to or combine. Cycles are passed over."""
     waiting, seen = list(schemas), set()
     while waiting:
         schema = waiting.pop()

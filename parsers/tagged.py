@@ -1,7 +1,11 @@
 """The state machine of every family but Harmony: tagged reasoning, then content and call blocks."""
 
-from parsers.blocks import END, Block, Control, Reading, Tools, shown
-from parsers.events import Call, Content, Opening, Phase, Reasoning
+from itertools import groupby
+
+from parsers.blocks import Block, Tools
+from parsers.calls import read_block
+from parsers.cursor import Control, Reads, shown
+from parsers.events import Call, Content, Event, Opening, Phase, Reasoning
 from parsers.fields import Field
 from parsers.machine import Machine
 from parsers.syntax import CallFormat, ReasoningFormat
@@ -14,10 +18,13 @@ class TaggedMachine(Machine):
         calls: CallFormat | None,
         tools: Tools,
         opening: Opening,
+        *,
+        deltas: bool,
     ) -> None:
         super().__init__()
         self._tags = reasoning
-        self._calls = calls
+        self._calls = calls = calls if tools else None
+        self._deltas = deltas
         self._tools = tools
         self._phase = _first_phase(opening) if reasoning else Phase.CONTENT
         fresh = opening not in (Opening.WITHIN_REASONING, Opening.WITHIN_CONTENT)
@@ -32,9 +39,9 @@ class TaggedMachine(Machine):
             hold_end=calls is not None,
         )
         self._label: str | None = None  # what follows the open marker, while it may be the label
-        self._open: tuple[Block, Reading] | None = None
+        self._open: tuple[Block, Reads[None]] | None = None
         # Call blocks that end the reasoning so far. What follows decides which they were.
-        self._drafts: list[Call] = []
+        self._drafts: list[Event] = []
         self._draft_text: list[str] = []
 
     @property
@@ -49,8 +56,10 @@ class TaggedMachine(Machine):
         # Go by characters only while something is undecided.
         for index, character in enumerate(text):
             if self._open:
-                self._send(character)
-            elif self._label is not None:
+                self._open[0].units += text[index:]
+                self._resume()
+                return
+            if self._label is not None:
                 self._read_label(character)
             elif self._bare and self._phase is not Phase.REASONING:
                 self._outside(character)
@@ -65,7 +74,8 @@ class TaggedMachine(Machine):
             self._phase = Phase.CONTENT
             self._may_open = False
         elif self._open:
-            self._send(marker)
+            self._open[0].units.append(marker)
+            self._resume()
         else:
             self._outside(marker)
 
@@ -86,13 +96,15 @@ class TaggedMachine(Machine):
         """Take a character or a marker that is in no call block."""
         calls, tags = self._calls, self._tags
         bare = unit == self._bare and self._phase is not Phase.REASONING
-        if calls and calls.read and (bare or unit in calls.opens):
+        if calls and (bare or unit in calls.opens):
             if self._phase is not Phase.REASONING:
                 self._begin_content()
             self._may_open = False
-            block = Block(self._tools, unit)
-            self._open = block, calls.read(block, unit)
-            next(self._open[1])
+            block = Block(self._tools, deltas=self._deltas and self._phase is Phase.CONTENT)
+            block.units.append(unit)
+            block.tentative = bare
+            self._open = block, read_block(block, calls)
+            self._resume()
         elif tags and unit == tags.open and (self._may_open or type(unit) is Control):
             self._label = "" if tags.label else None
             if self._may_open:
@@ -142,44 +154,53 @@ class TaggedMachine(Machine):
             self._reasoning.write("".join(self._draft_text))
             self._drafts, self._draft_text = [], []
 
-    def _send(self, unit: str) -> None:
+    def _resume(self) -> None:
+        """Let the open block's reader go on. What it leaves when it ends is read anew."""
         assert self._open
-        block, reading = self._open
-        block.units.append(unit)
-        try:
-            reading.send(unit)
-        except StopIteration as stop:
-            unused = stop.value if unit != END else END
-            if unused:
-                block.units.pop()
-            self._settle(block, shown(block.units[block.accepted :]))
-            if unused:
-                self._outside(unused)
+        block, reader = self._open
+        if next(reader, block) is None:
+            if block.deltas and block.events:
+                self._hand_on(block)
+            return
+        if block.deltas:
+            block.deltas.end(None)
+        self._settle(block, shown(block.units[block.accepted : block.position]))
+        for is_text, run in groupby(block.units[block.position :], lambda unit: len(unit) == 1):
+            for unit in ["".join(run)] if is_text else run:
+                (self.text if is_text else self.marker)(unit)
 
     def _end_block(self, *, cut: bool) -> None:
         """A cut block keeps its whole calls. The rest is dropped, unless it is reasoning."""
-        if self._open and not cut:
-            self._send(END)
+        while self._open and not cut:
+            self._open[0].ended = True
+            self._resume()
         if self._open:
-            if self._phase is Phase.CONTENT:
+            block = self._open[0]
+            block.position = len(block.units)
+            if self._phase is Phase.CONTENT and not block.tentative:
                 self._content.trim()
-            self._settle(self._open[0], "")
+            self._settle(block, block.since(0) if block.tentative else "", whole=False)
 
-    def _settle(self, block: Block, rest: str) -> None:
+    def _settle(self, block: Block, rest: str, *, whole: bool = True) -> None:
         """Hand on a block's calls, and `rest`, the part of it that was no call."""
         self._open = None
         if self._phase is not Phase.REASONING:
-            if block.calls:
-                self._content.trim()
-                self.events += block.calls
-            if rest.strip():
+            self._hand_on(block)
+            self.repairs += block.accepted_repairs
+            if not block.tentative and (rest.strip() or (whole and not block.accepted)):
                 self.malformed += 1
             self._write(rest)
-        elif block.calls and not shown(block.units[block.accepted :]).strip():
-            self._drafts += block.calls
-            self._draft_text.append(shown(block.units))
+        elif block.events and not block.since(block.accepted).strip():
+            self._drafts += block.events
+            self._draft_text.append(block.since(0))
         else:
-            self._write(shown(block.units))
+            self._write(block.since(0))
+
+    def _hand_on(self, block: Block) -> None:
+        if Call in map(type, block.events):
+            self._content.trim()
+        self.events += block.events
+        block.events.clear()
 
 
 def _first_phase(opening: Opening) -> Phase:

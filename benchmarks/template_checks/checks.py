@@ -13,7 +13,7 @@ from coordinator.api.validation import validate
 from parsers import REASONING_FORMATS, Call, Event, Format, Reasoning, TokenParser, merge
 from runner.errors import InvalidRequest
 from runner.prompts import Prompt
-from runner.prompts.thoughts import split_opening
+from runner.prompts.reasoning import split_opening
 from tutti_proto.cluster_pb2 import ModelInfo
 
 Json = dict[str, Any]

@@ -53,7 +53,7 @@ def vocabulary_for(format: Format, *, tokenless=(), words=()):
     return ToyVocabulary(control - {*tokenless}, format.markers - {*tokenless}, words)
 
 
-class Reading:
+class Harness:
     """One request's parser settings."""
 
     def __init__(self, format, vocabulary, tools=None, opening=Opening.TURN, stops=(EOS,)):

@@ -7,7 +7,7 @@ import pytest
 from parsers import CALL_FORMATS, REASONING_FORMATS, Call, Format, Opening, TextParser, merge
 from parsers import Content as C
 from parsers import Reasoning as R
-from tests.parsers.harness import EOS, PAD, TOOLS, Reading, vocabulary_for
+from tests.parsers.harness import EOS, PAD, TOOLS, Harness, vocabulary_for
 
 
 def row(name, output, *events, tools=TOOLS, opening=Opening.TURN, cut=False, tokenless=()):
@@ -304,8 +304,8 @@ TABLE = {
 )
 def test_row(format, output, events, tools, opening, cut, tokenless):
     vocabulary = vocabulary_for(format, tokenless=tokenless)
-    reading = Reading(format, vocabulary, tools, opening)
-    assert reading.every_way(vocabulary.encode(output), cut) == events
+    harness = Harness(format, vocabulary, tools, opening)
+    assert harness.every_way(vocabulary.encode(output), cut) == events
 
     if not tokenless and "«" not in output and PAD not in output:  # plain text can say the same
         for split in range(len(output)):

@@ -3,7 +3,7 @@
 import pytest
 
 from parsers import Call, Content, Format, Header, Phase, Reasoning, TextParser, TokenParser
-from tests.parsers.harness import EOS, PAD, TOOLS, Reading, vocabulary_for
+from tests.parsers.harness import EOS, PAD, TOOLS, Harness, vocabulary_for
 
 HARMONY, HERMES = Format("harmony"), Format("think", "hermes")
 PING = Call("ping", "{}")
@@ -55,7 +55,7 @@ def test_a_character_arrives_whole():
 def test_invalid_utf8_is_replaced_in_the_field_where_it_stood():
     vocabulary = vocabulary_for(HERMES)
     tokens = [*vocabulary.encode("<think>"), 0xE7, *vocabulary.encode("</think>"), 0x81, 0xF0, 0x9F]
-    events = Reading(HERMES, vocabulary).every_way(tokens, cut=True)
+    events = Harness(HERMES, vocabulary).every_way(tokens, cut=True)
     assert events == [Reasoning("\ufffd"), Content("\ufffd\ufffd")]
 
 
@@ -73,7 +73,7 @@ def test_an_id_outside_the_vocabulary_gives_nothing(token):
 def test_a_spelled_stop_is_text():
     vocabulary = vocabulary_for(HERMES)
     tokens = vocabulary.encode(f"«{EOS}{PAD}<|im_end|>»")
-    assert Reading(HERMES, vocabulary).every_way(tokens) == [Content(f"{EOS}{PAD}<|im_end|>")]
+    assert Harness(HERMES, vocabulary).every_way(tokens) == [Content(f"{EOS}{PAD}<|im_end|>")]
 
 
 def test_a_harmony_header_is_known_as_it_grows():

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parsers import Call, Content, Format, Opening, Phase, Reasoning, TextParser, TokenParser, merge
-from tests.parsers.harness import EOS, TOOLS, Reading, vocabulary_for
+from tests.parsers.harness import EOS, TOOLS, Harness, vocabulary_for
 from tests.parsers.test_conformance import TABLE
 
 # Multi-byte tokens: the formats' words, and markers in part.
@@ -38,27 +38,27 @@ def random_outputs(format, count):
             tokens[place : place + random.choice((0, 0, 1, 9))] = [random.choice(noise)]
         tools = TOOLS if random.random() < 0.85 else None
         opening = random.choice([*Opening, *[Opening.TURN] * 5])
-        yield Reading(format, vocabulary, tools, opening), tokens, random.random() < 0.3, random
+        yield Harness(format, vocabulary, tools, opening), tokens, random.random() < 0.3, random
 
 
 @FORMATS
 def test_both_lexers_agree_however_the_text_is_split(format):
-    for reading, tokens, cut, random in random_outputs(format, 400):
+    for harness, tokens, cut, random in random_outputs(format, 400):
         splits = set(random.sample(range(400), random.choice((4, 40, 200))))
-        assert reading.by_text(tokens, cut, splits) == reading.every_way(tokens, cut), tokens
+        assert harness.by_text(tokens, cut, splits) == harness.every_way(tokens, cut), tokens
 
 
 @FORMATS
 def test_no_control_token_leaks(format):
-    for reading, tokens, cut, _ in random_outputs(format, 400):
-        vocabulary = reading.vocabulary
+    for harness, tokens, cut, _ in random_outputs(format, 400):
+        vocabulary = harness.vocabulary
         ordinary = b"".join(vocabulary.pieces[t] for t in tokens if t not in vocabulary.control)
         hidden = [
             text
             for text, token in vocabulary.markers.items()
             if token in vocabulary.control and text.encode() not in ordinary
         ]
-        for event in reading.by_tokens(tokens, cut):
+        for event in harness.by_tokens(tokens, cut):
             parts = (event.name, event.arguments) if isinstance(event, Call) else (event.text,)
             for part in parts:
                 assert part.encode(), tokens  # neither empty nor with half a character
@@ -68,11 +68,11 @@ def test_no_control_token_leaks(format):
 
 @FORMATS
 def test_a_stop_token_is_the_same_as_finishing_and_nothing_follows(format):
-    for reading, tokens, _, _ in random_outputs(format, 100):
-        parser = reading.parser(TokenParser)
-        stopped = [*tokens, reading.vocabulary.markers[EOS]]
+    for harness, tokens, _, _ in random_outputs(format, 100):
+        parser = harness.parser(TokenParser)
+        stopped = [*tokens, harness.vocabulary.markers[EOS]]
         events = merge(event for token in stopped for event in parser.feed(token))
-        assert events == reading.by_tokens(tokens), tokens
+        assert events == harness.by_tokens(tokens), tokens
         assert parser.phase is Phase.DONE
         assert not [event for token in tokens for event in parser.feed(token)] + parser.finish()
 
@@ -83,9 +83,9 @@ def test_a_cut_reply_has_no_call_that_the_whole_one_lacks(format):
     for _, (output, events, tools, opening, _, tokenless) in TABLE[format]:
         calls = [event for event in events if isinstance(event, Call)]
         if calls and not tokenless:
-            reading, tokens = Reading(format, vocabulary, tools, opening), vocabulary.encode(output)
+            harness, tokens = Harness(format, vocabulary, tools, opening), vocabulary.encode(output)
             for end in range(0, len(tokens), 2):
-                kept = [e for e in reading.by_tokens(tokens[:end], True) if isinstance(e, Call)]
+                kept = [e for e in harness.by_tokens(tokens[:end], True) if isinstance(e, Call)]
                 assert kept == calls[: len(kept)], (output, end)
 
 
@@ -150,7 +150,7 @@ def test_any_argument_survives_every_call_format(value):
         if name == "qwen-xml" and ("</parameter>" in raw(value) or "</function>" in raw(value)):
             continue  # that format has no escape for its own end tags
         vocabulary = vocabulary_for(Format(None, name))
-        [call] = Reading(Format(None, name), vocabulary, tools).by_tokens(vocabulary.encode(output))
+        [call] = Harness(Format(None, name), vocabulary, tools).by_tokens(vocabulary.encode(output))
         assert (call.name, json.loads(call.arguments)) == ("f", {"a": value}), name
 
 
@@ -161,5 +161,5 @@ def test_harmony_bodies_are_kept_exactly(thought, answer):
     output = (
         f"<|channel|>analysis<|message|>«{thought}»<|end|><|channel|>final<|message|>«{answer}»"
     )
-    events = Reading(format, vocabulary).every_way(vocabulary.encode(output))
+    events = Harness(format, vocabulary).every_way(vocabulary.encode(output))
     assert events == [event for event in (Reasoning(thought), Content(answer)) if event.text]

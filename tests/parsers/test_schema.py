@@ -1,6 +1,14 @@
 import pytest
 
-from parsers.schema import typed_arguments
+from parsers import Format, TextParser
+
+
+def typed_arguments(values, parameters):
+    parser = TextParser(Format(calls="glm"), {"f": parameters})
+    pairs = (f"<arg_key>{key}</arg_key><arg_value>{raw}</arg_value>" for key, raw in values.items())
+    [call] = parser.feed(f"<tool_call>f{''.join(pairs)}</tool_call>")
+    return call.arguments
+
 
 DEFINITIONS = {
     "text": {"type": "string"},

@@ -3,7 +3,7 @@
 import pytest
 
 from parsers import Call, Content, Opening, Reasoning, detect
-from tests.parsers.harness import Reading, ToyVocabulary, text_of
+from tests.parsers.harness import Harness, ToyVocabulary, text_of
 from tests.scripted import build, check
 from tests.support.models import CASES, SCRIPTED
 
@@ -25,9 +25,9 @@ def test_case(case):
     format = detect(vocabulary.markers, (SCRIPTED / model.template).read_text())
     output, opening = output_and_opening(case, model)
     tools = {name: {"type": "object"} for name in case.get("tools", [])}
-    reading = Reading(format, vocabulary, tools, opening, model.stops)
+    harness = Harness(format, vocabulary, tools, opening, model.stops)
 
-    events = reading.every_way(vocabulary.encode(output), cut=case.get("cut", False))
+    events = harness.every_way(vocabulary.encode(output), cut=case.get("cut", False))
 
     assert text_of(events, Reasoning) == case["expect"]["reasoning"]
     assert text_of(events, Content) == case["expect"]["content"]

@@ -1,20 +1,24 @@
-"""What each family's reasoning, answer and calls look like as llguidance grammars."""
+# type: ignore
+"""The former names of `runner.prompts.grammar`."""
 
-from collections.abc import Mapping
+import sys
 
-from parsers import Format
-from runner.prompts.framing.demand import Demand
-from runner.prompts.framing.frame import Frame
-from runner.prompts.framing.harmony import HarmonyFrame
-from runner.prompts.framing.tagged import TaggedFrame
+from runner.prompts import grammar
+from runner.prompts.grammar import interface, lark, strings
 
-
-def frame_for(format: Format, demand: Demand, markers: Mapping[str, int]) -> Frame:
-    if "harmony" in (format.reasoning, format.calls):
-        return HarmonyFrame(demand, markers)
-    return TaggedFrame(format, demand, markers)
-
-
-def able_to_call(format: Format) -> Format:
-    """For a forced call, a model with no call format of its own is given the commonest."""
-    return format if format.calls else Format(format.reasoning, "hermes")
+able_to_call, frame_for = grammar.with_call_format, grammar.reply_grammar
+names = type(sys)("names")
+vars(names).update(vars(interface), Demand=grammar.Constraints, Frame=grammar.ReplyGrammar)
+names.Place = grammar.Entry
+names.Function = lambda parameters, held: grammar.Function(parameters, held)
+for name, module in {"lark": lark, "strings": strings, "frame": names, "demand": names}.items():
+    sys.modules[f"{__name__}.{name}"] = module
+for kind, old, new in (
+    (grammar.Constraints, "binds_answer", "constrains_answer"),
+    (grammar.Constraints, "holds_calls", "constrains_calls"),
+    (grammar.Function, "held", "constrained"),
+    (grammar.Rule, "proof", "trigger"),
+    (grammar.ReplyGrammar, "demand", "constraints"),
+    (grammar.ReplyGrammar, "grammar", "lark"),
+):
+    setattr(kind, old, property(lambda self, new=new: getattr(self, new)))

@@ -4,29 +4,24 @@ import json
 import re
 from typing import Any
 
-from runner.prompts.framing.lark import Lark, Schema, either, literal, repeated
-from runner.prompts.framing.shapes import Shapes
-from runner.prompts.framing.strings import raw_string
+from runner.prompts.grammar.lark import Lark, Schema, either, literal, repeated
+from runner.prompts.grammar.shapes import Shapes
+from runner.prompts.grammar.strings import raw_string
 
-_QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r'(?!\s)[^{}\[\],":]+(?<!\s)')
 _FREE_KEY = r"/[\w.\-]{1,64}/"
 
 
-def arguments(grammar: Lark, schema: Schema) -> str:
-    return _Values(grammar, schema).value(schema)
-
-
-class _Values:
-    def __init__(self, grammar: Lark, root: Schema) -> None:
-        self._grammar = grammar
+class BareKeyValues:
+    def __init__(self, lark: Lark, quote: str, root: Schema) -> None:
+        self._lark, self._quote = lark, quote
         self._shapes = Shapes(root)
-        self._scope = grammar.reserve(json.dumps(root))[0]  # references mean nothing outside it
+        self._scope = lark.reserve(json.dumps(root))[0]  # references mean nothing outside it
 
     def value(self, schema: Schema | bool) -> str:
-        name, fresh = self._grammar.reserve(self._scope + json.dumps(schema))
+        name, fresh = self._lark.reserve(self._scope + json.dumps(schema))
         if fresh:
-            self._grammar.define(name, either(map(self._shape, self._shapes.of(schema))))
+            self._lark.define(name, either(map(self._shape, self._shapes.of(schema))))
         return name
 
     def _shape(self, shape: Schema) -> str:
@@ -38,19 +33,14 @@ class _Values:
             case "array":
                 return f'"[" {self._items(shape)} "]"'
             case "string":
-                return self._string(shape)
-        return self._grammar.json(self._shapes.standalone(shape))
-
-    def _string(self, shape: Schema) -> str:
-        grammar = self._grammar
-        quote = grammar.mark(_QUOTE)
-        if grammar.is_token(_QUOTE):
-            return f"{quote} {grammar.terminal(raw_string(shape, ''))} {quote}"
-        return grammar.terminal(f"{quote} ({raw_string(shape, _QUOTE)}) {quote}")
+                return (
+                    f"{self._lark.mark(self._quote)} {raw_string(self._lark, shape, self._quote)}"
+                )
+        return self._lark.json(self._shapes.standalone(shape))
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, str):
-            quote = self._grammar.mark(_QUOTE)
+            quote = self._lark.mark(self._quote)
             return f"{quote} {literal(value)} {quote}"
         if isinstance(value, dict):
             pairs = (f"{self._key(key)} {self._constant(v)}" for key, v in value.items())
@@ -64,15 +54,15 @@ class _Values:
 
     def _members(self, shape: Schema) -> str:
         if free := self._shapes.free_members(shape, _FREE_KEY):
-            pair = f'{self._grammar.terminal(free.key)} ":" {self.value(free.schema)}'
+            pair = f'{self._lark.terminal(free.key)} ":" {self.value(free.schema)}'
             more = repeated(f'"," {pair}', free.least - 1, free.most and free.most - 1)
             return f"({pair} {more}){'' if free.least else '?'}"
         # Built from the last key back: what is left if no key has come yet, and if one has.
         first = later = '""'
         for key, schema, required in reversed(self._shapes.members(shape)):
             pair = f"{self._key(key)} {self.value(schema)}"
-            first = self._grammar.rule(f"{pair} {later}" + ("" if required else f" | {first}"))
-            later = self._grammar.rule(f'("," {pair}){"" if required else "?"} {later}')
+            first = self._lark.rule(f"{pair} {later}" + ("" if required else f" | {first}"))
+            later = self._lark.rule(f'("," {pair}){"" if required else "?"} {later}')
         return first
 
     def _items(self, shape: Schema) -> str:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from parsers.syntax import Maybe, Parts, Slot, is_marker
+
 Schema = dict[str, Any]
 
 ANY_TEXT = "/(?s:.*)/"
@@ -21,6 +23,18 @@ class Lark:
     def mark(self, text: str) -> str:
         """A marker's token, or its spelling for a vocabulary that lacks one."""
         return f"<[{self._markers[text]}]>" if self.is_token(text) else literal(text)
+
+    def sequence(self, parts: Parts, slots: Mapping[Slot, str]) -> str:
+        """A declared syntax, given the grammar of each of its slots."""
+        written = []
+        for part in parts:
+            if isinstance(part, Maybe):
+                written.append(f"({self.sequence(part, slots)})?")
+            elif isinstance(part, Slot):
+                written.append(GAP if part is Slot.SPACE else slots[part])
+            else:
+                written.append(self.mark(part) if is_marker(part) else literal(part))
+        return " ".join(written)
 
     def is_token(self, text: str) -> bool:
         return text in self._markers

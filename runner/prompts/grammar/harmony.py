@@ -1,38 +1,39 @@
 """A Harmony turn: messages of reasoning, then one answer or one call."""
 
 from parsers import Header
-from parsers.families.harmony_header import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from parsers.harmony_header import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from runner.prompts.conversation import Tool
-from runner.prompts.framing.demand import Function
-from runner.prompts.framing.frame import Frame, Key, Place, Rule
-from runner.prompts.framing.lark import ANY_OBJECT, ANY_TEXT, either, literal
+from runner.prompts.grammar.interface import Entry, Function, Key, ReplyGrammar, Rule
+from runner.prompts.grammar.lark import ANY_OBJECT, ANY_TEXT, either, literal
 from runner.prompts.harmony.builtins import is_native
 
 _CALL_CHANNEL = '("commentary" | "analysis")'
 
 
-class HarmonyFrame(Frame):
+class HarmonyGrammar(ReplyGrammar):
     calls_unoffered = True
 
     def rules(self) -> dict[Key, Rule]:
-        demand = self.demand
+        constraints = self.constraints
         calls = [
             f"{_CALL_CHANNEL} {to} {self._type} {body}" for to, body in self._addressed_bodies()
         ]
-        endings = calls if demand.required else [self._answer(), *calls]
-        rules: dict[Key, Rule] = {Place.CLOSED: Rule(either(endings), demand.binds_answer)}
-        if demand.binds_answer:
-            thought = f'"analysis" {self.grammar.mark(MESSAGE)}'
-            rules[Place.TURN] = Rule(self._message([thought, *endings]), last=True)
+        endings = calls if constraints.required else [self._answer(), *calls]
+        rules: dict[Key, Rule] = {
+            Entry.CLOSED: Rule(either(endings), constraints.constrains_answer)
+        }
+        if constraints.constrains_answer:
+            thought = f'"analysis" {self.lark.mark(MESSAGE)}'
+            rules[Entry.TURN] = Rule(self._message([thought, *endings]), last=True)
             # A model that is denied its answer would otherwise open one thought after another.
-            later = endings if demand.required else [thought, *endings]
-            rules[Place.REASONED] = Rule(self._message(later), last=True)
-        if demand.content is not None:
-            rules[Place.ANSWER] = Rule(self.grammar.json(demand.content), last=True)
-        for name, function in demand.functions.items():
-            if function.held:
+            later = endings if constraints.required else [thought, *endings]
+            rules[Entry.REASONED] = Rule(self._message(later), last=True)
+        if constraints.content is not None:
+            rules[Entry.ANSWER] = Rule(self.lark.json(constraints.content), last=True)
+        for name, function in constraints.functions.items():
+            if function.constrained:
                 rules[name] = Rule(self._arguments(name, function), last=False)
-                rules[Place.RETRY] = Rule(either(calls), last=True)
+                rules[Entry.RETRY] = Rule(either(calls), last=True)
         return rules
 
     def closing(self, *, reasoning: bool, empty: bool) -> str:
@@ -46,12 +47,12 @@ class HarmonyFrame(Frame):
 
     @property
     def _type(self) -> str:
-        constrain = self.grammar.mark(CONSTRAIN)
-        return self.grammar.rule(f'(" "? {constrain} / ?[A-Za-z]{{1,16}}/ | " json" | " code")?')
+        constrain = self.lark.mark(CONSTRAIN)
+        return self.lark.rule(f'(" "? {constrain} / ?[A-Za-z]{{1,16}}/ | " json" | " code")?')
 
     def _message(self, after_channel: list[str]) -> str:
         """A header may lack its start, and may name the recipient before the channel."""
-        end, start, channel = map(self.grammar.mark, (END, START, CHANNEL))
+        end, start, channel = map(self.lark.mark, (END, START, CHANNEL))
         addressed = [
             f"{to} {channel} {_CALL_CHANNEL} {self._type} {body}"
             for to, body in self._addressed_bodies()
@@ -60,31 +61,31 @@ class HarmonyFrame(Frame):
         return f'{end}? ({start} "assistant")? {headers}'
 
     def _answer(self) -> str:
-        message, schema = self.grammar.mark(MESSAGE), self.demand.content
+        message, schema = self.lark.mark(MESSAGE), self.constraints.content
         if schema is None:
             return f'"final" {message}'
         # Where there are tools, commentary is the way to a call, and a preamble is no answer.
-        channel = '"final"' if self.demand.functions else '("final" | "commentary")'
-        return f"{channel} {self._type} {message} {self.grammar.json(schema)}"
+        channel = '"final"' if self.constraints.functions else '("final" | "commentary")'
+        return f"{channel} {self._type} {message} {self.lark.json(schema)}"
 
     def _addressed_bodies(self) -> list[tuple[str, str]]:
         return [
             (
                 literal(f" to={name}" if _native(name, function) else f" to=functions.{name}"),
-                f"{self.grammar.mark(MESSAGE)} {self._arguments(name, function)}",
+                f"{self.lark.mark(MESSAGE)} {self._arguments(name, function)}",
             )
-            for name, function in self.demand.functions.items()
+            for name, function in self.constraints.functions.items()
         ]
 
     def _arguments(self, name: str, function: Function) -> str:
         native = _native(name, function)
-        if not function.held or (native and name == "python"):
+        if not function.constrained or (native and name == "python"):
             body = ANY_TEXT
         elif native and not function.parameters.get("properties"):
-            body = self.grammar.json(ANY_OBJECT)
+            body = self.lark.json(ANY_OBJECT)
         else:
-            body = self.grammar.json(function.parameters)
-        return f"{body} {self.grammar.mark(END)}?"
+            body = self.lark.json(function.parameters)
+        return f"{body} {self.lark.mark(END)}?"
 
 
 def _native(name: str, function: Function) -> bool:

@@ -3,8 +3,10 @@
 import jsonschema
 import pytest
 
-from parsers import CALL_FORMATS
-from runner.prompts.framing.strings import FORMATS
+from parsers import CALL_FORMATS, Call, CallFormat
+from parsers.syntax import CallSyntax, Slot
+from runner.errors import InvalidRequest
+from runner.prompts.grammar.strings import FORMATS
 from tests.support.generation import closed, fake_model, play, tool
 from tests.support.schemas import SCHEMAS
 from tutti_proto import generation_pb2 as pb
@@ -98,7 +100,7 @@ class TestCalls:
             assert cities(answer) == [("go", "Oslo")]
             assert answer.said.removesuffix("<|stop|>") == text
 
-    def test_a_strict_tool_is_held_as_it_is_written(self, family, spelled):
+    def test_a_strict_tool_is_constrained_as_it_is_written(self, family, spelled):
         answer = play(model_of(family, spelled), written(family, ("go", "Rome")), tools=TOOLS)
         assert cities(answer)[0] == ("go", "Oslo")
         assert "Rome" not in answer.said
@@ -125,3 +127,22 @@ class TestCalls:
         text = written(family, ("go", "Oslo"))
         answer = play(model_of(family, spelled), text, tools=TOOLS, tool_choice=pb.TOOL_CHOICE_NONE)
         assert (list(answer.calls), answer.seen["finish"]) == ([], "stop")
+
+
+def test_a_new_family_needs_only_its_declaration(monkeypatch):
+    syntax = CallSyntax(("<|use|>", Slot.NAME, " ", Slot.BODY, "<|used|>"))
+    monkeypatch.setitem(CALL_FORMATS, "acme", CallFormat(signs=("use",), syntax=syntax))
+    answer = play(model_of("acme"), "", tools=TOOLS[:1], tool_choice=pb.TOOL_CHOICE_REQUIRED)
+    assert cities(answer) == [("go", "Oslo")]
+
+
+def test_a_family_with_its_own_reader_is_served_but_cannot_be_forced(monkeypatch):
+    def read(block, opener):
+        block.deliver(Call("go_on", ARGUMENTS.replace("CITY", (yield))))
+        return ""
+
+    format = CallFormat(signs=("go",), opens=("<go>",), markers=("<go>",), read=read)
+    monkeypatch.setitem(CALL_FORMATS, "by-hand", format)
+    assert cities(play(model_of("by-hand"), "<go>A", tools=TOOLS)) == [("go_on", "A")]
+    with pytest.raises(InvalidRequest, match="declares no syntax"):
+        play(model_of("by-hand"), "", tools=TOOLS, tool_choice=pb.TOOL_CHOICE_REQUIRED)

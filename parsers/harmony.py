@@ -2,10 +2,10 @@
 
 import re
 
+from parsers.deltas import Deltas
 from parsers.events import Call, Content, Header, Opening, Phase, Reasoning
-from parsers.families.harmony_header import (
+from parsers.harmony_header import (
     CHANNEL,
-    CONSTRAIN,
     END,
     MESSAGE,
     START,
@@ -14,11 +14,9 @@ from parsers.families.harmony_header import (
     read_header,
     split_body,
 )
-from parsers.jsontext import as_arguments
+from parsers.json_body import JsonBody
+from parsers.jsontext import as_arguments, repaired
 from parsers.machine import Machine
-from parsers.syntax import CallFormat, ReasoningFormat
-
-STOPS = ("<|return|>", "<|call|>")
 
 # No real header is longer. This bounds the work of looking at one while it grows.
 _HEADER_SIZE = 256
@@ -33,10 +31,11 @@ class HarmonyMachine(Machine):
     _units: list[str]  # the rest of the header: markers and single characters
     _header: Header  # of the open message
     _separator: str  # what goes before that message's first text
-    _arguments: list[str]
+    _arguments: JsonBody
 
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: Opening, *, deltas: bool) -> None:
         super().__init__()
+        self._deltas = Deltas(self.events) if deltas else None
         self._written: set[Phase] = set()  # the fields that have text
         self._next_header()
         if opening is not Opening.TURN:
@@ -63,7 +62,7 @@ class HarmonyMachine(Machine):
         if self._phase is Phase.FRAMING:
             self._units += text
         elif self._phase is Phase.CALL:
-            self._arguments.append(text)
+            self._arguments.feed(text)
         else:
             self._written.add(self._phase)
             text, self._separator = self._separator + text, ""
@@ -132,8 +131,8 @@ class HarmonyMachine(Machine):
 
     def _open_body(self, header: Header) -> None:
         self._header = header
-        self._arguments = []
         if header.recipient:
+            self._arguments = JsonBody(header.recipient, self._deltas)
             self._phase = Phase.CALL
         elif header.channel in (None, "final", "commentary"):
             self._phase = Phase.CONTENT
@@ -145,7 +144,13 @@ class HarmonyMachine(Machine):
         if self._phase is Phase.FRAMING and (self._units or self._lead.strip() not in _NO_TEXT):
             self._read_unframed()
         if self._phase is Phase.CALL and self._header.recipient:
-            self.events.append(Call(self._header.recipient, as_arguments("".join(self._arguments))))
+            text = self._arguments.text
+            if fixed := repaired(text):
+                self.repairs += 1
+            call = Call(self._header.recipient, as_arguments(fixed or text))
+            if self._deltas:
+                self._deltas.end(call)
+            self.events.append(call)
 
     def _read_unframed(self) -> None:
         """Open the body of a message that has no `<|message|>`."""
@@ -157,15 +162,3 @@ class HarmonyMachine(Machine):
             self.text(body)
         else:
             self._lead_is_text()
-
-
-REASONING = ReasoningFormat(
-    signs=tuple(map(re.escape, (START, CHANNEL, MESSAGE))),
-    tokens=(START, END, CHANNEL, MESSAGE, *STOPS),
-    open=f"{CHANNEL}analysis{MESSAGE}",
-    close=END,
-    markers=(START, END, CHANNEL, CONSTRAIN, MESSAGE),
-    control=True,
-    stops=STOPS,
-)
-CALLS = CallFormat(signs=REASONING.signs, tokens=REASONING.tokens, stops=STOPS)

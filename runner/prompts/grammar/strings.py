@@ -4,7 +4,7 @@ import re
 
 from llguidance import regex_to_lark
 
-from runner.prompts.framing.lark import ANY_TEXT, Schema
+from runner.prompts.grammar.lark import ANY_TEXT, Lark, Schema, literal
 
 PATTERNS = "x-patterns"  # all that a shape's parts gave as `pattern`
 
@@ -31,19 +31,22 @@ FORMATS = {
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
 }
+_all = " & ".join
 
 
-def raw_string(shape: Schema, closer: str) -> str:
-    """A terminal's body for a string that must not hold `closer`."""
+def raw_string(lark: Lark, shape: Schema, closer: str, padding: str = "") -> str:
+    """A string, its padding, and the marker that closes it."""
     parts = [ANY_TEXT]
     if "minLength" in shape or "maxLength" in shape:
         parts = [f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/"]
     parts += map(matching, shape.get(PATTERNS, []))
     if "format" in shape:
         parts.append(f"/{regex_to_lark(FORMATS[shape['format']])}/")
-    if closer:
-        parts.append(f"~{matching(re.escape(closer))}")
-    return " & ".join(parts)
+    if lark.is_token(closer):
+        return f"{lark.terminal(f'({_all(parts)}) {literal(padding)}')} {lark.mark(closer)}"
+    # One terminal, as the lexer is greedy and would take a spelled closer for more text.
+    parts.append(f"~{matching(re.escape(closer))}")
+    return lark.terminal(f"({_all(parts)}) {literal(padding + closer)}")
 
 
 def matching(pattern: str) -> str:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from runner.prompts.framing.lark import Schema
-from runner.prompts.framing.strings import PATTERNS, matching
+from runner.prompts.grammar.lark import Schema
+from runner.prompts.grammar.strings import PATTERNS, matching
 from runner.prompts.schemas import follow
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")

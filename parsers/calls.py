@@ -1,0 +1,250 @@
+"""Reads a call block, in any family, by the family's declaration."""
+
+import re
+from collections.abc import Callable, Collection, Generator
+from functools import cache, partial
+
+from parsers.blocks import Block
+from parsers.cursor import END, Reads, shown
+from parsers.events import Call
+from parsers.heads import HeadReader, significant, take_all, take_marker
+from parsers.json_body import JsonBody
+from parsers.jsontext import argument_keys, as_arguments, is_json, named_call, quote, repaired
+from parsers.literals import LiteralReader
+from parsers.syntax import BareKeys, CallFormat, CallSyntax, Json, JsonObject, Slot, Tags, around
+from parsers.tags import TagsReader
+
+_FENCE = "```"
+
+
+def read_block(block: Block, format: CallFormat) -> Reads[None]:
+    """Try each syntax that the format accepts. The first whose head fits reads the block."""
+    opener = block.units[0]
+    for syntax in format.accepts:
+        # An opener that may be ordinary text counts only before the name of an offered tool.
+        offered_only = block.tentative or opener in format.spelled
+        if (yield from _reader(syntax, format.opens).read(block, offered_only)):
+            return
+        block.reset((0, 0))
+    block.position = not block.tentative
+    if format.read and not (block.tentative and format.accepts):
+        yield from _read_by_hand(block, format.read)
+
+
+def _read_by_hand(
+    block: Block, read: Callable[[Block, str], Generator[None, str, str]]
+) -> Reads[None]:
+    """Run a generator that is given the opener, and sent each further unit and then END.
+
+    It hands its calls to `block.deliver`. It returns the last unit if that lies outside the block.
+    """
+    block.position = 1
+    reader = read(block, block.units[0])
+    next(reader)
+    try:
+        while (unit := (yield from block.peek())) != END:
+            block.position += 1
+            reader.send(unit)
+        reader.send(END)
+    except StopIteration as stop:
+        block.position -= bool(unit and stop.value)
+
+
+class CallReader:
+    def __init__(self, syntax: CallSyntax, opens: Collection[str]) -> None:
+        self._syntax = syntax
+        self._head = HeadReader(syntax)
+        self._tail = significant(around(syntax.call, Slot.BODY)[1])
+        self._before, self._after = map(significant, around(syntax.section, Slot.CALLS))
+        self._separator = significant(syntax.separator or ())
+        self._closed = any(part in syntax.closers for part in self._tail)
+        self._ends = (*syntax.closers, *opens)
+
+    def read(self, block: Block, offered_only: bool) -> Reads[bool]:
+        """False if the block does not begin as this syntax does."""
+        syntax = self._syntax
+        if syntax.section and not (yield from self._open_section(block)):
+            if isinstance(syntax.call[0], Slot):
+                return False
+            block.repairs += 1
+            offered_only |= isinstance(syntax.body, Tags)
+        name = yield from self._read_head(block, offered_only)
+        if name is None:
+            return False
+        while name is not None:
+            block.tentative = False
+            call = yield from self._read_call(block, name)
+            if call is None or (offered_only and call.name not in block.tools):
+                return True
+            block.deliver(call)
+            if not syntax.section and syntax.separator is None:
+                return True
+            yield from take_all(block, self._separator)
+            block.accept()
+            name = yield from self._read_head(block, offered_only)
+        yield from take_all(block, self._after)
+        block.accept()
+        return True
+
+    def _open_section(self, block: Block) -> Reads[bool]:
+        opened = yield from take_marker(block, str(self._before[0]))
+        if opened:
+            yield from take_all(block, self._before[1:])
+        return opened
+
+    def _read_head(self, block: Block, offered_only: bool) -> Reads[str | None]:
+        """Pass a call's head and return its name, which is "" if the body holds it. Or stay."""
+        mark, body = block.mark(), self._syntax.body
+        name = yield from self._head.read(block)
+        if name and name not in block.tools:
+            if isinstance(body, Tags | BareKeys):
+                name = _without_namespace(block, name)
+            if (offered_only or block.repairs > mark[1]) and name not in block.tools:
+                name = None
+        if name is not None and isinstance(body, JsonObject):
+            fits = yield from block.look(_begins_call(block, body, offered_only))
+            name = name if fits else None
+        elif name and isinstance(body, Json) and not self._head.ends_in_marker:
+            unit = yield from block.look(block.skip_space())
+            name = name if unit in ("{", "[", "`", *self._syntax.closers) else None
+        if name is None:
+            block.reset(mark)
+        return name
+
+    def _next_call(self, block: Block) -> Reads[bool]:
+        if self._syntax.section:
+            yield from self._open_section(block)
+        return (yield from self._read_head(block, offered_only=True)) is not None
+
+    def _read_call(self, block: Block, name: str) -> Reads[Call | None]:
+        body = self._syntax.body
+        if isinstance(body, Json | JsonObject):
+            call = yield from self._read_json(block, body if isinstance(body, JsonObject) else name)
+        else:
+            if block.deltas:
+                block.deltas.begin(name)
+            if isinstance(body, Tags):
+                arguments = yield from self._read_tags(block, name)
+            else:
+                arguments = yield from self._read_bare_keys(block, name, body)
+            call = Call(name, arguments) if arguments else None
+        if call:
+            yield from take_all(block, self._tail)
+        if isinstance(body, Tags) and self._syntax.section:
+            yield from block.look(block.skip_space())  # a cut before the section's end drops it
+        return call
+
+    def _read_tags(self, block: Block, name: str) -> Reads[str | None]:
+        reader = TagsReader(block, self._syntax, name, partial(self._next_call, block))
+        arguments = yield from reader.read()
+        unit = yield from block.look(block.skip_space())
+        if arguments != "{}":
+            return arguments if unit in (END, *self._ends) else None
+        # A lone word is a call only if it names a tool, or if it is framed as one.
+        framed = self._syntax.section and unit in self._syntax.closers
+        return arguments if framed or (name in block.tools and unit in (END, *self._ends)) else None
+
+    def _read_bare_keys(self, block: Block, name: str, body: BareKeys) -> Reads[str | None]:
+        unit = yield from block.look(block.skip_space())
+        if unit != "{":
+            return "{}" if unit in self._syntax.closers else None
+        yield from block.skip_space()
+        start, repairs = block.mark()
+        parts: list[str] = []
+
+        def write(part: str) -> None:
+            parts.append(part)
+            if block.deltas:
+                block.deltas.write(part)
+
+        schema = block.schema(name)
+        reader = LiteralReader(block, write, delimiter=body.quote, ends=self._ends)
+        if (yield from reader.read(schema)):
+            if (yield from block.take("}")):
+                block.repairs += 1
+            if (yield from block.look(block.skip_space())) in (END, *self._ends):
+                return "".join(parts)
+        while (unit := (yield from block.peek())) not in (END, *self._ends):
+            block.position += 1
+        # With none of the schema's keys there is nothing to decide by, so it goes as written.
+        text = shown('"' if u == body.quote else u for u in block.units[start : block.position])
+        block.repairs = repairs
+        known = schema.keys & set(re.findall(r"[\w.-]+", text))
+        as_written = unit in self._syntax.closers and not known and not is_json(text)
+        return text.rstrip() if as_written else None
+
+    def _read_json(self, block: Block, name: str | JsonObject) -> Reads[Call | None]:
+        if isinstance(name, str) and (yield from block.take(_FENCE)):
+            yield from block.take("json")
+        yield from block.skip_space()
+        body = JsonBody(name, block.deltas)
+        complete = yield from self._collect(block, body, one_value=not self._closed)
+        if complete and isinstance(name, str) and not is_json(repaired(body.text) or body.text):
+            # With no closing marker, invalid arguments reach to the next call or the end.
+            yield from self._collect(block, body, one_value=False)
+        unit = "}" if complete else (yield from block.peek())
+        text = body.text.strip()
+        if unit == END and body.in_string:
+            # A string that is never closed does not swallow the marker that the output ends with.
+            unit = next((closer for closer in self._syntax.closers if text.endswith(closer)), END)
+            text = text.removesuffix(unit).rstrip()
+        text = text.removesuffix(_FENCE).rstrip()
+        if fixed := repaired(text):
+            text = fixed
+            block.repairs += 1
+        unclosable = isinstance(name, str) and not self._closed
+        if not (unit in self._syntax.closers or (text and body.whole) or unclosable):
+            return None
+        if isinstance(name, str):
+            return Call(name, as_arguments(text))
+        # Unbalanced arguments take an array's own bracket with them.
+        return named_call(text if self._closed else text.removesuffix("]").rstrip(), name)
+
+    def _collect(self, block: Block, body: JsonBody, *, one_value: bool) -> Reads[bool]:
+        """Read to a marker outside a string. True if `one_value` ended it before that."""
+        units = block.units
+        while True:
+            text = block.scan()
+            if text and (end := body.feed(text, one_value=one_value)):
+                block.position -= len(text) - end
+                return True
+            if block.position == len(units):
+                if block.ended:
+                    return False
+                yield
+            elif len(unit := units[block.position]) > 1:
+                if unit in self._ends and not body.in_string:
+                    return False
+                block.position += 1
+                if text := shown([unit]):
+                    body.feed(text)
+
+
+_reader = cache(CallReader)
+
+
+def _without_namespace(block: Block, name: str) -> str | None:
+    """The offered tool that `server:tool` ends with. None if there are several."""
+    tools = [tool for tool in block.tools if name.endswith((f":{tool}", f".{tool}"))]
+    if len(tools) > 1:
+        return None
+    block.repairs += len(tools)
+    return tools[0] if tools else name
+
+
+def _begins_call(block: Block, keys: JsonObject, offered_only: bool) -> Reads[bool]:
+    """Tell a call from a JSON answer early, so that the answer streams and survives a cut."""
+    if not (yield from block.take("{")):
+        return False
+    if not offered_only:
+        return (yield from block.skip_space()) == '"'
+    heads = [f"{quote(keys.name)}:{quote(name)}" for name in block.tools]
+    heads += ['"type":"function"', *(f"{quote(key)}:" for key in argument_keys(keys))]
+    head = ""
+    while head not in heads:
+        head += (unit := (yield from block.skip_space()))
+        block.position += 1
+        heads = [candidate for candidate in heads if candidate.startswith(head)]
+        if unit == END or not heads:
+            return False
+    return True

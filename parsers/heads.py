@@ -1,0 +1,88 @@
+"""Reads what stands around a call's body, by the declared parts of its syntax."""
+
+from collections.abc import Iterable
+
+from parsers.blocks import Block
+from parsers.cursor import SPACES, Reads
+from parsers.syntax import CallSyntax, Maybe, Part, Parts, Slot, Tags, around, is_marker
+
+_ENDS_NAME = SPACES | set('<>{}[]()"`')
+
+
+def significant(parts: Parts) -> list[Part]:
+    """The parts that reading looks for: white space is passed wherever it stands."""
+    kept = (part.strip() if isinstance(part, str) and part.isspace() else part for part in parts)
+    return [
+        part
+        for part in kept
+        if part is not Slot.SPACE and (significant(part) if isinstance(part, Maybe) else part)
+    ]
+
+
+def take_marker(block: Block, part: str) -> Reads[bool]:
+    """Pass a part that is not a block's last, and its double if it was written twice."""
+    if not (yield from block.take(part)):
+        return False
+    if is_marker(part) and (yield from block.take(part)):
+        block.repairs += 1
+    return True
+
+
+def take_all(block: Block, parts: Iterable[Part]) -> Reads[None]:
+    """Pass those of the parts that are there. A missing marker counts as a repair."""
+    for part in parts:
+        if isinstance(part, str) and not (yield from block.take(part)):
+            block.repairs += is_marker(part)
+
+
+class HeadReader:
+    def __init__(self, syntax: CallSyntax) -> None:
+        self._parts = significant(around(syntax.call, Slot.BODY)[0])
+        self.ends_in_marker = any(map(is_marker, self._parts[-1:]))
+        self._after_key = None
+        if isinstance(syntax.body, Tags):
+            self._after_key = around(syntax.body.pair, Slot.KEY)[1][0]
+
+    def read(self, block: Block) -> Reads[str | None]:
+        """The call's name, "" if the body holds it, or None if no call begins here."""
+        return (yield from self._read(block, self._parts, ""))
+
+    def _read(self, block: Block, parts: list[Part], name: str) -> Reads[str | None]:
+        for place, part in enumerate(parts):
+            if isinstance(part, Maybe):
+                mark = block.mark()
+                if (yield from block.look(block.skip_space())) != part[0] or (
+                    yield from self._read(block, significant(part), name)
+                ) is None:
+                    block.reset(mark)
+            elif part is Slot.NAME:
+                name = yield from self._name(block, parts[place + 1 :])
+                if not name:
+                    return None
+            elif isinstance(part, Slot):
+                yield from block.skip_space()
+                yield from block.read_until(_ENDS_NAME)
+            elif not (yield from take_marker(block, part)):
+                # Text may be missing, and so may a marker between the name and the arguments.
+                if is_marker(part) and not (name and (yield from block.skip_space()) == "{"):
+                    return None
+                block.repairs += 1
+        return name
+
+    def _name(self, block: Block, following: list[Part]) -> Reads[str]:
+        quoted = (yield from block.skip_space()) == '"' and following[:1] == [">"]
+        block.position += quoted
+        start = block.position
+        name = yield from block.read_until(_ENDS_NAME)
+        if quoted:
+            block.repairs += 1
+            return name if (yield from block.take('"')) else ""
+        if following[:2] == [":", Slot.INDEX] and name.rpartition(":")[2].isdigit():
+            name = name.rpartition(":")[0]
+        elif self._after_key and (yield from block.peek()) == self._after_key != ">":
+            # The marker between the name and the first key is missing.
+            tools = [tool for tool in block.tools if name.startswith(tool)]
+            tools = [tool for tool in tools if name[len(tool) :] in block.schema(tool).keys]
+            name = tools[0] if len(tools) == 1 else ""
+        block.position = start + len(name)
+        return name

@@ -55,17 +55,17 @@ def run(
     local: LocalModel, schema: object, seed: int, limit: int, clock: Callable[[], float]
 ) -> Run:
     # Each prompt ends differently, so that no run finds its forced tokens in the cache.
-    job = local.start(
+    state = local.start(
         f"{PROMPT} {next(_RUNS)}", schema, limit, pb.Sampling(temperature=0.7, top_k=40, seed=seed)
     )
     steps, single = [], []
-    while not job.next.done:
-        forced, began = job.next.forced, clock()
+    while not state.next.done:
+        forced, began = state.next.forced, clock()
         report = local.engine.step()
         steps.append(clock() - began)
-        if not (forced or report.prefilled or job.next.done):
+        if not (forced or report.prefilled or state.next.done):
             single.append(steps[-1])
-    return Run(len(job.tokens) - job.prompt_length, steps, single)
+    return Run(len(state.tokens) - state.prompt_length, steps, single)
 
 
 @click.command(help=__doc__)
@@ -82,7 +82,7 @@ def main(model: str, rounds: int, threads: int | None) -> None:
             [mean(run(local, each, seed, TOKENS, clock).single) for each in (None, schema)]
             for seed in range(rounds)
         ]
-        added = median(held / free - 1 for free, held in pairs)
+        added = median(constrained / free - 1 for free, constrained in pairs)
         step = median(free for free, _ in pairs)
         print(f"a schema of {name} adds {added:+.1%} to a sampled token of {step * 1000:.1f} ms")
 

@@ -20,7 +20,7 @@ class LocalModel:
     def __init__(self, source: str, engine: str, settings: EngineSettings) -> None:
         files = fetch(parse_spec(source, Catalog.load(), engine))
         self.engine = load_engine(engine, files.path, settings)
-        self._admission = InputProcessor(LoadedModel(self.engine, resolve_profile(files)))
+        self._processor = InputProcessor(LoadedModel(self.engine, resolve_profile(files)))
 
     def start(
         self, text: str, schema: object, max_tokens: int, sampling: pb.Sampling
@@ -31,13 +31,13 @@ class LocalModel:
             max_tokens=max_tokens,
             sampling=sampling,
         )
-        _, job = self._admission.job(request)
-        self.engine.add(job)
-        return job
+        _, state = self._processor.generation(request)
+        self.engine.add(state)
+        return state
 
 
-def outcome(job: RequestState) -> tuple[str, pb.Finish]:
-    updates = job.take_news()
+def outcome(state: RequestState) -> tuple[str, pb.Finish]:
+    updates = state.take_updates()
     if updates[-1].HasField("failure"):
         raise RuntimeError(updates[-1].failure.message)
     return "".join(update.content for update in updates), updates[-1].finish

@@ -40,10 +40,10 @@ def _texts(paths: Iterable[Path]) -> list[str]:
 
 
 def _matrices() -> Iterator[str]:
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for size in (8, 16, 32, 64):
         square = np.ones((size, size), int)
-        sparse = (dice.random((size, size)) < 0.05).astype(int)
+        sparse = (rng.random((size, size)) < 0.05).astype(int)
         for matrix in (np.eye(size, dtype=int), np.tril(square), sparse, square.cumsum(0)):
             yield str(matrix.tolist())
 
@@ -86,9 +86,9 @@ def main(logs: Path) -> None:
         print(f"{kind:22} {cut} of {len(replies)} replies cut; {cost * 1e6:.2f} µs a token")
         prose = prose or [token for reply in replies for token in reply]
 
-    dice, caught, tries = random.Random(0), 0, 4
+    rng, caught, tries = random.Random(0), 0, 4
     for period in list(range(1, MAX_PERIOD + 1)) * tries:
-        start, lead = dice.randrange(len(prose) - REPLY), dice.randrange(1000)
+        start, lead = rng.randrange(len(prose) - REPLY), rng.randrange(1000)
         cycle = prose[start + lead : start + lead + period]
         span = max(MIN_TOKENS, MIN_REPEATS * period)
         caught += first_loop(prose[start : start + lead] + (cycle * span)[:span]) is not None

@@ -1,1 +1,1 @@
-"""One loaded model's requests: admission, scheduling, guards and grammars, for any engine."""
+"""From a request to its updates, for any engine: validation, parsing, stops and guided decoding."""

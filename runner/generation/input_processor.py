@@ -1,4 +1,4 @@
-"""Checks a request and makes it ready to run. None of this needs the engine's thread."""
+"""Validates, renders and tokenizes a request. None of this runs on the engine's thread."""
 
 from collections.abc import Collection
 
@@ -6,32 +6,31 @@ from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest, PromptTooLong
 from runner.generation import sampling
 from runner.generation.embedding import Embedding
-from runner.generation.grammar.demands import read_demand
+from runner.generation.grammar.constraints import read_constraints
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
 from runner.prompts import Renderer
-from runner.prompts.framing.demand import Demand
 from tutti_proto import generation_pb2 as pb
 
 
 class InputProcessor:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
-        self._embeds = model.profile.embedding_size > 0
-        self._renderer = None if self._embeds else Renderer(model.profile, model.tokenizer)
-        if not self._embeds:
-            _ = model.compiler  # building it holds the GIL, so it must not wait for a request
+        self._renderer = None
+        if not model.profile.embedding_size:
+            self._renderer = Renderer(model.profile, model.tokenizer)
+            _ = model.compiler  # building it takes the GIL, so do it before any stream runs
 
     def render(self, request: pb.Request) -> pb.Rendered:
         if request.HasField("raw"):
             tokens = self._tokenize(request.raw, "prompt")
-            text = b"".join(map(self._model.piece, tokens)).decode(errors="replace")
+            text = self._model.decode(tokens).decode(errors="replace")
             return pb.Rendered(text=text, tokens=tokens)
         prompt = self._chat_renderer(request).render(request)
         return pb.Rendered(text=prompt.text, tokens=prompt.tokens)
 
     def embedding(self, request: pb.Request) -> Embedding:
-        if not self._embeds:
+        if self._renderer:
             raise InvalidRequest(
                 f"{request.model!r} generates text and has no embeddings; name an embedding model",
                 "model",
@@ -41,46 +40,42 @@ class InputProcessor:
             raise InvalidRequest("input is empty; send some text to embed", "input")
         return Embedding(request.id, inputs)
 
-    def job(self, request: pb.Request) -> tuple[pb.Accepted, RequestState]:
+    def generation(self, request: pb.Request) -> tuple[pb.Accepted, RequestState]:
         renderer = self._chat_renderer(request)
-        demand = read_demand(request)
-        if request.HasField("resume"):
-            return request.resume.accepted, self._resume(request, demand)
+        constraints = read_constraints(request)
         checkpoints: tuple[int, ...] = ()
-        if request.HasField("raw"):
-            field, accepted = "prompt", pb.Accepted(prompt=self._tokenize(request.raw, "prompt"))
+        if request.HasField("resume"):
+            accepted = self._resumed(request.resume)
+        elif request.HasField("raw"):
+            accepted = self._accept(request, self._tokenize(request.raw, "prompt"), "prompt")
         else:
             prompt = renderer.render(request)
-            field, accepted = "messages", pb.Accepted(prompt=prompt.tokens, opening=prompt.opening)
-            checkpoints = prompt.checkpoints
-        self._check_room(len(accepted.prompt), field)
+            accepted = self._accept(request, prompt.tokens, "messages")
+            accepted.opening, checkpoints = prompt.opening, prompt.checkpoints
+        return accepted, RequestState(self._model, request, constraints, accepted, checkpoints)
+
+    job = generation
+
+    def _accept(self, request: pb.Request, prompt: list[int], field: str) -> pb.Accepted:
+        self._check_length(len(prompt), field)
         self._check_ids(request.sampling.logit_bias, "logit_bias")
-        self._settle(accepted, request)
-        job = RequestState(self._model, request, demand, accepted, checkpoints)
-        job.start()
-        return accepted, job
+        profile, room = self._model.profile, self._model.context - len(prompt)
+        budgeted = request.HasField("thinking_budget")
+        return pb.Accepted(
+            prompt=prompt,
+            sampling=sampling.resolve(request.sampling, profile.sampling),
+            max_tokens=min(request.max_tokens, room) if request.HasField("max_tokens") else room,
+            thinking_budget=request.thinking_budget if budgeted else profile.thinking_budget,
+        )
 
-    def _settle(self, accepted: pb.Accepted, request: pb.Request) -> None:
-        profile = self._model.profile
-        accepted.sampling.CopyFrom(sampling.resolve(request.sampling, profile.sampling))
-        room = self._model.context - len(accepted.prompt)
-        asked = request.max_tokens if request.HasField("max_tokens") else room
-        accepted.max_tokens = min(asked, room)
-        if request.HasField("thinking_budget"):
-            accepted.thinking_budget = request.thinking_budget
-        elif profile.thinking_budget is not None:
-            accepted.thinking_budget = profile.thinking_budget
-
-    def _resume(self, request: pb.Request, demand: Demand) -> RequestState:
-        accepted, generated = request.resume.accepted, request.resume.generated
+    def _resumed(self, resume: pb.Resume) -> pb.Accepted:
+        accepted = resume.accepted
         for tokens in (accepted.prompt, accepted.sampling.logit_bias):
             self._check_ids(tokens, "resume")
-        length = len(accepted.prompt) + len(generated)
-        if length > self._model.context or len(generated) < accepted.max_tokens:
-            self._check_room(length, "messages")
-        job = RequestState(self._model, request, demand, accepted)
-        job.start(generated)
-        return job
+        length = len(accepted.prompt) + len(resume.generated)
+        if length > self._model.context or len(resume.generated) < accepted.max_tokens:
+            self._check_length(length, "messages")
+        return accepted
 
     def _chat_renderer(self, request: pb.Request) -> Renderer:
         if self._renderer is None:
@@ -107,11 +102,11 @@ class InputProcessor:
             raise PromptTooLong(len(tokens), context, "input")
         if raw.tokens or raw.bare:
             return tokens[:context]
-        # The frame must survive the cut: many models pool on its last token.
+        # Keep the special tokens around the text: many models pool on the last one.
         text = tokenizer.encode([Span(raw.text)])
         return tokenizer.frame(text[: context - len(tokens)])
 
-    def _check_room(self, length: int, field: str) -> None:
+    def _check_length(self, length: int, field: str) -> None:
         context = self._model.context
         if not length:
             raise InvalidRequest(f"{field} is empty; send some text to continue", field)

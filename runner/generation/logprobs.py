@@ -27,7 +27,7 @@ class ContentLogprobs:
         self._pending.clear()
 
     def claim(self, text: str) -> list[pb.TokenLogprob]:
-        """Return the tokens that wrote this content, and forget those before them."""
+        """Return the tokens that wrote this content, and drop those before them."""
         start, end = self._locate(text)
         claimed = []
         while self._pending:

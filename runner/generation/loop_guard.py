@@ -1,4 +1,4 @@
-"""Notices output that has begun to repeat itself."""
+"""Detects output that has begun to repeat itself."""
 
 from collections import defaultdict
 
@@ -12,7 +12,7 @@ LONGEST_PERIOD = 4096  # the most that a request may ask for, since the cost gro
 class LoopGuard:
     """Finds a loop at the very token that completes it.
 
-    Each period is looked at only when it could first have become a loop, which is a whole
+    Each period is checked only when it could first have become a loop, which is a whole
     span after the last token that broke it. So ordinary text costs half a comparison a token,
     and no text costs more than two for each period.
     """

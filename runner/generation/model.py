@@ -34,6 +34,9 @@ class LoadedModel:
     def piece(self, token: int) -> bytes:
         return self._pieces[token] if token < len(self._pieces) else b""
 
+    def decode(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.piece, tokens))
+
     def parser(
         self, format: Format, tools: Mapping[str, object], opening: Opening
     ) -> tuple[Parser, Callable[[int], list[Event]]]:

@@ -1,4 +1,4 @@
-"""One reply's state: the engine hands it each token, and it answers with what may follow."""
+"""One request's state: the scheduler gives it each token, and it answers with what may follow."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,11 @@ from runner.errors import InvalidRequest
 from runner.generation import sampling
 from runner.generation.failures import failure_of
 from runner.generation.grammar.matcher import GrammarError
+from runner.generation.guided_decoding import GuidedDecoder
 from runner.generation.loop_guard import LoopGuard
 from runner.generation.model import LoadedModel
-from runner.generation.reply import Reply
-from runner.generation.steering import Steering
-from runner.prompts.framing import able_to_call, frame_for
-from runner.prompts.framing.demand import Demand
+from runner.generation.output_processor import OutputProcessor
+from runner.prompts.grammar import Constraints, reply_grammar, with_call_format
 from tutti_proto import generation_pb2 as pb
 
 
@@ -25,14 +24,17 @@ class RequestState:
         self,
         model: LoadedModel,
         request: pb.Request,
-        demand: Demand,
+        constraints: Constraints,
         accepted: pb.Accepted,
         checkpoints: Sequence[int] = (),
     ) -> None:
+        """Replays the tokens of a resumed request. Raises InvalidRequest."""
         self.tokens = list(accepted.prompt)
         self.prompt_length = len(self.tokens)
         self.limit = min(self.prompt_length + accepted.max_tokens, model.context)
         self.checkpoints = checkpoints
+        self.media = ()
+        self.cache_salt = ""
         self.sampling = sampling.for_engine(accepted.sampling)
         self.top_logprobs = request.top_logprobs if request.HasField("top_logprobs") else None
         self.cached_tokens = 0
@@ -40,88 +42,72 @@ class RequestState:
 
         raw = not accepted.opening
         format = Format() if raw else model.format
-        format = able_to_call(format) if demand.required else format
-        self._opening = Opening(accepted.opening or Opening.TURN)
-        self._reply = Reply(model, request, format, self._opening, demand.functions)
-        self.news = self._reply.news
+        format = with_call_format(format) if constraints.required else format
+        opening = Opening(accepted.opening or Opening.TURN)
+        self._output = OutputProcessor(model, request, format, opening, constraints.functions)
         budgeted = format.reasoning and accepted.HasField("thinking_budget")
-        self._steering = Steering(
+        self._guide = GuidedDecoder(
             model,
-            frame_for(format, demand, model.tokenizer.markers),
-            self._reply,
+            reply_grammar(format, constraints, model.tokenizer.markers),
+            self._output,
             self.tokens,
             accepted.thinking_budget if budgeted else None,
         )
-        self.steers = self._steering.active
-        self._schema_field = "tools" if demand.content is None else "response_format"
-        # Whoever writes a raw prompt may name markers as stop strings, though they give no text.
+        self._schema_field = "tools" if constraints.content is None else "response_format"
+        # A raw prompt may name markers as stop strings, though they give no text.
         self._stops = model.stop_tokens(request.stop if raw else ())
         self._guard = LoopGuard(request.loop_guard)
         self._loops = 0
-        # A step leaves the CPU's caches cold, so text is cheaper to parse a message at a time.
-        self._patient = not (request.stop or request.single_call) and self.top_logprobs is None
-        self._markers = model.marker_ids
-        self._unread: list[int] = []
-
-    def start(self, generated: Sequence[int] = ()) -> None:
-        """Replay what another worker generated, if any. Raises InvalidRequest."""
         try:
-            self._steering.start(self._opening)
+            self._guide.start(opening)
             self._check_end()
-            for token in generated:
+            for token in request.resume.generated:
                 if not self.next.done:
-                    self._take(token, None)
-            self.news.forget_tokens()
-            self._steer()
+                    self._append(token, None)
+            self._sent = len(self.tokens)  # how many tokens the coordinator has
+            self._plan_next()
         except (GrammarError, RecursionError) as error:
             raise self._refusal(error) from None
 
+    @property
+    def urgent(self) -> bool:
+        """Whether there is output that should not wait for the flush interval."""
+        return self._output.buffer.urgent
+
     def accept(self, token: int, logprobs: Logprobs | None = None) -> Next:
         try:
-            self._take(token, logprobs)
-            if self._steering.active:
-                self._steer()
+            self._append(token, logprobs)
+            if self._guide.active:
+                self._plan_next()
         except Exception as error:
             self.fail(self._refusal(error) if isinstance(error, GrammarError) else error)
         return self.next
 
     def fail(self, error: Exception) -> None:
         if not self.next.done:
-            self._unread.clear()
-            self.news.end(failure_of(error))
+            self._output.buffer.end(pb.Update(failure=failure_of(error)))
             self.next = DONE
 
-    def take_news(self) -> list[pb.Update]:
-        self._catch_up()
-        return self.news.take()
+    def take_updates(self) -> list[pb.Update]:
+        unsent, self._sent = self.tokens[self._sent :], len(self.tokens)
+        return self._output.buffer.take(unsent)
 
-    def _take(self, token: int, logprobs: Logprobs | None) -> None:
-        reply, steering = self._reply, self._steering
+    take_news = take_updates
+    news = property(lambda self: self)
+    steers = property(lambda self: self._guide.active)
+
+    def _append(self, token: int, logprobs: Logprobs | None) -> None:
+        output = self._output
         self.tokens.append(token)
-        self.news.tokens.append(token)
-        if self._patient and not steering.active and token not in self._markers and reply.flowing:
-            self._unread.append(token)
-            looping = self._guard.feed(token)
-            if looping or len(self.tokens) >= self.limit:
-                self._catch_up()
-                self._check_end(looping)
-            return
-        self._catch_up()
-        events = reply.flush(cut=False) if token in self._stops else reply.read(token, logprobs)
-        if steering.active:
-            events = steering.follow(token, events)
-        if events:
-            reply.deliver(events)
+        events = output.flush(cut=False) if token in self._stops else output.parse(token, logprobs)
+        if self._guide.active:
+            events = self._guide.advance(token, events)
+        output.emit(events)
         self._check_end(self._guard.feed(token))
 
-    def _catch_up(self) -> None:
-        for token in self._unread:
-            self._reply.deliver(self._reply.read(token, None))
-        self._unread.clear()
-
     def _check_end(self, looping: bool = False) -> None:
-        reply = self._reply
-        if reply.complete or reply.phase is Phase.DONE or self._steering.finished:
+        output = self._output
+        if output.complete or output.phase is Phase.DONE or self._guide.finished:
             self._finish(pb.FINISH_REASON_STOP)
         elif looping and not self._break_loop():
             self._finish(pb.FINISH_REASON_REPETITION)
@@ -132,30 +118,30 @@ class RequestState:
         """Returns whether the reply can go on."""
         self._loops += 1
         self._guard.reset()
-        self.steers = True
-        return self._reply.in_reasoning and self._steering.end_reasoning()
+        return self._output.in_reasoning and self._guide.end_reasoning()
 
-    def _steer(self) -> None:
+    def _plan_next(self) -> None:
+        """Append the forced tokens, and compute the mask for the token after them."""
         forced: list[int] = []
-        while not self.next.done and (run := self._steering.forced()):
-            if self.top_logprobs is not None and self._reply.phase is not Phase.REASONING:
+        while not self.next.done and (run := self._guide.forced()):
+            if self.top_logprobs is not None and self._output.phase is not Phase.REASONING:
                 # The same token, but sampled, so that it has a log probability.
                 self.next = Next(tuple(forced), _only(run[0]))
                 return
             for token in run:
                 if not self.next.done:
                     forced.append(token)
-                    self._take(token, None)
+                    self._append(token, None)
         if not self.next.done:
-            mask = self._steering.mask()
+            mask = self._guide.mask()
             self.next = Next(tuple(forced), mask) if forced or mask is not None else ANYTHING
 
     def _finish(self, reason: "pb.FinishReason.ValueType") -> None:
-        finish = self._reply.finish(reason)
+        finish = self._output.finish(reason)
         finish.completion_tokens = len(self.tokens) - self.prompt_length
         finish.cached_tokens = self.cached_tokens
         finish.loops = self._loops
-        self.news.end(finish)
+        self._output.buffer.end(pb.Update(finish=finish))
         self.next = DONE
 
     def _refusal(self, error: Exception) -> InvalidRequest:

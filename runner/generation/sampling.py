@@ -1,4 +1,4 @@
-"""Settles a request's sampling: its own values, then the model's, then neutral ones."""
+"""Resolves a request's sampling: its own values, then the model's, then neutral ones."""
 
 import secrets
 from collections.abc import Mapping
@@ -18,13 +18,13 @@ _SETTINGS = (
 )
 
 
-def resolve(asked: pb.Sampling, defaults: Mapping[str, float]) -> pb.Sampling:
+def resolve(requested: pb.Sampling, defaults: Mapping[str, float]) -> pb.Sampling:
     """Set every field, the seed too, so that another worker would draw the same tokens."""
     resolved = pb.Sampling(seed=secrets.randbits(63))
     for name in _SETTINGS:
         value = defaults.get(name, getattr(_NEUTRAL, name))
         setattr(resolved, name, max(0, int(value)) if name == "top_k" else value)
-    resolved.MergeFrom(asked)
+    resolved.MergeFrom(requested)
     return resolved
 
 

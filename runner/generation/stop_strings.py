@@ -6,27 +6,27 @@ from collections.abc import Iterable
 class StopStrings:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
-        self._held = ""
+        self._buffer = ""
         self.matched = ""
 
     def feed(self, text: str) -> str:
         """Return the text that is now known not to be part of a stop string."""
         if not self._stops:
             return text
-        text = self._held + text
+        text = self._buffer + text
         # The first to be completed wins, as it would if the text came a character at a time.
         found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
         if found:
             _, start, self.matched = min(found)
-            self._held = ""
+            self._buffer = ""
             return text[:start]
         safe = min(_start_of_partial(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+        self._buffer = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        text, self._buffer = self._buffer, ""
+        return text
 
 
 def _start_of_partial(text: str, stop: str) -> int:

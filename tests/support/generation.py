@@ -19,7 +19,7 @@ from runner.engines import load_engine
 from runner.engines.interface import EngineSettings, Logprobs
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.engines.tokenizer import Span
-from runner.generation.grammar.demands import read_demand
+from runner.generation.grammar.constraints import read_constraints
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
 from runner.generation.scheduler import Scheduler
@@ -44,7 +44,7 @@ CHOICES = {"none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 
 @dataclass(eq=False)
 class Answer:
-    """An outbox, and the fold of all that it has been sent."""
+    """An output queue, and the fold of all updates put in it."""
 
     update: pb.Update = field(default_factory=pb.Update)
     reasoning: str = ""
@@ -226,30 +226,28 @@ def start(model, *, opening="turn", prompt="", schema=None, budget=None, **field
         opening=opening,
         thinking_budget=budget,
     )
-    job = RequestState(model, request, read_demand(request), accepted)
-    job.start()
-    return job
+    return RequestState(model, request, read_constraints(request), accepted)
 
 
 def play(model, text, *, seed=0, **request):
-    """A model that writes `text` until it is overruled or runs out, and then anything it may."""
-    job = start(model, **request)
+    """A model that writes `text` until a mask forbids it, and then samples at random."""
+    state = start(model, **request)
     spans = [text] if isinstance(text, str) else text
     wanted = [t for s in spans for t in ([s] if isinstance(s, int) else _encode(model, s))]
-    script = b"".join(map(model.piece, wanted))
-    dice = random.Random(seed)
-    while not job.next.done:
-        said = b"".join(map(model.piece, job.tokens[job.prompt_length :]))
+    script = model.decode(wanted)
+    rng = random.Random(seed)
+    while not state.next.done:
+        said = model.decode(state.tokens[state.prompt_length :])
         token = _wanted(model, wanted, len(said)) if script.startswith(said) else None
         token = model.tokenizer.markers[STOP] if token is None else token
-        choices = None if job.next.mask is None else allowed(job.next.mask)
+        choices = None if state.next.mask is None else allowed(state.next.mask)
         if choices is not None and token not in choices:
             rest = script[len(said) :] if script.startswith(said) else b""
             fitting = [t for t in choices if rest.startswith(model.piece(t))]
-            token = fitting[0] if fitting else _draw(model, choices, dice)
-        job.accept(token, Logprobs(0.0, ()))
-    answer = Answer().fold(job.take_news())
-    answer.said = b"".join(map(model.piece, answer.tokens)).decode(errors="replace")
+            token = fitting[0] if fitting else _sample(model, choices, rng)
+        state.accept(token, Logprobs(0.0, ()))
+    answer = Answer().fold(state.take_updates())
+    answer.said = model.decode(answer.tokens).decode(errors="replace")
     return answer
 
 
@@ -267,7 +265,7 @@ def _wanted(model, tokens, offset):
     return None
 
 
-def _draw(model, choices, dice):
-    """Random, with a taste for whatever ends a value."""
+def _sample(model, choices, rng):
+    """Random, but favours tokens that end a value."""
     ends = [t for t in choices if t in model.marker_ids or model.piece(t) in b'"}],\n']
-    return dice.choice(ends if ends and dice.random() < 0.4 else choices)
+    return rng.choice(ends if ends and rng.random() < 0.4 else choices)

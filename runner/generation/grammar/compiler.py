@@ -1,30 +1,31 @@
-"""Compiles a request's rules for one model, and keeps the latest: agents repeat their tools."""
+"""Compiles grammars for one model's vocabulary, and caches them, as agents repeat their tools."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from runner.engines.markers import marker_pattern
-from runner.engines.tokenizer import Tokenizer
+from runner.engines.tokenizer import Span, Tokenizer
+from runner.engines.vocabulary import SENTINEL
 from runner.generation.grammar.matcher import Matcher, check
-from runner.generation.grammar.vocabulary import grammar_vocabulary
-from runner.prompts.framing.frame import Key, Rule
-from runner.prompts.framing.lark import Lark, Schema, either
+from runner.prompts.grammar import Key, ReplyGrammar
+from runner.prompts.grammar.lark import Lark, Schema, either
 
 LIMITS = LLParserLimits(max_items_in_row=10_000, initial_lexer_fuel=4_000_000, verbose_errors=False)
-_KEPT = 16
+_CACHE_SIZE = 16
 
 
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[int]) -> None:
-        self.vocabulary = grammar_vocabulary(tokenizer, stops)
-        self.compile = lru_cache(_KEPT)(self._compile)
+        adapter = TokenizerWrapper(_TokenizerAdapter(tokenizer, stops))
+        self.vocabulary = LLTokenizer(adapter, eos_token=list(stops) or None)
+        self.compile = lru_cache(_CACHE_SIZE)(self._compile)
         self._markers = tokenizer.markers
         self._marker = marker_pattern(tokenizer.markers)
 
     def tokenize(self, output: bytes) -> list[int]:
-        """The tokens of a piece of output, in which markers are markers."""
+        """Tokenize a piece of output, giving each marker its token."""
         tokens = []
         for index, part in enumerate(self._marker.split(output.decode(errors="surrogateescape"))):
             if index % 2:
@@ -34,25 +35,25 @@ class Compiler:
         return tokens
 
     def satisfies(self, text: str, schema: Schema) -> bool:
-        grammar = Lark({})
-        matcher = Matcher(self.compile(grammar.source(grammar.free_json(schema))), self.vocabulary)
-        return matcher.offer(self.vocabulary.tokenize_str(text.strip())) and matcher.whole
+        lark = Lark({})
+        matcher = Matcher(self.compile(lark.source(lark.free_json(schema))), self.vocabulary)
+        return matcher.try_consume(self.vocabulary.tokenize_str(text.strip())) and matcher.accepting
 
     def _compile(self, source: str) -> LLMatcher:
         """llguidance releases the GIL meanwhile, so decoding goes on."""
         return check(LLMatcher(self.vocabulary, source, log_level=0, limits=LIMITS))
 
 
-class Grammar:
-    """All of a request's rules, compiled as one: each is entered by a number of its own."""
+class CompiledGrammar:
+    """All of a request's rules, compiled as one. A numeric prefix selects the rule."""
 
-    def __init__(self, compiler: Compiler, grammar: Lark, rules: Mapping[Key, Rule]) -> None:
-        self.rules = rules
+    def __init__(self, compiler: Compiler, grammar: ReplyGrammar) -> None:
+        rules = self.rules = grammar.rules()
         self._compiler = compiler
-        self._entries = {key: f"{number};" for number, key in enumerate(rules)}
+        self._prefixes = {key: f"{number};" for number, key in enumerate(rules)}
         if rules:
-            start = either(f'"{self._entries[key]}" {rule.body}' for key, rule in rules.items())
-            self._compiled = compiler.compile(grammar.source(start))
+            start = either(f'"{self._prefixes[key]}" {rule.body}' for key, rule in rules.items())
+            self._compiled = compiler.compile(grammar.lark.source(start))
 
     def enter(self, key: Key, written: bytes = b"") -> Matcher | None:
         """A matcher for a rule, unless there is none or `written` is not how it begins."""
@@ -60,5 +61,37 @@ class Grammar:
             return None
         compiler = self._compiler
         matcher = Matcher(self._compiled, compiler.vocabulary)
-        tokens = compiler.vocabulary.tokenize_str(self._entries[key]) + compiler.tokenize(written)
-        return matcher if matcher.offer(tokens) else None
+        tokens = compiler.vocabulary.tokenize_str(self._prefixes[key]) + compiler.tokenize(written)
+        return matcher if matcher.try_consume(tokens) else None
+
+
+class _TokenizerAdapter:
+    """A tokenizer as llguidance takes it. Built from pieces, so the same on both engines."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = stops[0] if stops else None
+        # No text in a grammar matches a special token, so a marker cannot turn up in a string.
+        special = set(tokenizer.markers.values())
+        special.update(token for token, piece in enumerate(tokenizer.pieces) if not piece)
+        self.special_token_ids = sorted(special)
+        self.tokens = [piece or b"<unused>" for piece in tokenizer.pieces]
+        self._by_byte = {
+            piece[0]: token
+            for token, piece in enumerate(self.tokens)
+            if len(piece) == 1 and token not in special
+        }
+        self._lead = len(tokenizer.encode([Span(SENTINEL, literal=True)]))
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        """Tokenize text that goes on from other text, to exactly its bytes."""
+        text = text if isinstance(text, str) else text.decode()
+        data = text.encode()
+        for before, skipped in (("", 0), (SENTINEL, self._lead)):
+            tokens = self._tokenizer.encode([Span(before + text, literal=True)])[skipped:]
+            if b"".join([self.tokens[token] for token in tokens]) == data:
+                return tokens
+        # The tokenizer normalises this text.
+        return [self._by_byte[byte] for byte in data if byte in self._by_byte]

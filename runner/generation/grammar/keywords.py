@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from runner.prompts.framing.lark import Schema
-from runner.prompts.framing.strings import FORMATS
+from runner.prompts.grammar.lark import Schema
+from runner.prompts.grammar.strings import FORMATS
 from runner.prompts.schemas import follow
 
 UNENFORCEABLE = (

@@ -23,20 +23,23 @@ class Matcher:
         self._address = self._mask.ctypes.data
 
     @property
-    def whole(self) -> bool:
+    def accepting(self) -> bool:
         return self._matcher.is_accepting()
 
     @property
-    def exhausted(self) -> bool:
+    def stopped(self) -> bool:
         """Whether nothing can follow."""
         return self._matcher.is_stopped()
+
+    def consume(self, token: int) -> None:
+        self.take(token)
 
     def take(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             check(self._matcher)
 
-    def offer(self, tokens: list[int]) -> bool:
-        """Take tokens that were written with no mask, and say whether all of them fit."""
+    def try_consume(self, tokens: list[int]) -> bool:
+        """Consume tokens that were sampled with no mask, and say whether all of them fit."""
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def forced(self) -> list[int]:

@@ -8,11 +8,11 @@ from llguidance import LLMatcher
 
 from runner.generation.grammar.compiler import LIMITS
 from runner.generation.grammar.keywords import UNENFORCEABLE, children, relax
-from runner.generation.grammar.structure import SchemaError, check_recursion, fault, too_deep, walk
-from runner.prompts.framing.lark import Lark, Schema
+from runner.generation.grammar.structure import SchemaError, check_recursion, too_deep, walk
+from runner.prompts.grammar.lark import Lark, Schema
 
 MAX_CHARACTERS = 256 * 1024
-_MAX_SUSPECTS = 500  # schemas that are tried alone to find a fault, so that a refusal is quick
+_MAX_DIAGNOSED = 500  # subschemas compiled alone to find an error, so that a refusal is quick
 _UNSATISFIABLE = "Unsatisfiable"
 _NOT_ALONE = ("$ref", "$defs", "definitions", "title", "description")
 _CLOSERS = (("additionalProperties", False), ("items", False))  # only mean something beside others
@@ -30,7 +30,7 @@ def read_schema(text: str, *, arguments: bool = False, lenient: bool = False) ->
     for path, part in walk(schema):
         relax(part, schema, lenient=lenient)
         if keyword := next((key for key in part if key in UNENFORCEABLE), None):
-            raise fault(keyword, path, "cannot be enforced while text is generated. Remove it")
+            raise SchemaError.at(keyword, path, "cannot be enforced while text is generated. Remove it")
     if error := _compile_error(schema):
         raise _diagnosis(schema, error)
     check_recursion(schema)
@@ -52,8 +52,8 @@ def _parse(text: str) -> Schema:
 
 
 def _compile_error(schema: Schema) -> str:
-    grammar = Lark({})
-    source = grammar.source(grammar.free_json(schema))
+    lark = Lark({})
+    source = lark.source(lark.free_json(schema))
     try:
         error = LLMatcher.validate_grammar(source, limits=LIMITS)
     except BaseException as panic:  # as when it cuts a wrong value mid-character, to quote it
@@ -64,8 +64,8 @@ def _compile_error(schema: Schema) -> str:
 
 
 def _diagnosis(root: Schema, error: str) -> SchemaError:
-    """llguidance does not say where a fault is, nor always which keyword has it."""
-    for path, schema in islice(walk(root), _MAX_SUSPECTS):
+    """llguidance does not say where an error is, nor always which keyword has it."""
+    for path, schema in islice(walk(root), _MAX_DIAGNOSED):
         own = {
             keyword: value
             for keyword, value in schema.items()
@@ -73,12 +73,12 @@ def _diagnosis(root: Schema, error: str) -> SchemaError:
             if (keyword, value) not in _CLOSERS
         }
         found = _compile_error(own)
-        # A part that nothing satisfies is no fault, unless the whole needs it.
+        # A part that nothing satisfies is no error, unless the whole needs it.
         if not found or (_UNSATISFIABLE in found and _UNSATISFIABLE not in error):
             continue
         for keyword, value in own.items():
             if alone := _compile_error({keyword: value}):
                 problem = f"has the value {json.dumps(value):.80} ({alone}). Change it"
-                return fault(keyword, path, problem)
+                return SchemaError.at(keyword, path, problem)
         return SchemaError(f"cannot be compiled at {path:.120}: {found}. Change it.")
     return SchemaError(f"cannot be compiled: {error}. Simplify it.")

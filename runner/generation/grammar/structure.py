@@ -7,14 +7,14 @@ from typing import Any
 
 from runner.errors import InvalidRequest
 from runner.generation.grammar.keywords import children
-from runner.prompts.framing.lark import Schema
+from runner.prompts.grammar.lark import Schema
 from runner.prompts.schemas import follow
 
 MAX_DEPTH = 32
 # llguidance follows references by recursion. No chain is longer than all of them end to end.
 MAX_REFERENCE_DEPTH = 1024
 MAX_PROPERTIES = 1000  # of one object
-MAX_LEAST = 10_000  # characters or items that a schema may demand, as all may be forced at once
+MAX_MINIMUM = 10_000  # characters or items that a schema may require, as all may be forced at once
 
 _REPEAT = re.compile(r"(\)?)\{(\d{1,18})")
 
@@ -25,9 +25,9 @@ class SchemaError(Exception):
     def refusal(self, subject: str, field: str) -> InvalidRequest:
         return InvalidRequest(f"{subject} {self}", field)
 
-
-def fault(keyword: str, path: str, problem: str) -> SchemaError:
-    return SchemaError(f"cannot be compiled: `{keyword}` at {path:.120} {problem}.")
+    @classmethod
+    def at(cls, keyword: str, path: str, problem: str) -> "SchemaError":
+        return cls(f"cannot be compiled: `{keyword}` at {path:.120} {problem}.")
 
 
 def too_deep(path: str) -> SchemaError:
@@ -57,7 +57,7 @@ def walk(root: Schema) -> Iterator[tuple[str, Schema]]:
             references[reference] = max(depth, references.get(reference, 0))
             if sum(references.values()) > MAX_REFERENCE_DEPTH:
                 problem = f"takes all references past a depth of {MAX_REFERENCE_DEPTH} in sum"
-                raise fault("$ref", path, f"{problem}. Use fewer definitions")
+                raise SchemaError.at("$ref", path, f"{problem}. Use fewer definitions")
         inner = [(f"{path}/{steps}", child, depth + 1) for steps, child in children(schema)]
         waiting += reversed(inner)
 
@@ -69,7 +69,7 @@ def check_recursion(root: Schema) -> None:
         for name in ending:
             del endless[name]
     for path in endless.values():
-        raise fault("$ref", path, "always leads back to itself. Make the recursion optional")
+        raise SchemaError.at("$ref", path, "always leads back to itself. Make the recursion optional")
 
 
 def _ends(schema: Any, endless: dict[str, str]) -> bool:
@@ -90,23 +90,23 @@ def _ends(schema: Any, endless: dict[str, str]) -> bool:
 
 def _target(root: Schema, reference: object, path: str) -> Any:
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        raise fault("$ref", path, "points outside the schema. Put its target in `$defs`")
+        raise SchemaError.at("$ref", path, "points outside the schema. Put its target in `$defs`")
     try:
         return follow(root, reference)
     except (LookupError, TypeError, ValueError):
         problem = f"points to {reference:.120}, which does not exist. Define it"
-        raise fault("$ref", path, problem) from None
+        raise SchemaError.at("$ref", path, problem) from None
 
 
 def _check_size(path: str, schema: Schema) -> None:
     for keyword in ("properties", "required"):
         if isinstance(keys := schema.get(keyword), dict | list) and len(keys) > MAX_PROPERTIES:
-            raise fault(keyword, path, f"has {len(keys)} keys > {MAX_PROPERTIES} maximum")
+            raise SchemaError.at(keyword, path, f"has {len(keys)} keys > {MAX_PROPERTIES} maximum")
     least = {key: schema.get(key) for key in ("minLength", "minItems", "minProperties")}
     least["pattern"] = _least_repeats(str(schema.get("pattern", "")))
     for keyword, count in least.items():
-        if isinstance(count, int | float) and count > MAX_LEAST:
-            raise fault(keyword, path, f"demands a length past the maximum of {MAX_LEAST}")
+        if isinstance(count, int | float) and count > MAX_MINIMUM:
+            raise SchemaError.at(keyword, path, f"requires a length past the maximum of {MAX_MINIMUM}")
 
 
 def _least_repeats(pattern: str) -> int:

@@ -1,4 +1,4 @@
-"""Scripts in which a model resists what the request demands, in the form of `cases.json`."""
+"""Scripts in which a model departs from the request's constraints, in the form of `cases.json`."""
 
 from tests.support.generation import closed
 
@@ -47,7 +47,7 @@ _HARMONY = {
         _format(AGE),
         {"content": '{"age": 7}', "reasoning": "Hm."},
     ),
-    "dodge": (
+    "quits": (
         "<|channel|>analysis<|message|>I quit.<|return|>",
         _format(MOOD),
         _json(CALM, reasoning="I quit."),
@@ -59,7 +59,7 @@ _HARMONY = {
     ),
     "strict": (_h("note", '{"mood":"wild"}<|call|>'), _tools(), _calls(NOTED)),
     "lax": (_h("loose", '{"x": [1 ,2]}<|call|>'), _tools(), _calls(("loose", {"x": [1, 2]}))),
-    "unheld": (_h("note", '{"y":1}<|call|>'), _tools(False), _calls(("note", {"y": 1}))),
+    "unconstrained": (_h("note", '{"y":1}<|call|>'), _tools(False), _calls(("note", {"y": 1}))),
     "chat": ("<|channel|>final<|message|>Prose.<|return|>", _tools(), {"content": "Prose."}),
     "either": (
         _h("loose", '{"z":3}<|call|>'),
@@ -88,7 +88,7 @@ _HARMONY = {
     ),
 }
 _THINK = {
-    "dodge": ("<think>\nI quit.<|im_end|>", _format(MOOD), _json(CALM, reasoning="I quit.")),
+    "quits": ("<think>\nI quit.<|im_end|>", _format(MOOD), _json(CALM, reasoning="I quit.")),
     "direct": ('{"age": 5}<|im_end|>', _format(AGE), _json({"age": 5}, reasoning="")),
     "spelled": (
         ["<think>\nHm.\n", {"spelled": "</think>"}, "Prose."],
@@ -97,7 +97,7 @@ _THINK = {
     ),
     "strict": ("Sure.\n" + _t("note", "[]"), _tools(), _calls(NOTED, content="Sure.")),
     "lax": (_t("loose", '{"x":  1}'), _tools(), _calls(("loose", {"x": 1}))),
-    "draft": ("<think>\nA.\n" + _t("note", '{"mood": "calm"}'), _tools(), _calls(NOTED)),
+    "in-reasoning": ("<think>\nA.\n" + _t("note", '{"mood": "calm"}'), _tools(), _calls(NOTED)),
     "wrong": (
         "<think>\nB.\n" + _t("loose", "{}"),
         _tools(tool_choice=NAMED),
@@ -135,7 +135,7 @@ _GEMMA = {
     "schema": ("Prose.<turn|>", _format(MOOD), _json(CALM)),
 }
 
-STEERED = [
+GUIDED_CASES = [
     {"id": f"{prefix}-{name}", "format": format_name, "say": say, "request": ask, "expect": expect}
     for prefix, format_name, scripts in (
         ("sh", "harmony", _HARMONY),

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.runner.generation.guided_cases import STEERED
+from tests.runner.generation.guided_cases import GUIDED_CASES
 from tests.support.generation import case_request
 from tests.support.models import CASES
 
 # A model with just these scripts is several times smaller, and so faster on MLX's CPU back end.
 SCRIPTS = [case for case in CASES if case["group"] != "output"]
-CHECKED = [(s, case) for s in (SCRIPTS, STEERED) for case in s if "expect" in case]
+CHECKED = [(s, case) for s in (SCRIPTS, GUIDED_CASES) for case in s if "expect" in case]
 
 
 @pytest.mark.parametrize(("scripts", "case"), CHECKED, ids=[case["id"] for _, case in CHECKED])

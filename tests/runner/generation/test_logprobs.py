@@ -1,6 +1,6 @@
 import pytest
 
-from tests.runner.generation.guided_cases import STEERED
+from tests.runner.generation.guided_cases import GUIDED_CASES
 from tests.support.generation import case_request, chat, fake_model, play
 
 
@@ -8,9 +8,9 @@ def pieces(answer):
     return b"".join(entry.piece for entry in answer.logprobs).decode()
 
 
-@pytest.mark.parametrize("case", STEERED, ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", GUIDED_CASES, ids=lambda case: case["id"])
 def test_they_cover_the_content_and_change_nothing(served, case):
-    worker, request = served("llamacpp", case["format"], STEERED), case_request(case, STEERED)
+    worker, request = served("llamacpp", case["format"], GUIDED_CASES), case_request(case, GUIDED_CASES)
     plain = worker.ask(request)
     request.top_logprobs = 0
     answer = worker.ask(request)
@@ -19,7 +19,7 @@ def test_they_cover_the_content_and_change_nothing(served, case):
 
 
 def test_alternatives_come_best_first(served, engine_name):
-    answer = served(engine_name, "think", STEERED).ask(chat("Hi", top_logprobs=3))
+    answer = served(engine_name, "think", GUIDED_CASES).ask(chat("Hi", top_logprobs=3))
     assert pieces(answer) == answer.content == "Unscripted answer."
     for entry in answer.logprobs:
         scores = [alternative.logprob for alternative in entry.top]

@@ -1,4 +1,4 @@
-"""One reply's rules, with a puppet in the place of the model."""
+"""One reply's rules, on a fake model."""
 
 import pytest
 
@@ -41,15 +41,15 @@ def test_any_object_may_be_laid_out_freely_within_bounds():
 
 
 def test_forced_tokens_are_not_sampled():
-    job = start(fake_model(), schema=closed(a_long_and_certain_key={"type": "boolean"}))
-    assert b"".join(map(fake_model().piece, job.next.forced)).startswith(b'{"a_long_and_certain')
-    assert job.tokens[job.prompt_length :] == list(job.next.forced)
+    state = start(fake_model(), schema=closed(a_long_and_certain_key={"type": "boolean"}))
+    assert fake_model().decode(state.next.forced).startswith(b'{"a_long_and_certain')
+    assert state.tokens[state.prompt_length :] == list(state.next.forced)
 
 
 def test_reasoning_has_no_mask():
-    job = start(think(), schema=MOOD)
-    assert job.next.mask is not None
-    assert job.accept(think().tokenizer.markers["<think>"]) == ANYTHING
+    state = start(think(), schema=MOOD)
+    assert state.next.mask is not None
+    assert state.accept(think().tokenizer.markers["<think>"]) == ANYTHING
 
 
 def test_white_space_cannot_run_on():
@@ -134,7 +134,7 @@ def test_a_loop_in_a_call_drops_the_call():
     assert (answer.seen["stop_reason"], list(answer.calls)) == ("repetition", [])
 
 
-def test_a_stop_string_is_named_and_a_false_start_is_given_out():
+def test_a_stop_string_is_named_and_a_false_start_is_sent():
     answer = play(think(), "<think>END</think>one EN two END", stop=["END"])
     assert (answer.content, answer.finish.stop_string) == ("one EN two ", "END")
     assert play(think(), "one EN", stop=["END"]).content == "one EN"

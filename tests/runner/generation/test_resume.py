@@ -4,12 +4,12 @@ import pytest
 
 from runner.generation.input_processor import InputProcessor
 from runner.generation.model import LoadedModel
-from tests.runner.generation.guided_cases import STEERED
+from tests.runner.generation.guided_cases import GUIDED_CASES
 from tests.support.generation import Answer, allowed, case_request, resumed
 from tests.support.models import CASES, ENGINES, FORMATS
 from tutti_proto import generation_pb2 as pb
 
-SETS = [(scripts, name) for scripts in (CASES, STEERED) for name in FORMATS]
+SETS = [(scripts, name) for scripts in (CASES, GUIDED_CASES) for name in FORMATS]
 
 
 def first_answers(served, scripts, format_name):
@@ -25,35 +25,35 @@ def outcome(answer):
     return answer.reasoning, answer.content, list(answer.calls), answer.finish
 
 
-def go_on(admission, request, first, count):
+def go_on(processor, request, first, count):
     """Resume, with the first reply's tokens in the place of the engine's samples."""
-    _, job = admission.job(resumed(request, first, count))
-    while not job.next.done:
-        token = first.tokens[len(job.tokens) - job.prompt_length]
-        assert job.next.mask is None or token in allowed(job.next.mask)
-        job.accept(token)
-    return Answer().fold(job.take_news())
+    _, state = processor.generation(resumed(request, first, count))
+    while not state.next.done:
+        token = first.tokens[len(state.tokens) - state.prompt_length]
+        assert state.next.mask is None or token in allowed(state.next.mask)
+        state.accept(token)
+    return Answer().fold(state.take_updates())
 
 
 @pytest.mark.parametrize(("scripts", "format_name"), SETS)
 def test_at_every_token_with_each_engines_tokenizer_and_lexer(served, scripts, format_name):
     workers = [served(engine, format_name, scripts) for engine in ENGINES]
-    admissions = [InputProcessor(LoadedModel(worker.engine, worker.profile)) for worker in workers]
+    processors = [InputProcessor(LoadedModel(worker.engine, worker.profile)) for worker in workers]
     for name, request, first in first_answers(served, scripts, format_name):
         for count in range(len(first.tokens) + 1):
-            for admission in admissions:
-                second = go_on(admission, request, first, count)
+            for processor in processors:
+                second = go_on(processor, request, first, count)
                 assert second.tokens == first.tokens[count:], (name, count)
                 assert outcome(second) == outcome(first), (name, count)
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_engines_take_turns_every_few_tokens(served, format_name):
-    for name, request, first in first_answers(served, STEERED, format_name):
+    for name, request, first in first_answers(served, GUIDED_CASES, format_name):
         answer = first
         for turn in range(1, 4):
             count = len(answer.tokens) * turn // 4
-            later = served(ENGINES[turn % 2], format_name, STEERED).ask(
+            later = served(ENGINES[turn % 2], format_name, GUIDED_CASES).ask(
                 resumed(request, answer, count)
             )
             later.tokens[:] = [*answer.tokens[:count], *later.tokens]
@@ -66,7 +66,7 @@ def test_engines_take_turns_every_few_tokens(served, format_name):
 
 
 def test_a_seeded_reply_draws_the_same_tokens(served):
-    worker = served("llamacpp", "think", STEERED)
+    worker = served("llamacpp", "think", GUIDED_CASES)
     hot = pb.Sampling(temperature=200, frequency_penalty=1)
     request = pb.Request(raw=pb.RawPrompt(text="x"), sampling=hot, max_tokens=24, top_logprobs=0)
     first = worker.ask(request)
@@ -78,7 +78,7 @@ def test_a_seeded_reply_draws_the_same_tokens(served):
 
 
 def test_a_reply_too_long_for_this_worker_is_left_to_another(served):
-    worker = served("llamacpp", "think", STEERED)
+    worker = served("llamacpp", "think", GUIDED_CASES)
     accepted = pb.Accepted(prompt=[1] * (worker.engine.context - 5), max_tokens=100)
     answer = worker.ask(pb.Request(resume=pb.Resume(accepted=accepted, generated=[1] * 10)))
     assert answer.failure.kind == pb.FAILURE_KIND_TOO_LONG

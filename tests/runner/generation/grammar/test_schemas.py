@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from runner.errors import InvalidRequest
-from runner.generation.grammar.demands import read_demand
+from runner.generation.grammar.constraints import read_constraints
 from runner.generation.grammar.schemas import MAX_CHARACTERS
 from runner.generation.grammar.structure import MAX_DEPTH, MAX_REFERENCE_DEPTH
 from tests.support.generation import chat, closed, fake_model, play, tool
@@ -84,7 +84,7 @@ def test_a_refusal_names_the_field_and_the_keyword(schema, words):
         ("tools", chat("", tools=[tool("f", schema, strict=True)])),
     ):
         with pytest.raises(InvalidRequest) as refusal:
-            read_demand(request)
+            read_constraints(request)
         assert refusal.value.field == field
         assert field in str(refusal.value)
         assert words in str(refusal.value)
@@ -98,18 +98,18 @@ def test_a_chain_of_references_cannot_overflow_the_stack(link):
         links = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
         return chat("", schema={"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}})
 
-    assert read_demand(chain(MAX_REFERENCE_DEPTH // 2 - 1)).binds_answer
+    assert read_constraints(chain(MAX_REFERENCE_DEPTH // 2 - 1)).constrains_answer
     with pytest.raises(InvalidRequest, match="fewer definitions"):
-        read_demand(chain(4000))
+        read_constraints(chain(4000))
 
 
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced_in_full():
     tools = [tool("f", closed(a={"type": "string", "not": {"const": ""}, "pattern": "(?!x)"}))]
-    assert not read_demand(chat("", tools=tools)).holds_calls
-    forced = read_demand(chat("", tools=tools, tool_choice=pb.TOOL_CHOICE_REQUIRED))
+    assert not read_constraints(chat("", tools=tools)).constrains_calls
+    forced = read_constraints(chat("", tools=tools, tool_choice=pb.TOOL_CHOICE_REQUIRED))
     assert forced.functions["f"].schema == closed(a={"type": "string"})
 
 
 def test_arguments_must_be_an_object():
     with pytest.raises(InvalidRequest, match="'f' in tools must have the `type`"):
-        read_demand(chat("", tools=[tool("f", TEXT, strict=True)]))
+        read_constraints(chat("", tools=[tool("f", TEXT, strict=True)]))

@@ -1,20 +1,51 @@
-"""Reads one reply's tokens, and gives out what the client is to see of them."""
+"""Parses one reply's tokens, applies its stop strings, and buffers the updates for the client."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from parsers import Content, Event, Format, Opening, Phase, Reasoning
 from runner.engines.interface import Logprobs
 from runner.generation.logprobs import ContentLogprobs
 from runner.generation.model import LoadedModel
-from runner.generation.output_buffer import OutputBuffer
 from runner.generation.stop_strings import StopStrings
-from runner.prompts.framing.demand import Function
+from runner.prompts.grammar import Function
 from tutti_proto import generation_pb2 as pb
 
-_TEXT = (Phase.REASONING, Phase.CONTENT)
+
+class OutputBuffer:
+    """The output since the last send. Each run of one field becomes one update."""
+
+    def __init__(self, request_id: int) -> None:
+        self.urgent = False  # it has the first text or the end, which are sent at once
+        self._id = request_id
+        self._runs: list[tuple[str, pb.Update, list[str]]] = []
+        self._has_had_text = False
+
+    def add(self, field: str, text: str = "") -> pb.Update:
+        """Return the update that will carry this field."""
+        if not self._runs or self._runs[-1][0] != field:
+            self._runs.append((field, pb.Update(id=self._id), []))
+        _, update, texts = self._runs[-1]
+        if text:
+            texts.append(text)
+            self.urgent |= not self._has_had_text
+            self._has_had_text = True
+        return update
+
+    def end(self, ending: pb.Update) -> None:
+        (self._runs[-1][1] if self._runs else self.add("end")).MergeFrom(ending)
+        self.urgent = True
+
+    def take(self, tokens: Sequence[int]) -> list[pb.Update]:
+        if tokens:
+            (self._runs[0][1] if self._runs else self.add("tokens")).tokens.extend(tokens)
+        runs, self._runs, self.urgent = self._runs, [], False
+        for field, update, texts in runs:
+            if texts:
+                setattr(update, field, "".join(texts))
+        return [update for _, update, _ in runs]
 
 
-class Reply:
+class OutputProcessor:
     def __init__(
         self,
         model: LoadedModel,
@@ -23,11 +54,11 @@ class Reply:
         opening: Opening,
         functions: Mapping[str, Function],
     ) -> None:
-        self.news = OutputBuffer(request.id)
+        self.buffer = OutputBuffer(request.id)
         self.reasoning_tokens = 0
-        self.closing = False  # the tokens are forced, so they are not the model's reasoning
+        self.closing = False  # the tokens are forced, so they do not count as reasoning
         self.has_content = False
-        self.complete = False  # it has met a stop string, or made the one call that it may
+        self.complete = False  # a stop string matched, or the one allowed call was made
         self._model, self._format = model, format
         self._tools = {name: function.parameters for name, function in functions.items()}
         self._single_call = request.single_call
@@ -36,19 +67,10 @@ class Reply:
         self._calls = self._malformed = 0
         self.parser, self._feed = model.parser(format, self._tools, opening)
         self.previous = self.phase = self.parser.phase  # before and after the latest token
-        self._body = self.phase
+        # A header counts as part of the message before it, until it is known what it opens.
+        self.in_reasoning = self.phase is Phase.REASONING
 
-    @property
-    def in_reasoning(self) -> bool:
-        """A header belongs to the message before it, until it is known what it opens."""
-        return self._body is Phase.REASONING
-
-    @property
-    def flowing(self) -> bool:
-        """Whether the first text is out, and only a marker can end the reply."""
-        return self.news.spoken and self.phase in _TEXT
-
-    def read(self, token: int, logprobs: Logprobs | None) -> list[Event]:
+    def parse(self, token: int, logprobs: Logprobs | None) -> list[Event]:
         events = self._feed(token)
         previous = self.previous = self.phase
         self.phase = self.parser.phase
@@ -56,7 +78,7 @@ class Reply:
             self.reasoning_tokens += not self.closing
             return events
         if self.phase is not Phase.FRAMING:
-            self._body = self.phase
+            self.in_reasoning = self.phase is Phase.REASONING
         if self._logprobs:
             self._logprobs.add(token, logprobs)
             opened = self.phase is Phase.CONTENT and previous is not Phase.CONTENT
@@ -69,36 +91,36 @@ class Reply:
         return self.parser.finish(cut)
 
     def restart(self, opening: Opening) -> list[Event]:
-        """Go on with a new parser. Returns the reasoning that the old one held back."""
-        held = self.parser.finish(cut=True)
+        """Go on with a new parser. Returns the reasoning that the old one had buffered."""
+        rest = self.parser.finish(cut=True)
         self._malformed += self.parser.malformed
         self.parser, self._feed = self._model.parser(self._format, self._tools, opening)
         self.phase = self.parser.phase
-        return [event for event in held if isinstance(event, Reasoning)]
+        return [event for event in rest if isinstance(event, Reasoning)]
 
-    def deliver(self, events: list[Event]) -> None:
+    def emit(self, events: list[Event]) -> None:
         for event in events:
             if self.complete:
                 return
             if isinstance(event, Content):
                 self.has_content = True
-                self._say(self._stops.feed(event.text))
+                self._emit_content(self._stops.feed(event.text))
                 self.complete = bool(self._stops.matched)
             elif isinstance(event, Reasoning):
-                self.news.add_reasoning(event.text)
+                self.buffer.add("reasoning", event.text)
             else:
-                self._say(self._stops.flush())
+                self._emit_content(self._stops.flush())
                 if self._logprobs:
                     self._logprobs.clear()
-                self.news.add_call(event.name, event.arguments)
+                self.buffer.add("calls").calls.add(name=event.name, arguments=event.arguments)
                 self._calls += 1
                 self.complete = self._single_call
 
     def finish(self, reason: "pb.FinishReason.ValueType") -> pb.Finish:
-        """Give out what is held back, and say how the reply ended."""
+        """Emit what is still buffered, and say how the reply ended."""
         if not self.complete:
-            self.deliver(self.flush(cut=reason != pb.FINISH_REASON_STOP))
-            self._say(self._stops.flush())
+            self.emit(self.flush(cut=reason != pb.FINISH_REASON_STOP))
+            self._emit_content(self._stops.flush())
         if self.complete or reason == pb.FINISH_REASON_STOP:
             reason = pb.FINISH_REASON_TOOL_CALLS if self._calls else pb.FINISH_REASON_STOP
         return pb.Finish(
@@ -108,6 +130,8 @@ class Reply:
             malformed=self._malformed + self.parser.malformed,
         )
 
-    def _say(self, text: str) -> None:
+    def _emit_content(self, text: str) -> None:
         if text:
-            self.news.add_content(text, self._logprobs.claim(text) if self._logprobs else None)
+            update = self.buffer.add("content", text)
+            if self._logprobs:
+                update.logprobs.extend(self._logprobs.claim(text))

@@ -1,0 +1,193 @@
+"""Decides where a grammar constrains a reply, and when its reasoning is closed by force.
+
+The state follows from the tokens alone, forced ones too, so a replay arrives at the same state.
+"""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parsers import Call, Content, Event, Opening, Phase
+from runner.errors import InvalidRequest
+from runner.generation.grammar.compiler import CompiledGrammar
+from runner.generation.grammar.matcher import Matcher
+from runner.generation.model import LoadedModel
+from runner.generation.output_processor import OutputProcessor
+from runner.prompts.grammar import Entry, Key, ReplyGrammar
+
+_LONGEST_OPENER = 32  # tokens, if it is spelled a byte at a time
+_MAX_OVERRUN = 3  # tokens past the thinking budget, to finish a character
+
+
+class GuidedDecoder:
+    def __init__(
+        self,
+        model: LoadedModel,
+        grammar: ReplyGrammar,
+        output: OutputProcessor,
+        tokens: Sequence[int],
+        budget: int | None,
+    ) -> None:
+        constraints = self._constraints = grammar.constraints
+        self._forbids = constraints.forbidden and grammar.calls_unoffered
+        constrains = constraints.constrains_answer or constraints.constrains_calls or self._forbids
+        self.active = constrains or budget is not None  # if not, it need not see the tokens
+        self.finished = False  # the grammar's last rule is complete
+        self._model, self._grammar, self._output, self._tokens = model, grammar, output, tokens
+        self._budget, self._overrun = budget, 0
+        self._forced: deque[int] = deque()
+        self._after_forced = Entry.CLOSED
+        self._matcher: Matcher | None = None
+        self._last = False
+        self._trigger = 0  # bytes that must still match before the matcher is enforced
+
+    @cached_property
+    def _compiled(self) -> CompiledGrammar:
+        return CompiledGrammar(self._model.compiler, self._grammar)
+
+    def start(self, opening: Opening) -> None:
+        if not self.active:
+            return
+        _ = self._compiled  # now, and not later on the engine's thread
+        phase = self._output.phase
+        if phase is Phase.REASONING or not self._constraints.constrains_answer:
+            self._check_budget()
+        elif phase is Phase.FRAMING:
+            self._enter(Entry.TURN)
+        elif self._constraints.required:
+            self._retry(Entry.CLOSED)
+        elif opening is Opening.WITHIN_CONTENT:
+            self._continue_content()
+        else:
+            self._enter(Entry.ANSWER)
+
+    def end_reasoning(self) -> bool:
+        """Close reasoning now, and whenever it opens again. False if that was tried already."""
+        tried, self._budget, self.active = self._budget == 0, 0, True
+        self._check_budget()
+        return not tried
+
+    def forced(self) -> Sequence[int]:
+        if self._forced:
+            return tuple(self._forced)
+        return self._matcher.forced() if self._matcher and not self._trigger else ()
+
+    def mask(self) -> NDArray[np.int32] | None:
+        return self._matcher.mask() if self._matcher and not self._trigger else None
+
+    def advance(self, token: int, events: list[Event]) -> list[Event]:
+        """Take a token that the parser has read. Returns those of its events to emit."""
+        if self._forced:
+            self._forced.popleft()
+            if not self._forced:
+                self._output.closing = False
+                self._enter(self._after_forced)
+            return events
+        if self._matcher and not self._trigger:
+            self._consume(self._matcher, token)
+        else:
+            self._match_trigger(token)
+            events = self._check_unconstrained(token, events)
+        self._check_budget()
+        return events
+
+    def _consume(self, matcher: Matcher, token: int) -> None:
+        matcher.consume(token)
+        reasoning = self._output.phase is Phase.REASONING
+        if reasoning or matcher.stopped:
+            self._matcher = None
+            self.finished = self._last and not reasoning
+
+    def _match_trigger(self, token: int) -> None:
+        if self._matcher and self._matcher.try_consume([token]):
+            self._trigger = max(0, self._trigger - _nonspace_length(self._model.piece(token)))
+        else:
+            self._matcher = None
+
+    def _check_unconstrained(self, token: int, events: list[Event]) -> list[Event]:
+        """After a token that had no mask: reject a bad call or an early stop, or enter a rule."""
+        output, constrained = self._output, self._constraints.constrains_answer
+        kept = [event for event in events if not isinstance(event, Call) or self._allows(event)]
+        unanswered = constrained and output.phase is Phase.DONE and Call not in map(type, kept)
+        if unanswered or len(kept) < len(events) or (self._forbids and output.phase is Phase.CALL):
+            return kept + self._retry(Entry.CLOSED if constrained or self._forbids else Entry.RETRY)
+        if output.phase in (output.previous, Phase.DONE):
+            return events
+        if constrained:
+            if token not in self._model.marker_ids:
+                # What follows a spelled closer in the same token had no mask.
+                events = [event for event in events if not isinstance(event, Content)]
+                events += output.restart(Opening.ANSWER)
+            self._enter(Entry.REASONED, self._grammar.reasoned(self._model.piece(token)))
+        elif output.phase is Phase.CALL and self._constraints.constrains_calls:
+            self._enter(*self._grammar.call(output.parser.header, self._recent(_LONGEST_OPENER)))
+        return events
+
+    def _allows(self, call: Call) -> bool:
+        function = self._constraints.functions.get(call.name)
+        if function is None:
+            return not (self._constraints.required or self._constraints.forbidden)
+        compiler = self._model.compiler
+        return not function.constrained or compiler.satisfies(call.arguments, function.schema)
+
+    def _retry(self, entry: Entry) -> list[Event]:
+        """Undo a stop or a call. Its tokens stay, since an engine may have computed them."""
+        output = self._output
+        closing = self._grammar.closing(reasoning=output.previous is Phase.REASONING, empty=False)
+        within = Opening.WITHIN_CONTENT if output.has_content else Opening.WITHIN_REASONING
+        reasoning = output.restart(within if closing else Opening.ANSWER)
+        self._force(closing, entry)
+        return reasoning
+
+    def _check_budget(self) -> None:
+        output, budget = self._output, self._budget
+        if budget is None or output.phase is not Phase.REASONING or self._forced:
+            return
+        if output.reasoning_tokens >= budget:
+            tail = self._recent(3)[-3:]
+            mid_character = codecs.utf_8_decode(tail, "ignore", False)[1] < len(tail)
+            if mid_character and self._overrun < _MAX_OVERRUN:
+                self._overrun += 1
+                return
+            just_opened = output.previous is Phase.FRAMING
+            self._force(self._grammar.closing(reasoning=True, empty=just_opened), Entry.CLOSED)
+
+    def _force(self, text: str, then: Entry) -> None:
+        self._matcher = None
+        self._forced, self._after_forced = deque(self._model.compiler.tokenize(text.encode())), then
+        self._output.closing = bool(text)
+        if not text:
+            self._enter(then)
+
+    def _enter(self, key: Key, written: bytes = b"") -> None:
+        self._matcher = self._compiled.enter(key, written)
+        if self._matcher:
+            rule = self._compiled.rules[key]
+            self._last, self._trigger = rule.last, max(0, rule.trigger - _nonspace_length(written))
+            self.finished = rule.last and self._matcher.stopped
+
+    def _continue_content(self) -> None:
+        """The prompt's last text is the start of the answer, perhaps after a line with the role."""
+        markers = self._model.marker_ids
+        count = next((n for n, t in enumerate(reversed(self._tokens)) if t in markers), None)
+        text = self._recent(len(self._tokens) if count is None else count).lstrip()
+        for written in filter(None, (text, text.partition(b"\n")[2].lstrip())):
+            self._enter(Entry.ANSWER, written)
+            if self._matcher:
+                return
+        raise InvalidRequest(
+            "The last assistant message is not the start of one line of JSON that satisfies "
+            "response_format, so it cannot be continued. Remove one or the other.",
+            "response_format",
+        )
+
+    def _recent(self, count: int) -> bytes:
+        return self._model.decode(self._tokens[max(0, len(self._tokens) - count) :])
+
+
+def _nonspace_length(text: bytes) -> int:
+    return len(b"".join(text.split()))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parsers import Format, Opening, Phase
-from runner.engines.interface import ANYTHING, DONE, Logprobs, Next
+from runner.engines.interface import ANYTHING, DONE, Logprobs, MediaSpan, Next
 from runner.errors import InvalidRequest
 from runner.generation import sampling
 from runner.generation.failures import failure_of
@@ -33,8 +33,8 @@ class RequestState:
         self.prompt_length = len(self.tokens)
         self.limit = min(self.prompt_length + accepted.max_tokens, model.context)
         self.checkpoints = checkpoints
-        self.media = ()
-        self.cache_salt = ""
+        self.media: Sequence[MediaSpan] = ()
+        self.cache_salt = request.cache_salt
         self.sampling = sampling.for_engine(accepted.sampling)
         self.top_logprobs = request.top_logprobs if request.HasField("top_logprobs") else None
         self.cached_tokens = 0
@@ -70,6 +70,11 @@ class RequestState:
             raise self._refusal(error) from None
 
     @property
+    def guided(self) -> bool:
+        """False promises no mask or forced token, except to break a loop."""
+        return self._guide.active
+
+    @property
     def urgent(self) -> bool:
         """Whether there is output that should not wait for the flush interval."""
         return self._output.buffer.urgent
@@ -94,7 +99,7 @@ class RequestState:
 
     take_news = take_updates
     news = property(lambda self: self)
-    steers = property(lambda self: self._guide.active)
+    steers = guided
 
     def _append(self, token: int, logprobs: Logprobs | None) -> None:
         output = self._output

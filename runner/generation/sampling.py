@@ -3,10 +3,10 @@
 import secrets
 from collections.abc import Mapping
 
-from runner.engines.interface import Sampling
+from runner.engines.interface import SamplingParams
 from tutti_proto import generation_pb2 as pb
 
-_NEUTRAL = Sampling()
+_NEUTRAL = SamplingParams()
 _SETTINGS = (
     "repetition_penalty",
     "presence_penalty",
@@ -28,6 +28,6 @@ def resolve(requested: pb.Sampling, defaults: Mapping[str, float]) -> pb.Samplin
     return resolved
 
 
-def for_engine(resolved: pb.Sampling) -> Sampling:
+def for_engine(resolved: pb.Sampling) -> SamplingParams:
     settings = {name: getattr(resolved, name) for name in _SETTINGS}
-    return Sampling(logit_bias=dict(resolved.logit_bias), seed=resolved.seed, **settings)
+    return SamplingParams(logit_bias=dict(resolved.logit_bias), seed=resolved.seed, **settings)

@@ -5,8 +5,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from runner.engines.markers import marker_pattern
-from runner.engines.tokenizer import Span, Tokenizer
+from runner.engines.tokenizer import Span, Tokenizer, marker_pattern
 from runner.engines.vocabulary import SENTINEL
 from runner.generation.grammar.matcher import Matcher, check
 from runner.prompts.grammar import Key, ReplyGrammar

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from parsers import Content, Event, Format, Opening, Phase, Reasoning
+from parsers import Call, Content, Event, Format, Opening, Phase, Reasoning
 from runner.engines.interface import Logprobs
 from runner.generation.logprobs import ContentLogprobs
 from runner.generation.model import LoadedModel
@@ -108,7 +108,7 @@ class OutputProcessor:
                 self.complete = bool(self._stops.matched)
             elif isinstance(event, Reasoning):
                 self.buffer.add("reasoning", event.text)
-            else:
+            elif isinstance(event, Call):
                 self._emit_content(self._stops.flush())
                 if self._logprobs:
                     self._logprobs.clear()

@@ -99,7 +99,7 @@ class RequestState:
 
     take_news = take_updates
     news = property(lambda self: self)
-    steers = guided
+    steers = property(lambda self: self.guided)
 
     def _append(self, token: int, logprobs: Logprobs | None) -> None:
         output = self._output

@@ -46,6 +46,8 @@ def _function(tool: pb.Tool, required: bool) -> Function:
         return Function(json.loads(tool.parameters or "{}"), constrained=False)
     try:
         text = tool.parameters or _NO_PARAMETERS
-        return Function(read_schema(text, arguments=True, lenient=not tool.strict), constrained=True)
+        return Function(
+            read_schema(text, arguments=True, lenient=not tool.strict), constrained=True
+        )
     except SchemaError as error:
         raise error.refusal(f"The schema of {tool.name!r} in tools", "tools") from None

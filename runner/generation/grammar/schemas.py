@@ -30,7 +30,9 @@ def read_schema(text: str, *, arguments: bool = False, lenient: bool = False) ->
     for path, part in walk(schema):
         relax(part, schema, lenient=lenient)
         if keyword := next((key for key in part if key in UNENFORCEABLE), None):
-            raise SchemaError.at(keyword, path, "cannot be enforced while text is generated. Remove it")
+            raise SchemaError.at(
+                keyword, path, "cannot be enforced while text is generated. Remove it"
+            )
     if error := _compile_error(schema):
         raise _diagnosis(schema, error)
     check_recursion(schema)

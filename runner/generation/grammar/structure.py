@@ -69,7 +69,9 @@ def check_recursion(root: Schema) -> None:
         for name in ending:
             del endless[name]
     for path in endless.values():
-        raise SchemaError.at("$ref", path, "always leads back to itself. Make the recursion optional")
+        raise SchemaError.at(
+            "$ref", path, "always leads back to itself. Make the recursion optional"
+        )
 
 
 def _ends(schema: Any, endless: dict[str, str]) -> bool:
@@ -106,7 +108,9 @@ def _check_size(path: str, schema: Schema) -> None:
     least["pattern"] = _least_repeats(str(schema.get("pattern", "")))
     for keyword, count in least.items():
         if isinstance(count, int | float) and count > MAX_MINIMUM:
-            raise SchemaError.at(keyword, path, f"requires a length past the maximum of {MAX_MINIMUM}")
+            raise SchemaError.at(
+                keyword, path, f"requires a length past the maximum of {MAX_MINIMUM}"
+            )
 
 
 def _least_repeats(pattern: str) -> int:

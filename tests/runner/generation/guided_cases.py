@@ -47,7 +47,7 @@ _HARMONY = {
         _format(AGE),
         {"content": '{"age": 7}', "reasoning": "Hm."},
     ),
-    "quits": (
+    "no-answer": (
         "<|channel|>analysis<|message|>I quit.<|return|>",
         _format(MOOD),
         _json(CALM, reasoning="I quit."),
@@ -59,7 +59,7 @@ _HARMONY = {
     ),
     "strict": (_h("note", '{"mood":"wild"}<|call|>'), _tools(), _calls(NOTED)),
     "lax": (_h("loose", '{"x": [1 ,2]}<|call|>'), _tools(), _calls(("loose", {"x": [1, 2]}))),
-    "unconstrained": (_h("note", '{"y":1}<|call|>'), _tools(False), _calls(("note", {"y": 1}))),
+    "not-strict": (_h("note", '{"y":1}<|call|>'), _tools(False), _calls(("note", {"y": 1}))),
     "chat": ("<|channel|>final<|message|>Prose.<|return|>", _tools(), {"content": "Prose."}),
     "either": (
         _h("loose", '{"z":3}<|call|>'),
@@ -88,7 +88,7 @@ _HARMONY = {
     ),
 }
 _THINK = {
-    "quits": ("<think>\nI quit.<|im_end|>", _format(MOOD), _json(CALM, reasoning="I quit.")),
+    "no-answer": ("<think>\nI quit.<|im_end|>", _format(MOOD), _json(CALM, reasoning="I quit.")),
     "direct": ('{"age": 5}<|im_end|>', _format(AGE), _json({"age": 5}, reasoning="")),
     "spelled": (
         ["<think>\nHm.\n", {"spelled": "</think>"}, "Prose."],

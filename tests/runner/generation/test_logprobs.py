@@ -10,7 +10,9 @@ def pieces(answer):
 
 @pytest.mark.parametrize("case", GUIDED_CASES, ids=lambda case: case["id"])
 def test_they_cover_the_content_and_change_nothing(served, case):
-    worker, request = served("llamacpp", case["format"], GUIDED_CASES), case_request(case, GUIDED_CASES)
+    worker = served("llamacpp", case["format"], GUIDED_CASES)
+    request = case_request(case, GUIDED_CASES)
+    request.sampling.temperature = 0.05  # so that the seed breaks ties, and not rounding
     plain = worker.ask(request)
     request.top_logprobs = 0
     answer = worker.ask(request)

@@ -65,9 +65,10 @@ def test_engines_take_turns_every_few_tokens(served, format_name):
                 assert answer.seen[key] == first.seen[key], (name, count)
 
 
-def test_a_seeded_reply_draws_the_same_tokens(served):
+def test_a_seeded_reply_samples_the_same_tokens(served):
     worker = served("llamacpp", "think", GUIDED_CASES)
-    hot = pb.Sampling(temperature=200, frequency_penalty=1)
+    no_stops = dict.fromkeys(worker.engine.tokenizer.control, -1e9)
+    hot = pb.Sampling(temperature=200, frequency_penalty=1, logit_bias=no_stops)
     request = pb.Request(raw=pb.RawPrompt(text="x"), sampling=hot, max_tokens=24, top_logprobs=0)
     first = worker.ask(request)
     second = worker.ask(resumed(request, first, 10))

@@ -109,7 +109,9 @@ class RequestContext:
         return (await self._unary(model, request)).rendered
 
     async def embed(self, model: ModelInfo, inputs: Embed) -> Embeddings:
-        return (await self._unary(model, Request(task=TASK_EMBED, embed=inputs))).embeddings
+        result = (await self._unary(model, Request(task=TASK_EMBED, embed=inputs))).embeddings
+        self.size += sum(map(len, result.vectors))
+        return result
 
     async def _unary(self, model: ModelInfo, request: Request) -> Update:
         pending = self.services.cluster.ask(

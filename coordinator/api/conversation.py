@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from coordinator.api.errors import invalid, unsupported
-from coordinator.api.limits import MAX_MESSAGES
+from coordinator.api.limits import MAX_CALLS, MAX_MESSAGES, ByteBudget
 from coordinator.api.parsing import parse_json
 from coordinator.api.wire import json_text
 from coordinator.errors import ApiError
@@ -62,12 +62,14 @@ def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
     messages = list(messages)
     if not 0 < len(messages) <= MAX_MESSAGES:
         raise invalid(field, f"expected 1 to {MAX_MESSAGES} messages, got {len(messages)}.")
+    if (count := sum(len(message.calls) for message in messages)) > MAX_CALLS:
+        raise invalid(field, f"expected at most {MAX_CALLS} tool calls, got {count}.")
     opening = next((i for i, m in enumerate(messages) if m.role != ROLE_SYSTEM), len(messages))
     if opening > 1:
         text = "\n\n".join(message.content for message in messages[:opening] if message.content)
         messages[:opening] = [Message(role=ROLE_SYSTEM, content=text)]
 
-    calls = _CallIndex(field)
+    calls = _CallIndex()
     ordered: list[Message] = []
     results: list[tuple[int, int, Message]] = []
     for index, message in enumerate(messages):
@@ -80,19 +82,19 @@ def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
         ordered.append(message)
         if message.calls:
             calls.add_turn(message.calls)
+    calls.complete_results(field)
     return Chat(messages=ordered + [result for _, _, result in sorted(results)])
 
 
 class _CallIndex:
     """The calls so far, numbered in order."""
 
-    def __init__(self, field: str) -> None:
-        self._field = field
+    def __init__(self) -> None:
         self._calls: list[ToolCall] = []
         self._by_id: dict[str, int] = {}
         # The last turn's calls, first call last, under each key by which a result may ask for one.
         self._waiting: dict[tuple[str, str], list[int]] = {}
-        self._answered: set[int] = set()
+        self._results: dict[int, list[Message]] = {}
 
     def add_turn(self, calls: Iterable[ToolCall]) -> None:
         first = len(self._calls)
@@ -108,16 +110,21 @@ class _CallIndex:
                 self._waiting.setdefault(key, []).append(number)
 
     def match(self, result: Message) -> int:
-        """Complete `result` from its call, and return that call's number."""
+        """The number of the result's call. One whose call was compacted away comes after all."""
         number = self._find(result)
-        if number is not None:
-            self._answered.add(number)
-            result.call_id, result.name = self._calls[number].id, self._calls[number].name
-            return number
-        if not result.name:
-            problem = f"the tool result with call id {result.call_id!r:.80} answers no earlier call"
-            raise invalid(self._field, f"{problem}. Send the call with that tool_call_id first.")
-        return len(self._calls)
+        if number is None:
+            return len(self._calls)
+        self._results.setdefault(number, []).append(result)
+        return number
+
+    def complete_results(self, field: str) -> None:
+        budget = ByteBudget("the call names and ids that results repeat", "Shorten them.")
+        for number, results in self._results.items():
+            call = self._calls[number]
+            budget.spend(len((call.id + call.name).encode()) * len(results), field)
+        for number, results in self._results.items():
+            for result in results:
+                result.call_id, result.name = self._calls[number].id, self._calls[number].name
 
     def _find(self, result: Message) -> int | None:
         if result.call_id in self._by_id:
@@ -129,6 +136,6 @@ class _CallIndex:
 
     def _next(self, key: tuple[str, str]) -> int | None:
         waiting = self._waiting.get(key, [])
-        while waiting and waiting[-1] in self._answered:
+        while waiting and waiting[-1] in self._results:
             waiting.pop()
         return waiting[-1] if waiting else None

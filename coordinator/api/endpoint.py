@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from coordinator.api.body import read_json
+from coordinator.api.body import decode_body, read_body
 from coordinator.api.context import RequestContext
 from coordinator.api.wire import json_response
 from coordinator.services import Services
@@ -61,10 +61,14 @@ class _App:
     services: Services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint, http = self.endpoint, Request(scope, receive)
-        ctx = RequestContext(self.services, http, endpoint.field_names)
-        body: list[object] = [await read_json(http, endpoint.body)] if endpoint.body else []
-        result = await endpoint.handler(ctx, *body)
-        del body  # a stream may last for hours
+        result = await self._handle(Request(scope, receive))
         response = result if isinstance(result, Response) else json_response(result)
         await response(scope, receive, send)
+
+    async def _handle(self, http: Request) -> object:
+        endpoint = self.endpoint
+        if endpoint.body is None:
+            return await endpoint.handler(RequestContext(self.services, http, endpoint.field_names))
+        data = await read_body(http)
+        ctx = RequestContext(self.services, http, endpoint.field_names, len(data))
+        return await endpoint.handler(ctx, await decode_body(data, endpoint.body))

@@ -1,11 +1,16 @@
 """Raw prompts and embedding inputs, and the vectors that come back."""
 
+import base64
 import math
 from array import array
+from typing import Any
+
+import msgspec
 
 from coordinator.api.errors import invalid
 from coordinator.api.sampling import TokenId
-from tutti_proto.generation_pb2 import RawPrompt
+from coordinator.api.wire import encode
+from tutti_proto.generation_pb2 import Embeddings, RawPrompt
 
 # A text, a list of token ids, or a list of either.
 Inputs = str | list[str | TokenId | list[TokenId]]
@@ -27,7 +32,15 @@ def raw_prompts(inputs: Inputs, field: str, most: int) -> list[RawPrompt]:
     return prompts
 
 
-def vector(packed: bytes, dimensions: int | None) -> "array[float]":
+def json_vectors(result: Embeddings, dimensions: int | None, as_base64: bool = False) -> list[Any]:
+    """Each is encoded by itself, since one call for them all would hold the GIL too long."""
+    vectors = (_vector(packed, dimensions) for packed in result.vectors)
+    if as_base64:
+        return [base64.b64encode(values).decode() for values in vectors]
+    return [msgspec.Raw(encode(values.tolist())) for values in vectors]
+
+
+def _vector(packed: bytes, dimensions: int | None) -> "array[float]":
     """A worker's unit vector, cut to its first `dimensions` values and scaled back to length 1."""
     values = array("f", packed)
     if dimensions is None or dimensions == len(values):

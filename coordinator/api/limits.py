@@ -31,9 +31,10 @@ class ByteBudget:
 
     def __init__(self, what: str, cure: str, limit: int = MAX_BODY_BYTES) -> None:
         self._problem = f"{what} would take over {limit >> 20} MiB. {cure}"
-        self._left = limit
+        self._limit = limit
+        self.spent = 0
 
     def spend(self, size: int, field: str) -> None:
-        self._left -= size
-        if self._left < 0:
+        self.spent += size
+        if self.spent > self._limit:
             raise ApiError(413, f"{field}: {self._problem}", field=field, code="request_too_large")

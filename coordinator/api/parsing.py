@@ -7,10 +7,15 @@ import sys
 from typing import Any
 
 from coordinator.api.errors import invalid
-from coordinator.api.limits import MAX_CONTAINERS, MAX_NESTING
+from coordinator.api.limits import MAX_CONTAINERS, MAX_KEYS, MAX_NESTING, MAX_VALUES
 from coordinator.errors import ApiError
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_COUNTED = (
+    (b"[{", MAX_CONTAINERS, "arrays and objects"),
+    (b":", MAX_KEYS, "keys"),
+    (b",", MAX_VALUES, "values"),
+)
 
 
 class _NotFinite(Exception):
@@ -19,9 +24,7 @@ class _NotFinite(Exception):
 
 def parse_json(data: bytes) -> Any:
     """Raises ApiError. The result has only finite numbers and text that UTF-8 can encode."""
-    # Parsed, an empty array takes twenty times its bytes, so they are counted first.
-    if _brackets(data) > MAX_CONTAINERS and _brackets(_STRING.sub(b"", data)) > MAX_CONTAINERS:
-        raise _bad_body(f"holds over {MAX_CONTAINERS:,} arrays and objects. Send less")
+    check_counts(data)
     try:
         return _checked(json.loads(data, parse_int=_integer), MAX_NESTING)
     except UnicodeDecodeError as error:
@@ -39,8 +42,17 @@ def parse_json(data: bytes) -> Any:
         raise invalid(field, "expected a finite number of ordinary size.") from None
 
 
-def _brackets(data: bytes) -> int:
-    return data.count(b"[") + data.count(b"{") if len(data) > MAX_CONTAINERS else 0
+def check_counts(data: bytes) -> None:
+    """Counted before parsing, which takes up to twenty times the memory of the text."""
+    if _excess(data) and (excess := _excess(_STRING.sub(b"", data))):
+        raise _bad_body(f"holds over {excess}. Send less")
+
+
+def _excess(data: bytes) -> str | None:
+    for marks, limit, what in _COUNTED:
+        if len(data) > limit and sum(map(data.count, marks)) > limit:
+            return f"{limit:,} {what}"
+    return None
 
 
 def _integer(digits: str) -> float:

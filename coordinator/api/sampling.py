@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from coordinator.api.errors import invalid
 from coordinator.api.limits import (
     MAX_COPIED_BYTES,
+    MAX_COPIED_ENTRIES,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TOP_LOGPROBS,
@@ -101,7 +102,7 @@ def ask_for_logprobs(request: Request, wanted: bool | None, alternatives: int | 
 def fan_out(request: Request, choices: int) -> list[Request]:
     """One request for each choice. The first keeps the seed, so it equals the reply for n = 1."""
     if choices > 1:
-        check_copies(request.ByteSize(), choices)
+        check_copies(request, choices)
     requests = [request]
     for index in range(1, choices):
         copy = Request()
@@ -112,10 +113,16 @@ def fan_out(request: Request, choices: int) -> list[Request]:
     return requests
 
 
-def check_copies(size: int, copies: int) -> None:
-    if size * copies > MAX_COPIED_BYTES:
-        problem = f"the choices of this request would take over {MAX_COPIED_BYTES >> 20} MiB"
-        raise invalid("n", f"{problem}. Ask for fewer.")
+def check_copies(request: Request, copies: int, extra_bytes: int = 0) -> None:
+    messages = request.chat.messages
+    entries = len(request.sampling.logit_bias) + sum(1 + len(each.calls) for each in messages)
+    if request.ByteSize() * copies + extra_bytes > MAX_COPIED_BYTES:
+        excess = f"{MAX_COPIED_BYTES >> 20} MiB"
+    elif copies > 1 and entries * copies > MAX_COPIED_ENTRIES:
+        excess = f"{MAX_COPIED_ENTRIES:,} messages, calls and biases"
+    else:
+        return
+    raise invalid("n", f"the choices of this request would take over {excess}. Ask for fewer.")
 
 
 def _token(key: str) -> int:

@@ -15,6 +15,7 @@ from coordinator.errors import ApiError
 from coordinator.events import Event, EventStream, Finished, Idle, Output, Started
 
 _MAX_CHUNK_LOGPROBS = 16
+_INLINE_LOGPROBS = 256  # each may have 20 alternatives
 _HEADER_SAFE = string.punctuation.replace("%", "")
 
 
@@ -62,7 +63,12 @@ class GenerationResponse(Response):
     async def _whole(self) -> Response:
         replies: list[list[Event]] = [[] for _ in self._choices]
         await _run_all([_collect(s, into) for s, into in zip(self._choices, replies, strict=True)])
-        return json_response(self._writer.whole(replies), headers=_node_header(replies[0][0]))
+        logprobs = sum(len(e.logprobs) for events in replies for e in events if type(e) is Output)
+        if logprobs > _INLINE_LOGPROBS:
+            body = await asyncio.to_thread(self._writer.whole, replies)
+        else:
+            body = self._writer.whole(replies)
+        return json_response(body, headers=_node_header(replies[0][0]))
 
     async def _send_stream(self, send: Send) -> None:
         iterators = [aiter(events) for events in self._choices]

@@ -1,6 +1,6 @@
-"""The tools of a request, and the choice among them."""
+"""A request's tools, the choice among them, and its response schema."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -20,9 +20,23 @@ Schema = dict[str, Any]
 ToolName = Annotated[str, Meta(min_length=1, max_length=MAX_TOOL_NAME)]
 ToolMode = Literal["auto", "none", "required"]
 
-ANY_OBJECT = '{"type":"object"}'
+ANY_OBJECT: Schema = {"type": "object"}
 
 _MODES = {"auto": TOOL_CHOICE_AUTO, "none": TOOL_CHOICE_NONE, "required": TOOL_CHOICE_REQUIRED}
+
+
+def set_response_schema(
+    request: Request,
+    schema: Schema,
+    strict: bool | None = None,
+    name: str | None = None,
+    description: str | None = None,
+) -> None:
+    """Unless `strict`, the worker drops the keywords that it cannot enforce, with a warning."""
+    request.response_schema = json_text(schema)
+    request.lenient_schema = not strict
+    request.response_schema_name = name or ""
+    request.response_schema_description = description or ""
 
 
 def function_tool(
@@ -46,13 +60,13 @@ def offer_tools(
     """`forced` names the one tool to call, and implies the mode `required`."""
     if len(tools) > MAX_TOOLS:
         raise invalid("tools", f"expected at most {MAX_TOOLS} tools, got {len(tools)}.")
-    names: set[str] = set()
+    names: dict[str, Tool] = {}
     for tool in tools:
         if tool.name in names:
             raise invalid("tools", f"two tools are named {tool.name!r}. Rename or remove one.")
-        names.add(tool.name)
+        names[tool.name] = tool
     if forced is not None:
-        require_offered(forced, tools)
+        require_offered(forced, names)
         mode = "required"
     if mode == "required" and not tools:
         raise invalid("tool_choice", "a call is required, but the request offers no tools.")
@@ -62,8 +76,7 @@ def offer_tools(
     request.single_call = parallel is False
 
 
-def require_offered(name: str, tools: Sequence[Tool]) -> None:
-    names = [tool.name for tool in tools]
+def require_offered(name: str, names: Collection[str]) -> None:
     if name not in names:
         offered = ", ".join(names) or "none"
         raise invalid("tool_choice", f"{name!r:.80} is not among the tools ({offered:.500}).")

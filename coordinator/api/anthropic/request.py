@@ -9,9 +9,15 @@ from coordinator.api.conversation import normalise
 from coordinator.api.errors import required, unsupported
 from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
 from coordinator.api.sampling import Positive, SamplingOptions, Stops, new_request
-from coordinator.api.tools import Schema, ToolMode, ToolName, function_tool, offer_tools
+from coordinator.api.tools import (
+    Schema,
+    ToolMode,
+    ToolName,
+    function_tool,
+    offer_tools,
+    set_response_schema,
+)
 from coordinator.api.validation import UnsupportedOptions
-from coordinator.api.wire import json_text
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Request, Tool
 
@@ -35,6 +41,7 @@ class MessageToolChoice(Struct):
 class OutputFormat(Struct):
     type: Literal["json_schema"]
     schema: Schema
+    strict: bool | None = None
 
 
 class OutputConfig(Struct):
@@ -68,7 +75,7 @@ def message_request(body: CountRequest, model: ModelInfo, max_tokens: int | None
     request.chat.CopyFrom(normalise(plain_messages(body.system, body.messages)))
     set_reasoning(request.chat, model, config.effort, thinking.on if thinking else None)
     if wanted := config.format or body.output_format:
-        request.response_schema = json_text(wanted.schema)
+        set_response_schema(request, wanted.schema, wanted.strict)
 
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())]
     choice = body.tool_choice or MessageToolChoice("auto")

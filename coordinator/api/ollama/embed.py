@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
-from coordinator.api.inputs import Inputs, raw_prompts, vector
+from coordinator.api.inputs import Inputs, json_vectors, raw_prompts
 from coordinator.api.limits import MAX_EMBEDDING_INPUTS
 from coordinator.api.ollama.models import untagged
 from coordinator.api.sampling import Count
@@ -45,10 +45,10 @@ async def ollama_embed(ctx: RequestContext, body: EmbedRequest) -> EmbedReply:
     model = ctx.model(untagged(ctx, body.model))
     result = Embeddings()
     if body.input:
-        inputs = raw_prompts(body.input, "input", MAX_EMBEDDING_INPUTS)
+        inputs = await ctx.offload(raw_prompts, body.input, "input", MAX_EMBEDDING_INPUTS)
         embed = Embed(inputs=inputs, truncate=body.truncate is not False)
         result = await ctx.embed(model, embed)
-    vectors = [vector(packed, body.dimensions or None).tolist() for packed in result.vectors]
+    vectors = await ctx.offload(json_vectors, result, body.dimensions or None)
     elapsed = time.monotonic_ns() - began
     return EmbedReply(body.model or model.name, vectors, result.prompt_tokens, elapsed)
 

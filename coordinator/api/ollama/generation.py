@@ -139,7 +139,8 @@ async def ollama_chat(ctx: RequestContext, body: OllamaChatRequest) -> Response 
     writer = LineWriter(body.model or model.name, chat=True)
     if not body.messages:
         return await _load(ctx, body, model, writer)
-    return ctx.generate(model, [chat_request(body, model)], writer, body.stream is not False)
+    request = await ctx.offload(chat_request, body, model)
+    return ctx.generate(model, [request], writer, body.stream is not False)
 
 
 @router.add("POST", "/api/generate", Line, NDJSON, messages="prompt")
@@ -149,7 +150,7 @@ async def ollama_generate(ctx: RequestContext, body: GenerateRequest) -> Respons
     writer = LineWriter(body.model or model.name, chat=False)
     if not body.prompt:
         return await _load(ctx, body, model, writer)
-    request = generate_request(body, model)
+    request = await ctx.offload(generate_request, body, model)
     return ctx.generate(model, [request], writer, body.stream is not False)
 
 

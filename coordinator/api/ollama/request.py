@@ -14,9 +14,8 @@ from coordinator.api.sampling import (
     ask_for_logprobs,
     new_request,
 )
-from coordinator.api.tools import ANY_OBJECT, Schema, offer_tools
+from coordinator.api.tools import ANY_OBJECT, Schema, offer_tools, set_response_schema
 from coordinator.api.validation import UnsupportedOptions
-from coordinator.api.wire import json_text
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import ROLE_SYSTEM, ROLE_USER, Message, Request
 
@@ -90,6 +89,6 @@ def _request(body: OllamaRequest) -> Request:
     limit = max(options.num_predict or 0, 0) or None  # -1 and -2 mean no limit
     request = new_request(options, limit, options.stop)
     if body.format:
-        request.response_schema = ANY_OBJECT if body.format == "json" else json_text(body.format)
+        set_response_schema(request, body.format if isinstance(body.format, dict) else ANY_OBJECT)
     ask_for_logprobs(request, body.logprobs, body.top_logprobs)
     return request

@@ -120,6 +120,8 @@ class ChatWriter(ChoicesWriter):
 async def create_chat_completion(ctx: RequestContext, body: ChatRequest) -> Response:
     """Answer a conversation."""
     model = ctx.model(body.model)
-    requests = fan_out(chat_request(body, model), body.n or 1)
+    request = await ctx.offload(chat_request, body, model)
+    request.call_pieces = bool(body.stream)
+    requests = await ctx.offload(fan_out, request, body.n or 1)
     writer = ChatWriter(body, model.name, ctx.services.settings.reasoning_field)
     return ctx.generate(model, requests, writer, body.stream)

@@ -13,7 +13,11 @@ from coordinator.api.openai.chat_messages import (
     chat_messages,
     chat_tools,
 )
-from coordinator.api.openai.options import OTHER_SERVERS_OPTIONS, CompletionOptions, response_schema
+from coordinator.api.openai.options import (
+    OTHER_SERVERS_OPTIONS,
+    CompletionOptions,
+    set_response_format,
+)
 from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
 from coordinator.api.sampling import (
     Count,
@@ -86,7 +90,7 @@ def chat_request(body: ChatRequest, model: ModelInfo) -> Request:
     if body.add_generation_prompt is False and body.messages[-1].role != "assistant":
         cure = "Remove it, or end with an assistant message, which is continued."
         raise unsupported("add_generation_prompt", "a prompt that asks for no reply", cure)
-    request.response_schema = response_schema(body.response_format)
+    set_response_format(request, body.response_format)
     ask_for_logprobs(request, body.logprobs, body.top_logprobs)
     _set_tools(request, body)
     set_reasoning(request.chat, model, _effort(body), _switch(body), body.chat_template_kwargs)
@@ -126,8 +130,9 @@ def _set_tools(request: Request, body: ChatRequest) -> None:
     elif choice.type == "allowed_tools" and choice.allowed_tools:
         listed = chat_tools(choice.allowed_tools.tools, "tool_choice.allowed_tools.tools")
         allowed = {tool.name for tool in listed}
+        offered = dict.fromkeys(tool.name for tool in tools)
         for name in allowed:
-            require_offered(name, tools)
+            require_offered(name, offered)
         tools = [tool for tool in tools if tool.name in allowed]
         offer_tools(request, tools, choice.allowed_tools.mode, parallel=parallel)
     else:

@@ -17,7 +17,11 @@ from coordinator.api.openai.choices import (
     Envelope,
     finish_fields,
 )
-from coordinator.api.openai.options import OTHER_SERVERS_OPTIONS, CompletionOptions, response_schema
+from coordinator.api.openai.options import (
+    OTHER_SERVERS_OPTIONS,
+    CompletionOptions,
+    set_response_format,
+)
 from coordinator.api.sampling import TopLogprobs, check_copies, fan_out, new_request
 from coordinator.api.validation import UnsupportedOptions
 from coordinator.api.wire import SSE
@@ -96,17 +100,22 @@ class CompletionWriter(ChoicesWriter):
 async def create_completion(ctx: RequestContext, body: CompletionRequest) -> Response:
     """Continue one or more prompts, with no chat template."""
     model = ctx.model(body.model)
+    requests = await ctx.offload(_requests, body)
+    writer = CompletionWriter(body, model.name, len(requests) // (body.n or 1))
+    return ctx.generate(model, requests, writer, body.stream)
+
+
+def _requests(body: CompletionRequest) -> list[Request]:
     n = body.n or 1
     prompts = raw_prompts(body.prompt, "prompt", MAX_CHOICES // n)
     shared = new_request(body, body.max_tokens, body.stop)
-    shared.response_schema = response_schema(body.response_format)
+    set_response_format(shared, body.response_format)
     if body.logprobs is not None:
         shared.top_logprobs = body.logprobs
-    check_copies(sum(shared.ByteSize() + prompt.ByteSize() for prompt in prompts), n)
+    check_copies(shared, len(prompts) * n, sum(prompt.ByteSize() for prompt in prompts) * n)
     requests = []
     for prompt in prompts:
         request = Request(raw=prompt)
         request.MergeFrom(shared)
         requests += fan_out(request, n)
-    writer = CompletionWriter(body, model.name, len(prompts))
-    return ctx.generate(model, requests, writer, body.stream)
+    return requests

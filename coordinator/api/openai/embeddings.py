@@ -1,6 +1,5 @@
 """Embeddings."""
 
-import base64
 from typing import Literal
 
 from msgspec import Struct
@@ -8,7 +7,7 @@ from msgspec import Struct
 from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
 from coordinator.api.errors import invalid
-from coordinator.api.inputs import Inputs, raw_prompts, vector
+from coordinator.api.inputs import Inputs, json_vectors, raw_prompts
 from coordinator.api.limits import MAX_EMBEDDING_INPUTS
 from coordinator.api.sampling import Positive
 from tutti_proto.generation_pb2 import Embed
@@ -43,15 +42,13 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
 async def create_embeddings(ctx: RequestContext, body: EmbeddingRequest) -> EmbeddingList:
     """Give a unit vector for each input."""
     model = ctx.model(body.model)
-    inputs = raw_prompts(body.input, "input", MAX_EMBEDDING_INPUTS)
+    inputs = await ctx.offload(raw_prompts, body.input, "input", MAX_EMBEDDING_INPUTS)
     if not all(each.text or each.tokens for each in inputs):
         raise invalid("input", "an empty string has no embedding. Leave it out.")
     result = await ctx.embed(model, Embed(inputs=inputs))
-    vectors = [vector(packed, body.dimensions) for packed in result.vectors]
-    as_base64 = body.encoding_format == "base64"
-    data = [
-        Embedding(index, base64.b64encode(values).decode() if as_base64 else values.tolist())
-        for index, values in enumerate(vectors)
-    ]
+    vectors = await ctx.offload(
+        json_vectors, result, body.dimensions, body.encoding_format == "base64"
+    )
+    data = [Embedding(index, vector) for index, vector in enumerate(vectors)]
     usage = EmbeddingUsage(result.prompt_tokens, result.prompt_tokens)
     return EmbeddingList(model.name, data, usage)

@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 from coordinator.api.errors import invalid
 from coordinator.api.limits import MAX_CHOICES
 from coordinator.api.sampling import Positive, SamplingOptions, Stops
-from coordinator.api.tools import ANY_OBJECT, Schema
+from coordinator.api.tools import ANY_OBJECT, Schema, set_response_schema
 from coordinator.api.validation import UnsupportedOptions
-from coordinator.api.wire import json_text
+from tutti_proto.generation_pb2 import Request
 
 # Options of vLLM and llama-server that would change the reply, so ignoring them would mislead.
 OTHER_SERVERS_OPTIONS: UnsupportedOptions = {
@@ -28,12 +28,16 @@ OTHER_SERVERS_OPTIONS: UnsupportedOptions = {
 
 class JsonSchema(Struct):
     schema: Schema
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     schema: Schema | None = None  # where llama-server takes it
+    strict: bool | None = None
 
 
 class StreamOptions(Struct):
@@ -54,12 +58,14 @@ class CompletionOptions(SamplingOptions, kw_only=True):
         return bool(self.stream_options and self.stream_options.include_usage)
 
 
-def response_schema(wanted: ResponseFormat | None) -> str:
+def set_response_format(request: Request, wanted: ResponseFormat | None) -> None:
     if wanted is None or wanted.type == "text":
-        return ""
-    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
-    if schema is not None:
-        return json_text(schema)
-    if wanted.type == "json_schema":
+        return
+    if given := wanted.json_schema:
+        set_response_schema(request, given.schema, given.strict, given.name, given.description)
+    elif wanted.schema is not None:
+        set_response_schema(request, wanted.schema, wanted.strict)
+    elif wanted.type == "json_schema":
         raise invalid("response_format.json_schema", "this field is required.")
-    return ANY_OBJECT
+    else:
+        set_response_schema(request, ANY_OBJECT)

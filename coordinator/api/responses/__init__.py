@@ -29,7 +29,7 @@ class InputTokenCount(Struct, kw_only=True):
 @router.add("POST", "/v1/responses", ResponseObject, SSE)
 async def create_response(ctx: RequestContext, body: ResponseRequest) -> Response:
     """Answer a conversation, in the Responses dialect."""
-    generator = ResponseGenerator(ctx, await PreparedRequest.of(ctx, body))
+    generator = await ctx.offload(ResponseGenerator, ctx, await PreparedRequest.of(ctx, body))
     return ctx.respond([generator], generator.writer, body.stream)
 
 
@@ -37,5 +37,5 @@ async def create_response(ctx: RequestContext, body: ResponseRequest) -> Respons
 async def count_input_tokens(ctx: RequestContext, body: ResponseRequest) -> InputTokenCount:
     """Count the tokens in the prompt that a Responses request gives the model."""
     prepared = await PreparedRequest.of(ctx, body)
-    rendered = await ctx.render(prepared.model, prepared.request())
+    rendered = await ctx.render(prepared.model, await ctx.offload(prepared.request))
     return InputTokenCount(input_tokens=len(rendered.tokens))

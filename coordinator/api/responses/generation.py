@@ -12,14 +12,14 @@ from coordinator.api.responses.prepared import PreparedRequest
 from coordinator.api.responses.response import Incomplete, IncompleteReason, new_response, usage_of
 from coordinator.api.responses.search import WebResults, pending_item
 from coordinator.api.responses.storage import response_store
-from coordinator.api.responses.tools import call_item, tool_called
+from coordinator.api.responses.tools import call_item
 from coordinator.api.responses.writer import ResponseWriter
 from coordinator.api.writer import CUT_SHORT, stats_of
 from coordinator.browser.loop import BrowseEvent, BrowseLoop, CallEnded, CallStarted, RoundEnded
 from coordinator.browser.tools import is_browser_call
 from coordinator.errors import ApiError
 from coordinator.events import Event, EventStream, Finished, Idle, Output, Started, Usage
-from tutti_proto.generation_pb2 import ToolCall
+from tutti_proto.generation_pb2 import Request, ToolCall
 
 _TRUNCATED = "truncation: the oldest turns were left out, to fit the model's context."
 
@@ -40,12 +40,14 @@ class ResponseGenerator:
         self.cancel = self._loop.cancel
         stream = bool(prepared.body.stream)
         self.writer = ResponseWriter(self._response, stream, prepared.ids, self._web.cite)
+        self._request = Request()
         self._started = False
         self._search_id = ""
         self._finished: Finished | None = None  # all rounds so far, summed
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         while True:
+            await self._prepare_round()
             try:
                 async for event in self._loop.run(self._submit, self._is_search):
                     if type(event) is Output:
@@ -57,20 +59,27 @@ class ResponseGenerator:
                     elif finished := await self._finish(event.ran + len(event.refused), event.ran):
                         yield finished
                         return
+                    else:
+                        await self._prepare_round()
                 return
             except ApiError as error:
                 if not (error.code == "context_length_exceeded" and self._shorten()):
                     raise
 
-    def _submit(self) -> EventStream:
+    async def _prepare_round(self) -> None:
         used = self._finished.usage.completion_tokens if self._finished else 0
-        request = self._prepared.request(self._response.output, used, not self._loop.exhausted)
+        self._request = await self._ctx.offload(
+            self._prepared.request, self._response.output, used, not self._loop.exhausted
+        )
+
+    def _submit(self) -> EventStream:
+        request, self._request = self._request, Request()  # not kept for as long as the reply runs
         return self._ctx.submit(self._prepared.model, request)
 
     def _is_search(self, call: ToolCall) -> bool:
         tools = self._prepared.tools
         hosted = tools.searches and is_browser_call(call.name)
-        return hosted and tool_called(call.name, tools.client) is None
+        return hosted and tools.find(call.name) is None
 
     def _add(self, output: Output) -> None:
         if output.reasoning:
@@ -79,7 +88,7 @@ class ResponseGenerator:
             self.writer.add_content(output.content, output.logprobs)
         for call in output.calls:
             if not self._is_search(call):
-                tool = tool_called(call.name, self._prepared.tools.client)
+                tool = self._prepared.tools.find(call.name)
                 self.writer.add_call(call_item(call, tool, self._prepared.ids))
 
     def _handle(self, event: BrowseEvent) -> bool:
@@ -99,7 +108,7 @@ class ResponseGenerator:
         return True
 
     def _shorten(self) -> bool:
-        shortened = self._prepared.shorten(self._response.output)
+        shortened = self._prepared.shorten()
         if shortened and _TRUNCATED not in self._response.warnings:
             self._response.warnings.append(_TRUNCATED)
         return shortened

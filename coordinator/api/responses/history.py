@@ -4,14 +4,17 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from coordinator.api.context import RequestContext
 from coordinator.api.errors import invalid, required
-from coordinator.api.limits import MAX_MESSAGES
+from coordinator.api.limits import MAX_MESSAGES, MAX_STORED_BYTES_READ, ByteBudget
 from coordinator.api.responses.inputs import InputItem, read_item
 from coordinator.api.responses.items import Ids, Item, response_of
-from coordinator.api.responses.storage import ResponseStore
-from coordinator.api.responses.storage.record import WebResult
+from coordinator.api.responses.storage import response_store
+from coordinator.api.responses.storage.record import Record, WebResult
+from coordinator.api.wire import encode
 from coordinator.errors import ApiError
-from coordinator.security.caller import Caller
+
+_CURE = "Send a shorter conversation as `input`."
 
 
 class History(Struct):
@@ -20,21 +23,12 @@ class History(Struct):
 
 
 async def read_history(
-    store: ResponseStore, caller: Caller, previous: str | None, given: list[InputItem], ids: Ids
+    ctx: RequestContext, previous: str | None, given: list[InputItem], ids: Ids
 ) -> History:
-    history = History()
-    if previous:
-        record = await store.get(caller, previous)
-        if record is None:
-            message = f"previous_response_id: {store.not_found(previous)}"
-            raise ApiError(
-                400, message, field="previous_response_id", code="previous_response_not_found"
-            )
-        history = History(record.items(), record.lookups)
+    stored = _StoredItems(ctx)
+    history = await stored.continue_from(previous) if previous else History()
     if (count := len(history.items) + len(given)) > MAX_MESSAGES:
         raise invalid("input", f"expected at most {MAX_MESSAGES} items in all, got {count}.")
-
-    stored = _StoredItems(store, caller, history)
     # The latest first: its record tends to hold all that came before.
     for index, each in reversed(list(enumerate(given))):
         if each.kind == "item_reference":
@@ -45,37 +39,63 @@ async def read_history(
         elif each.kind == "web_search_call" and each.id:
             with suppress(ApiError):  # the request can do without what the search found
                 await stored.find(each.id)
+    await ctx.offload(_add_input, history, given, stored, ids)
+    ctx.size += stored.used.spent
+    return history
 
+
+def _add_input(history: History, given: list[InputItem], stored: "_StoredItems", ids: Ids) -> None:
     taken = {item.id for item in history.items}
     for index, each in enumerate(given):
+        field = f"input[{index}]"
         if each.kind == "item_reference":
             item = stored.items[each.id or ""]
+            stored.used.spend(len(encode(item)), field)
         else:
             # Some clients give all items one id, and pages of them are found by id.
             own = each.id if each.id and each.id not in taken else ids.item(each.kind)
-            item = read_item(each, own, f"input[{index}]")
-        if item.id in stored.lookups:
-            history.lookups[item.id] = stored.lookups[item.id]
+            item = read_item(each, own, field)
+        if lookup := stored.lookups.get(item.id):
+            stored.used.spend(len(encode(lookup)), field)
+            history.lookups[item.id] = lookup
         taken.add(item.id)
         history.items.append(item)
-    return history
 
 
 class _StoredItems:
     """The items and search results of the stored responses that have been read so far."""
 
-    def __init__(self, store: ResponseStore, caller: Caller, history: History) -> None:
-        self.items = {item.id: item for item in history.items}
+    def __init__(self, ctx: RequestContext) -> None:
+        self.items: dict[str, Item] = {}
         self.lookups: dict[str, WebResult] = {}
-        self._store = store
-        self._caller = caller
-        self._read: set[str] = set()
+        self.used = ByteBudget("the stored items that this request uses", _CURE)
+        self._read = ByteBudget("the responses that it refers to", _CURE, MAX_STORED_BYTES_READ)
+        self._ctx = ctx
+        self._store = response_store(ctx.services)
+        self._tried: set[str] = set()
+
+    async def continue_from(self, response_id: str) -> History:
+        field = "previous_response_id"
+        record = await self._store.get(self._ctx.caller, response_id)
+        if record is None:
+            message = f"{field}: {self._store.not_found(response_id)}"
+            raise ApiError(400, message, field=field, code="previous_response_not_found")
+        self.used.spend(record.size, field)
+        return History(await self._index(record), record.lookups)
 
     async def find(self, item_id: str) -> None:
         response_id = response_of(item_id)
-        if item_id in self.items or response_id is None or response_id in self._read:
+        if item_id in self.items or response_id is None or response_id in self._tried:
             return
-        self._read.add(response_id)
-        if record := await self._store.get(self._caller, response_id):
-            self.items |= {item.id: item for item in record.items()}
+        self._tried.add(response_id)
+        self._read.spend(0, "input")  # once over the limit, read no more
+        if record := await self._store.get(self._ctx.caller, response_id):
+            self._read.spend(record.size, "input")
+            await self._index(record)
             self.lookups |= record.lookups
+
+    async def _index(self, record: Record) -> list[Item]:
+        self._ctx.size += record.size
+        items = await self._ctx.offload(record.items)
+        self.items |= {item.id: item for item in items}
+        return items

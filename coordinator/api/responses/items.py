@@ -1,10 +1,11 @@
 """A conversation's items and tools, as they are sent and as they are stored."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
+from coordinator.api.limits import MAX_TOOLS
 from coordinator.api.tools import Schema, ToolName
 from coordinator.api.wire import new_id
 from coordinator.api.writer import Logprob
@@ -56,7 +57,7 @@ class ToolChoice(Struct, omit_defaults=True):
     name: str | None = None
     namespace: str | None = None
     mode: Literal["auto", "required"] | None = None
-    tools: "list[ToolChoice] | None" = None
+    tools: "Annotated[list[ToolChoice], Meta(max_length=MAX_TOOLS)] | None" = None
 
 
 class InputText(Struct, tag="input_text"):

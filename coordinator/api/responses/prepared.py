@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from coordinator.api.context import RequestContext
 from coordinator.api.conversation import ROLES, join_parts, past_call
@@ -9,9 +10,9 @@ from coordinator.api.responses import items
 from coordinator.api.responses.history import History, read_history
 from coordinator.api.responses.items import Ids, ToolChoice
 from coordinator.api.responses.request import ResponseRequest, request_for
-from coordinator.api.responses.storage import response_store
 from coordinator.api.responses.storage.record import WebResult
-from coordinator.api.responses.tools import TOOL_SEARCH, ToolSet, flat_name, names_in
+from coordinator.api.responses.tool_set import ToolSet
+from coordinator.api.responses.tools import TOOL_SEARCH, flat_name, names_in
 from coordinator.api.tools import ToolMode
 from coordinator.api.wire import json_text
 from tutti_proto.cluster_pb2 import ModelInfo
@@ -19,7 +20,6 @@ from tutti_proto.generation_pb2 import (
     ROLE_ASSISTANT,
     ROLE_SYSTEM,
     ROLE_TOOL,
-    ROLE_USER,
     Message,
     Request,
 )
@@ -34,17 +34,15 @@ class PreparedRequest:
     ids: Ids
     history: History
     tools: ToolSet
-    truncations: int = 0  # how often the oldest turns have been dropped
+    shown: list[items.Item]  # the history, less what truncation has dropped
 
     @classmethod
     async def of(cls, ctx: RequestContext, body: ResponseRequest) -> "PreparedRequest":
-        services, ids, given = ctx.services, Ids(), body.input_items()
+        ids, given, hosted = Ids(), body.input_items(), ctx.services.settings.hosted_search
         model = ctx.model(body.model)
-        history = await read_history(
-            response_store(services), ctx.caller, body.previous_response_id, given, ids
-        )
-        tools = ToolSet(body.tools or (), history.items, services.settings.hosted_search)
-        return cls(body, model, ids, history, tools)
+        history = await read_history(ctx, body.previous_response_id, given, ids)
+        tools = await ctx.offload(ToolSet, body.tools or (), history.items, hosted)
+        return cls(body, model, ids, history, tools, history.items)
 
     def request(
         self, output: Sequence[items.Item] = (), used: int = 0, web: bool = True
@@ -52,26 +50,24 @@ class PreparedRequest:
         """`output` is what earlier rounds gave, for `used` tokens."""
         body = self.body
         left = body.max_output_tokens and body.max_output_tokens - used
-        request = request_for(body, self.model, self._messages(output), left)
+        messages = _plain_messages(body.instructions, [*self.shown, *output], self.history.lookups)
+        request = request_for(body, self.model, messages, left)
         choice = body.tool_choice or "auto"
         self.tools.offer(
             request, _relaxed(choice) if output else choice, body.parallel_tool_calls, web
         )
         return request
 
-    def shorten(self, output: Sequence[items.Item]) -> bool:
-        """Leave out more of the history from now on, if the request allows it and there is any."""
-        if self.body.truncation != "auto" or not _without_oldest_turns(self._messages(output)):
+    def shorten(self) -> bool:
+        """If allowed, drop the oldest quarter of the turns. Instructions and the last turn stay."""
+        roles = [item.role if isinstance(item, items.MessageItem) else "" for item in self.shown]
+        turns = [index for index, role in enumerate(roles) if role == "user"]
+        if self.body.truncation != "auto" or len(turns) < 2:
             return False
-        self.truncations += 1
+        cut = turns[max(len(turns) // 4, 1)]
+        kept = [self.shown[i] for i in range(cut) if roles[i] in ("system", "developer")]
+        self.shown = kept + self.shown[cut:]
         return True
-
-    def _messages(self, output: Sequence[items.Item]) -> list[Message]:
-        conversation = [*self.history.items, *output]
-        messages = _plain_messages(self.body.instructions, conversation, self.history.lookups)
-        for _ in range(self.truncations):
-            messages = _without_oldest_turns(messages) or messages
-        return messages
 
 
 def _relaxed(choice: ToolMode | ToolChoice) -> ToolMode | ToolChoice:
@@ -86,32 +82,26 @@ def _plain_messages(
 ) -> list[Message]:
     """The model's items in a row are one message, as they were one reply."""
     messages = [Message(role=ROLE_SYSTEM, content=instructions)] if instructions else []
-    for message in (each for item in conversation for each in _messages(item, lookups)):
-        if message.role == ROLE_ASSISTANT and not (
-            message.content or message.reasoning or message.calls
-        ):
-            continue  # such as reasoning that only OpenAI can decrypt
-        if messages and messages[-1].role == message.role == ROLE_ASSISTANT:
-            last = messages[-1]
-            last.reasoning = _paragraphs(last.reasoning, message.reasoning)
-            last.content = _paragraphs(last.content, message.content)
-            last.calls.extend(message.calls)
-        else:
-            messages.append(message)
+    parts = (
+        message
+        for item in conversation
+        for message in _messages(item, lookups)
+        # Reasoning that only OpenAI can decrypt leaves an empty one.
+        if message.role != ROLE_ASSISTANT or message.content or message.reasoning or message.calls
+    )
+    for role, group in groupby(parts, lambda message: message.role):
+        run = list(group)
+        messages += [_merged(run)] if role == ROLE_ASSISTANT else run
     return messages
 
 
-def _without_oldest_turns(messages: list[Message]) -> list[Message] | None:
-    """Drop a quarter of the user's turns with their replies. Instructions and the last one stay."""
-    turns = [index for index, message in enumerate(messages) if message.role == ROLE_USER]
-    if len(turns) < 2:
-        return None
-    cut = turns[max(len(turns) // 4, 1)]
-    return [message for message in messages[:cut] if message.role == ROLE_SYSTEM] + messages[cut:]
-
-
-def _paragraphs(first: str, second: str) -> str:
-    return f"{first}\n\n{second}" if first and second else first or second
+def _merged(parts: list[Message]) -> Message:
+    return Message(
+        role=ROLE_ASSISTANT,
+        reasoning="\n\n".join(filter(None, (part.reasoning for part in parts))),
+        content="\n\n".join(filter(None, (part.content for part in parts))),
+        calls=[call for part in parts for call in part.calls],
+    )
 
 
 def _messages(item: items.Item, lookups: Mapping[str, WebResult]) -> Iterator[Message]:
@@ -121,6 +111,8 @@ def _messages(item: items.Item, lookups: Mapping[str, WebResult]) -> Iterator[Me
         case items.ReasoningItem():
             texts = [part.text for part in item.content] or [part.text for part in item.summary]
             yield Message(role=ROLE_ASSISTANT, reasoning=join_parts(texts))
+        case items.FunctionCall(status="incomplete") | items.CustomCall(status="incomplete"):
+            pass  # the token limit cut it, so it was never made
         case items.FunctionCall():
             yield _call(item.call_id, flat_name(item.namespace or "", item.name), item.arguments)
         case items.CustomCall():

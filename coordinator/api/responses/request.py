@@ -10,9 +10,8 @@ from coordinator.api.reasoning import Effort, set_reasoning
 from coordinator.api.responses.inputs import InputItem
 from coordinator.api.responses.items import ToolChoice, ToolSpec
 from coordinator.api.sampling import Positive, SamplingOptions, Stops, TopLogprobs, new_request
-from coordinator.api.tools import ANY_OBJECT, Schema, ToolMode
+from coordinator.api.tools import ANY_OBJECT, Schema, ToolMode, set_response_schema
 from coordinator.api.validation import UnsupportedOptions
-from coordinator.api.wire import json_text
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Message, Request
 
@@ -81,13 +80,15 @@ def request_for(
 ) -> Request:
     """All but the tools."""
     request = new_request(body, max_tokens, body.stop)
+    request.call_pieces = bool(body.stream)
     request.chat.CopyFrom(normalise(messages, "input"))
     set_reasoning(request.chat, model, body.effort, None, body.chat_template_kwargs)
     if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
         request.top_logprobs = body.top_logprobs or 0
     wanted = body.text_format
     if wanted.type == "json_schema":
-        request.response_schema = json_text(required(wanted.schema, "text.format.schema"))
+        schema = required(wanted.schema, "text.format.schema")
+        set_response_schema(request, schema, wanted.strict, wanted.name, wanted.description)
     elif wanted.type == "json_object":
-        request.response_schema = ANY_OBJECT
+        set_response_schema(request, ANY_OBJECT)
     return request

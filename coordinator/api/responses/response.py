@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from coordinator.api.responses.items import OutputItem, Status, ToolChoice, ToolSpec
 from coordinator.api.responses.request import EffortOptions, ResponseRequest, TextOptions
-from coordinator.api.responses.tools import ToolSet
+from coordinator.api.responses.tool_set import ToolSet
 from coordinator.api.tools import ToolMode
 from coordinator.api.writer import ServingStats
 from coordinator.errors import ApiError
@@ -99,7 +99,7 @@ def new_response(
         top_logprobs=body.top_logprobs or 0,
         store=body.store is not False,
         metadata=body.metadata or {},
-        warnings=tools.warnings,
+        warnings=list(tools.left_out.values()),
     )
 
 

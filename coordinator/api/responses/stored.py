@@ -1,5 +1,6 @@
 """Reading and deleting stored responses."""
 
+import asyncio
 from typing import Annotated, Literal
 
 import msgspec
@@ -63,7 +64,8 @@ async def list_input_items(ctx: RequestContext) -> ItemPage:
     if (limit := str(given.get("limit"))).isdecimal():
         given["limit"] = int(limit[:9])
     query = validate(given, PageQuery)
-    items = (await _record(ctx)).input[:: 1 if query.order == "asc" else -1]
+    record = await _record(ctx)
+    items = (await asyncio.to_thread(record.input_items))[:: 1 if query.order == "asc" else -1]
     if query.after:
         places = {item.id: place for place, item in enumerate(items)}
         if query.after not in places:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from coordinator.api.errors import openai_error
 from coordinator.api.responses import items
 from coordinator.api.responses.response import ResponseObject, failure_of
-from coordinator.api.wire import SSE, one_line, sse_event
+from coordinator.api.wire import SSE, encode, one_line, sse_event
 from coordinator.api.writer import MAX_CHUNK_TEXT, Logprob, split_text, token_logprobs
 from coordinator.errors import ApiError
 from coordinator.events import Event
@@ -33,6 +34,7 @@ class ResponseWriter:
     ) -> None:
         self._response = response
         self._output = response.output
+        self._opening = Raw(encode(response) if stream else b"")  # it repeats all of the tools
         self._stream = stream
         self._ids = ids
         self._cite = cite
@@ -66,10 +68,9 @@ class ResponseWriter:
 
     def report_progress(self) -> None:
         """Both the opening and the keep-alive: Codex's idle timer ignores SSE comments."""
-        opening = replace(self._response, output=[])
         if not self._sequence:
-            self.emit("response.created", response=opening)
-        self.emit("response.in_progress", response=opening)
+            self.emit("response.created", response=self._opening)
+        self.emit("response.in_progress", response=self._opening)
 
     def add_reasoning(self, text: str) -> None:
         if type(self._open) is not items.ReasoningItem:

@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coordinator.api.conversation import ROLES, arguments_object, normalise, past_call
-from coordinator.errors import ApiError
 from tutti_proto.generation_pb2 import Message, ToolCall
 
 
@@ -53,10 +52,10 @@ def test_an_id_used_in_every_turn_means_the_latest_call():
     assert results(*first, *second) == [("0", "a", "1"), ("0", "b", "2"), ("0", "c", "3")]
 
 
-def test_a_result_with_no_call_needs_a_name():
+def test_a_result_whose_call_was_compacted_away_stays_after_the_others():
     assert results(message("tool", "1", call_id="x", name="a")) == [("x", "a", "1")]
-    with pytest.raises(ApiError, match="'x' answers no earlier call"):
-        results(calling(("y", "a")), message("tool", "1", call_id="x"))
+    answers = [message("tool", "1", call_id="x"), message("tool", "2", call_id="y")]
+    assert results(calling(("y", "a")), *answers) == [("y", "a", "2"), ("x", "", "1")]
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,10 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from coordinator.api.responses.items import Item
 from coordinator.api.responses.response import ResponseObject
-from coordinator.api.responses.storage.record import FORMAT, Record, WebResult, pack, unpack
+from coordinator.api.responses.storage.record import Record, WebResult, pack, unpack
 from coordinator.api.responses.storage.sqlite import SqliteBackend
-from coordinator.api.wire import encode
 from coordinator.errors import ApiError
 from coordinator.security.caller import Caller
 from coordinator.services import Services
@@ -43,8 +40,7 @@ class ResponseStore:
         seen: dict[str, WebResult],
     ) -> None:
         key, now = _key(caller, response.id), time.time()
-        record = Record(FORMAT, now, msgspec.Raw(encode(response)), given, seen)
-        data = await asyncio.to_thread(pack, record)
+        data = await asyncio.to_thread(pack, now, response, given, seen)
         if not (self._shared and await self._shared.put(key, self._lifetime, data)):
             await self._local.put(key, now, data)
 

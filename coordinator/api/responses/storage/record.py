@@ -4,15 +4,19 @@ A record holds its whole conversation, so it outlives the responses that it foll
 """
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 from msgspec import Struct
 
 from coordinator.api.responses.items import Item, OutputItem
+from coordinator.api.wire import encode
 from coordinator.browser.results import PageRef, Visit
 from coordinator.errors import ApiError
 
 FORMAT = 1
+_ITEM: msgspec.json.Decoder[Item] = msgspec.json.Decoder(Item)
 
 
 class WebResult(Struct, omit_defaults=True):
@@ -29,11 +33,22 @@ class Record(Struct):
     format: int
     stored_at: float
     response: msgspec.Raw  # as the client got it
-    input: list[Item]
+    # Items are encoded and decoded one by one, so that a thread can yield the GIL between them.
+    input: list[msgspec.Raw]
     lookups: dict[str, WebResult]  # by the id of their web_search_call
 
+    @property
+    def size(self) -> int:
+        found = sum(len(lookup.result) for lookup in self.lookups.values())
+        return len(self.response) + sum(map(len, self.input)) + found
+
+    def input_items(self) -> list[Item]:
+        with _decoding():
+            return [_ITEM.decode(item) for item in self.input]
+
     def items(self) -> list[Item]:
-        return [*self.input, *msgspec.json.decode(self.response, type=_Answered).output]
+        with _decoding():
+            return [*self.input_items(), *msgspec.json.decode(self.response, type=_Answered).output]
 
 
 class _Answered(Struct):
@@ -44,16 +59,31 @@ class _Versioned(Struct):
     format: int
 
 
-def pack(record: Record) -> bytes:
-    return zlib.compress(msgspec.json.encode(record), level=1)
+def pack(
+    stored_at: float, response: object, given: list[Item], seen: dict[str, WebResult]
+) -> bytes:
+    items = [msgspec.Raw(encode(item)) for item in given]
+    record = Record(FORMAT, stored_at, msgspec.Raw(encode(response)), items, seen)
+    return zlib.compress(encode(record), level=1)
 
 
 def unpack(data: bytes) -> Record:
-    try:
+    with _decoding():
         text = zlib.decompress(data)
         if (version := msgspec.json.decode(text, type=_Versioned).format) == FORMAT:
             return msgspec.json.decode(text, type=Record)
-        problem = f"is in format {version}, and this Tutti reads {FORMAT}. Upgrade the coordinator"
+    raise _unreadable(
+        f"is in format {version}, and this Tutti reads {FORMAT}. Upgrade the coordinator"
+    )
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
     except (zlib.error, msgspec.DecodeError):
-        problem = "is damaged. Delete it, and send the conversation as `input`"
-    raise ApiError(409, f"The stored response {problem}.", code="response_unreadable")
+        raise _unreadable("is damaged. Delete it, and send the conversation as `input`") from None
+
+
+def _unreadable(problem: str) -> ApiError:
+    return ApiError(409, f"The stored response {problem}.", code="response_unreadable")

@@ -69,7 +69,6 @@ SERVER_RESULT = {"type": "web_search_tool_result", "content": {"type": "error"}}
         (user(IMAGE | {"type": "document"}), "'document' content is not supported"),
         (user(SERVER_RESULT), "'web_search_tool_result' content is not supported"),
         (user({"type": "tool_use"}), "does not belong in this role"),
-        (user({"type": "tool_result", "tool_use_id": "x"}), "'x' answers no earlier call"),
         ({"system": [IMAGE]}, "system[0]: 'image'"),
         ({"tools": [{"type": "web_search_20250305"}]}, "tools[0].type: "),
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers: this option is not supported"),

@@ -114,7 +114,6 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}
         ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "a Chat Completions message"),
         ({"input": [{"type": "mcp_call"}]}, "input[0].type: an item of the type 'mcp_call'"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id: this field"),
-        ({"input": [user("Hi"), result("lost", "1")]}, "'lost' answers no earlier call"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id: no item 'msg_1'"),
         ({"previous_response_id": "resp_1"}, "previous_response_id: No response 'resp_1'"),
         ({"background": True}, "background: this option is not supported"),

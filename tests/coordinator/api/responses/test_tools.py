@@ -119,13 +119,32 @@ def test_tool_choice(api, choice, mode, forced, tools):
     assert (api.request.tool_choice, api.request.tool_name, offered(api)) == (mode, forced, tools)
 
 
-HOSTED = ("file_search", "code_interpreter", "mcp", "image_generation", "computer", "tool_search")
+HOSTED = ("file_search", "code_interpreter", "mcp", "image_generation", "tool_search")
+
+
+@pytest.mark.parametrize("kind", HOSTED)
+def test_a_hosted_tool_is_left_out_unless_it_is_forced(api, refusal, kind):
+    tools = [function("f"), {"type": kind}]
+    response = api.create(tools=tools)
+    assert offered(api) == ["f"]
+    assert response["warnings"] == [f"tools[1]: {kind} was left out, because Tutti cannot run it."]
+    assert response["tutti"]["warnings"] == response["warnings"]
+    message = refusal(PATH, input="Hello", tools=tools, tool_choice={"type": kind})
+    assert f"tool_choice.type: the hosted tool {kind!r}" in message
+
+
+def test_a_function_without_strict_is_enforced_if_possible(api):
+    schema = {"parameters": {"type": "object"}}
+    flags = {"a": {}, "b": {"strict": True}, "c": {"strict": False}}
+    api.create(tools=[*(function(name, **schema, **flag) for name, flag in flags.items()), PATCH])
+    assert [tool.name for tool in api.request.tools if tool.strict] == ["b"]
+    assert [tool.name for tool in api.request.tools if tool.strict_if_possible] == ["a"]
 
 
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        *[({"tools": [{"type": t}]}, f"tools[0].type: the hosted tool {t!r}") for t in HOSTED],
+        ({"tools": [{"type": "computer"}]}, "tools[0].type: the hosted tool 'computer'"),
         ({"tools": [{"type": "web_search_preview"}]}, "Start the coordinator with --hosted-search"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name: this field"),
         ({"tools": [CRM | {"tools": [CRM]}]}, "tools[0].tools[0].type"),

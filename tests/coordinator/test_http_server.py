@@ -1,0 +1,110 @@
+"""Limits on how a request arrives, over real sockets."""
+
+import json
+import socket
+import time
+from contextlib import suppress
+from http.client import HTTPResponse
+
+import pytest
+
+from coordinator.api.limits import MAX_HEAD_BYTES
+from tests.support.fake_worker import ACCEPT, ScriptedWorker, finish, say
+from tests.support.models import chat_body
+from tests.support.processes import TIMEOUT, Coordinator
+
+READ_TIMEOUT = 0.5
+POST = b"POST /api/chat HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+GET = b"GET /health HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+
+
+@pytest.fixture(scope="module")
+def usual():
+    with Coordinator() as coordinator:
+        yield coordinator
+
+
+@pytest.fixture(scope="module")
+def strict():
+    with Coordinator("--read-timeout", READ_TIMEOUT) as coordinator:
+        yield coordinator
+        assert "Traceback" not in coordinator.output
+
+
+def connect(server, data):
+    connection = socket.create_connection(("127.0.0.1", server.port), TIMEOUT / 4)
+    connection.sendall(data)
+    return connection
+
+
+def answer(connection):
+    response = HTTPResponse(connection)
+    response.begin()
+    return response.status, json.loads(response.read())
+
+
+def test_the_limit_on_a_head_is_exact_and_holds_for_each_request(usual):
+    def head(size):
+        return (GET + b"X: ").ljust(size - 4, b"a") + b"\r\n\r\n"
+
+    with connect(usual, b"") as connection:
+        for extra, status in ((0, 200), (0, 200), (1, 431)):
+            connection.sendall(head(MAX_HEAD_BYTES + extra))
+            assert answer(connection)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("start", "filler"),
+    [
+        (b"POST /api/chat?", b"a"),
+        (POST + b"X: ", b"a"),
+        (POST, b"X: a\r\n"),
+        (POST + b"Transfer-Encoding: chunked\r\n\r\n0\r\n", b"X: a\r\n"),
+    ],
+    ids=["url", "one header", "many headers", "trailers"],
+)
+def test_a_client_that_sends_8_mb_of_head_gets_its_dialects_error(usual, start, filler):
+    with connect(usual, start + filler * (8_000_000 // len(filler))) as connection:
+        assert answer(connection) == (
+            431,
+            {"error": "The request's headers are over 64 KiB. Send less."},
+        )
+
+
+def test_a_stalled_request_gets_408_and_is_closed(strict):
+    starts = [POST, POST + b"Content-Length: 9\r\n\r\n", POST + b"Content-Length: 9\r\n\r\n{"]
+    for connection in [connect(strict, start) for start in starts]:
+        with connection:
+            status, body = answer(connection)
+            assert (status, "paused for 0.5 s" in body["error"]) == (408, True)
+            assert connection.recv(1) == b""
+
+
+@pytest.mark.parametrize("start", [POST + b"X: ", POST + b"Content-Length: 99999\r\n\r\n"])
+def test_a_trickle_does_not_hold_a_connection(strict, start):
+    with connect(strict, start) as connection, pytest.raises(ConnectionError):
+        for _ in range(600):
+            connection.sendall(b"a")
+            time.sleep(0.05)
+
+
+def test_a_connection_with_no_request_is_closed(strict):
+    silent = connect(strict, b"")
+    # These cancel uvicorn's own idle timer: a blank line, and a body that follows its answer.
+    blank = connect(strict, GET + b"\r\n")
+    late = connect(strict, GET + b"Content-Length: 1\r\n\r\n")
+    for connection in (blank, late):
+        assert answer(connection)[0] == 200
+        connection.sendall(b"\n")
+    for connection in (silent, blank, late):
+        with connection, suppress(ConnectionResetError):
+            assert connection.recv(1) == b""
+
+
+def test_a_slow_reply_is_no_stalled_request(strict):
+    with ScriptedWorker(strict) as worker:
+        worker.script = [ACCEPT, lambda: time.sleep(3 * READ_TIMEOUT), say(content="Hi."), finish()]
+        body = json.dumps(chat_body(worker.model, stream=False)).encode()
+        request = POST + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+        with connect(strict, request + GET) as connection:  # with half of the next behind it
+            assert answer(connection)[1]["message"]["content"] == "Hi."

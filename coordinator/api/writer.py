@@ -75,6 +75,7 @@ class ServingStats(Struct, kw_only=True):
     decode_seconds: float
     tokens_per_second: float | None
     stop_reason: Literal["repetition"] | None
+    warnings: list[str]  # what was asked for and not done
 
 
 def stats_of(finished: Finished) -> ServingStats:
@@ -92,6 +93,7 @@ def stats_of(finished: Finished) -> ServingStats:
         decode_seconds=round(seconds, 6),
         tokens_per_second=round(steps / seconds, 2) if steps > 0 and seconds > 0 else None,
         stop_reason=stop_reason(finished),
+        warnings=list(finished.warnings),
     )
 
 

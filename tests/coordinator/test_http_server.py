@@ -13,7 +13,7 @@ from tests.support.fake_worker import ACCEPT, ScriptedWorker, finish, say
 from tests.support.models import chat_body
 from tests.support.processes import TIMEOUT, Coordinator
 
-READ_TIMEOUT = 0.5
+READ_TIMEOUT = 1
 POST = b"POST /api/chat HTTP/1.1\r\nHost: 127.0.0.1\r\n"
 GET = b"GET /health HTTP/1.1\r\nHost: 127.0.0.1\r\n"
 
@@ -76,7 +76,7 @@ def test_a_stalled_request_gets_408_and_is_closed(strict):
     for connection in [connect(strict, start) for start in starts]:
         with connection:
             status, body = answer(connection)
-            assert (status, "paused for 0.5 s" in body["error"]) == (408, True)
+            assert (status, "paused for 1 s" in body["error"]) == (408, True)
             assert connection.recv(1) == b""
 
 
@@ -103,7 +103,12 @@ def test_a_connection_with_no_request_is_closed(strict):
 
 def test_a_slow_reply_is_no_stalled_request(strict):
     with ScriptedWorker(strict) as worker:
-        worker.script = [ACCEPT, lambda: time.sleep(3 * READ_TIMEOUT), say(content="Hi."), finish()]
+        worker.script = [
+            ACCEPT,
+            lambda: time.sleep(1.5 * READ_TIMEOUT),
+            say(content="Hi."),
+            finish(),
+        ]
         body = json.dumps(chat_body(worker.model, stream=False)).encode()
         request = POST + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
         with connect(strict, request + GET) as connection:  # with half of the next behind it

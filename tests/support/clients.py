@@ -135,6 +135,11 @@ class Chat:
             tutti,
         )
 
+    def events(self, url, body):
+        """The library's own stream of events."""
+        options = {"model": body["model"], "messages": body["messages"], "extra_body": body}
+        return openai_client(url).chat.completions.create(**options, stream=True)
+
     def _check(self, chunk):
         assert len(chunk.choices) == (0 if chunk.usage else 1)
 
@@ -191,6 +196,10 @@ class Messages:
             (usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens),
             tutti,
         )
+
+    def events(self, url, body):
+        options = {key: body[key] for key in ("model", "messages", "max_tokens")}
+        return anthropic_client(url).messages.create(**options, stream=True, extra_body=body)
 
     def message_of(self, error):
         return anthropic.types.ErrorResponse.model_validate(error).error.message
@@ -271,6 +280,9 @@ class Responses(Chat):
             (reply["usage"]["input_tokens"], reply["usage"]["output_tokens"]),
             reply["tutti"],
         )
+
+    def events(self, url, body):
+        return openai_client(url).responses.create(stream=True, extra_body=body)
 
 
 DIALECTS = (Chat(), Messages(), Ollama(), Responses())

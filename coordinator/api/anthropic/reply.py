@@ -11,7 +11,7 @@ from coordinator.api.errors import anthropic_error
 from coordinator.api.wire import SSE, json_text, new_id, one_line, sse_event
 from coordinator.api.writer import ServingStats, split_text, stats_of
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Output, Started, Usage
+from coordinator.events import CallDelta, Event, Finished, Idle, Output, Started, Usage
 from tutti_proto import generation_pb2 as pb
 
 # Clients drop a thinking block that has no signature. Ours are plain text, so none is checked.
@@ -71,7 +71,8 @@ class MessageWriter:
         self._model = model
         self._max_tokens = max_tokens
         self._index = -1
-        self._open: bytes | None = None  # the kind of the block that is being written
+        self._open = b""  # the kind of delta that the open block takes, if there is one
+        self._call_id: str | None = None
 
     def write(self, event: Event, choice: int) -> bytes:
         if type(event) is Output:
@@ -81,6 +82,8 @@ class MessageWriter:
             for call in event.calls:
                 written += self._call(call)
             return written
+        if isinstance(event, CallDelta):
+            return self._call_delta(event)
         if isinstance(event, Started):
             usage = _usage(Usage(prompt_tokens=event.prompt_tokens))
             message = AnthropicMessage(id=self._id, model=self._model, content=[], usage=usage)
@@ -93,7 +96,10 @@ class MessageWriter:
                 tutti=stats_of(event),
             )
             return self._close() + delta + _event("message_stop")
-        return _event("ping") if isinstance(event, Idle) else b""
+        if isinstance(event, Idle):
+            # Anthropic's libraries hide a ping from their callers, but pass on an empty delta.
+            return _event("ping") + (self._delta("") if self._open else b"")
+        return b""
 
     def fail(self, error: ApiError) -> bytes:
         return sse_event("error", anthropic_error(error))
@@ -114,15 +120,24 @@ class MessageWriter:
         start = b""
         if self._open != kind:
             start = self._start(kind, TextBlock("") if kind == b"text" else ThinkingBlock("", ""))
-        return start + _DELTA % (self._index, kind, kind, one_line(text))
+        return start + self._delta(text)
 
     def _call(self, call: pb.ToolCall) -> bytes:
-        start = self._start(b"tool_use", ToolUseBlock(call.id, call.name, {}))
-        deltas = [
-            _DELTA % (self._index, b"input_json", b"partial_json", one_line(text))
-            for text in split_text(json_text(arguments_object(call)))
-        ]
-        return b"".join([start, *deltas, self._close()])
+        if call.id == self._call_id:  # its deltas have said it all
+            return self._close()
+        whole = CallDelta(call.id, call.name, json_text(arguments_object(call)))
+        return self._call_delta(whole) + self._close()
+
+    def _call_delta(self, delta: CallDelta) -> bytes:
+        start = b""
+        if delta.id != self._call_id:
+            self._call_id = delta.id
+            start = self._start(b"input_json", ToolUseBlock(delta.id, delta.name, {}))
+        return start + b"".join(map(self._delta, split_text(delta.arguments)))
+
+    def _delta(self, text: str) -> bytes:
+        key = b"partial_json" if self._open == b"input_json" else self._open
+        return _DELTA % (self._index, self._open, key, one_line(text))
 
     def _start(self, kind: bytes, block: ReplyBlock) -> bytes:
         closing = self._close()
@@ -131,8 +146,8 @@ class MessageWriter:
         return closing + _event("content_block_start", index=self._index, content_block=block)
 
     def _close(self) -> bytes:
-        kind, self._open = self._open, None
-        if kind is None:
+        kind, self._open = self._open, b""
+        if not kind:
             return b""
         stop = _event("content_block_stop", index=self._index)
         if kind != b"thinking":

@@ -1,7 +1,8 @@
 """Chat Completions: the endpoint and its replies."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import Response
@@ -18,7 +19,7 @@ from coordinator.api.openai.choices import (
 from coordinator.api.sampling import fan_out
 from coordinator.api.wire import SSE, one_line
 from coordinator.api.writer import Logprob, fold, split_text, token_logprobs
-from coordinator.events import Event, Output
+from coordinator.events import CallDelta, Event, Output
 from tutti_proto.generation_pb2 import ToolCall
 
 router = APIRouter()
@@ -66,7 +67,14 @@ class ChatWriter(ChoicesWriter):
         self._with_logprobs = body.logprobs
         self._reasoning_field = reasoning_field
         self._reasoning_key = reasoning_field.encode()
-        self._calls_sent: Counter[int] = Counter()
+        self._call_indices: dict[int, dict[str, int]] = defaultdict(dict)  # by choice and call id
+
+    def write(self, event: Event, choice: int) -> bytes:
+        if type(event) is Output:
+            return self._output(event, choice)
+        return (
+            self._call(event, choice) if type(event) is CallDelta else super().write(event, choice)
+        )
 
     def _blank(self, first: bool) -> dict[str, object]:
         return {"delta": {"role": "assistant", "content": ""} if first else {}}
@@ -90,13 +98,19 @@ class ChatWriter(ChoicesWriter):
         form = b'%b{"index":%d,"delta":{"%b":%b},"finish_reason":null}]}\n\n'
         return form % (self._head, choice, key, one_line(text))
 
-    def _call(self, call: ToolCall, choice: int) -> bytes:
-        index = self._calls_sent[choice]
-        self._calls_sent[choice] += 1
-        first, *rest = split_text(call.arguments) or [""]
-        function = {"name": call.name, "arguments": first}
-        deltas = [{"index": index, "id": call.id, "type": "function", "function": function}]
-        deltas += [{"index": index, "function": {"arguments": text}} for text in rest]
+    def _call(self, call: ToolCall | CallDelta, choice: int) -> bytes:
+        indices = self._call_indices[choice]
+        is_new = call.id not in indices
+        if not is_new and not isinstance(call, CallDelta):
+            return b""  # its deltas have said it all
+        index = indices.setdefault(call.id, len(indices))
+        deltas: list[dict[str, Any]] = [
+            {"index": index, "function": {"arguments": text}}
+            for text in split_text(call.arguments) or [""]
+        ]
+        if is_new:
+            function = {"name": call.name, **deltas[0]["function"]}
+            deltas[0] = {"index": index, "id": call.id, "type": "function", "function": function}
         return b"".join(self._chunk(choice, {"delta": {"tool_calls": [d]}}) for d in deltas)
 
     def whole(self, replies: Sequence[Sequence[Event]]) -> ChatCompletion:

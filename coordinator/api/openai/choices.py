@@ -79,6 +79,7 @@ class ChoicesWriter(ABC):
         self._n = n
         self._choices = prompts * n
         self._include_usage = include_usage
+        self._begun: set[int] = set()
         self._finished: dict[int, Finished] = {}
 
     @abstractmethod
@@ -92,13 +93,15 @@ class ChoicesWriter(ABC):
     def write(self, event: Event, choice: int) -> bytes:
         if type(event) is Output:
             return self._output(event, choice)
-        if isinstance(event, Started | Moved):
-            first = isinstance(event, Started)
-            note = {"node" if first else "moved_to": event.node}
-            return self._chunk(choice, self._blank(first), note)
         if isinstance(event, Finished):
             return self._finish(event, choice)
-        return b": keep-alive\n\n"
+        fields = self._blank(first=choice not in self._begun)
+        self._begun.add(choice)
+        if isinstance(event, Started | Moved):
+            note = {"node" if isinstance(event, Started) else "moved_to": event.node}
+            return self._chunk(choice, fields, note)
+        # Client libraries hide the comment from an agent's idle timer, but pass on the chunk.
+        return b": keep-alive\n\n" + self._chunk(choice, fields)
 
     def fail(self, error: ApiError) -> bytes:
         return sse_data(openai_error(error))

@@ -2,23 +2,23 @@
 
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import astuple
 from itertools import groupby
 
 from coordinator.api.context import RequestContext
-from coordinator.api.responses.items import CallItem
+from coordinator.api.responses.items import CallItem, CustomCall, ToolSearchCall
 from coordinator.api.responses.prepared import PreparedRequest
 from coordinator.api.responses.response import Incomplete, IncompleteReason, new_response, usage_of
 from coordinator.api.responses.search import WebResults, pending_item
 from coordinator.api.responses.storage import response_store
-from coordinator.api.responses.tools import call_item
+from coordinator.api.responses.tools import InputDecoder, call_item
 from coordinator.api.responses.writer import ResponseWriter
 from coordinator.api.writer import CUT_SHORT, stats_of
 from coordinator.browser.loop import BrowseEvent, BrowseLoop, CallEnded, CallStarted, RoundEnded
 from coordinator.browser.tools import is_browser_call
 from coordinator.errors import ApiError
-from coordinator.events import Event, EventStream, Finished, Idle, Output, Started, Usage
+from coordinator.events import CallDelta, Event, EventStream, Finished, Idle, Output, Started, Usage
 from tutti_proto.generation_pb2 import Request, ToolCall
 
 _TRUNCATED = "truncation: the oldest turns were left out, to fit the model's context."
@@ -42,6 +42,9 @@ class ResponseGenerator:
         self.writer = ResponseWriter(self._response, stream, prepared.ids, self._web.cite)
         self._request = Request()
         self._started = False
+        self._reported_at = 0.0
+        self._call_id = ""  # of the call whose deltas are arriving
+        self._decode: Callable[[str], str] | None = None
         self._search_id = ""
         self._finished: Finished | None = None  # all rounds so far, summed
 
@@ -91,27 +94,54 @@ class ResponseGenerator:
                 tool = self._prepared.tools.find(call.name)
                 self.writer.add_call(call_item(call, tool, self._prepared.ids))
 
+    def _add_delta(self, delta: CallDelta) -> None:
+        if delta.id != self._call_id:
+            self._call_id, self._decode = delta.id, self._begin_call(delta)
+        if self._decode:
+            self.writer.add_call_text(self._decode(delta.arguments))
+        elif time.monotonic() - self._reported_at >= self._ctx.services.settings.keep_alive:
+            self._report_progress()
+
+    def _begin_call(self, delta: CallDelta) -> Callable[[str], str] | None:
+        """Returns what turns arguments into the item's text. Searches have no deltas."""
+        call, tool = ToolCall(id=delta.id, name=delta.name), self._prepared.tools.find(delta.name)
+        item = call_item(call, tool, self._prepared.ids)
+        if self._is_search(call) or isinstance(item, ToolSearchCall):
+            return None
+        self.writer.begin_call(item)
+        return InputDecoder().decode if isinstance(item, CustomCall) else str
+
+    def _report_progress(self) -> None:
+        self._reported_at = time.monotonic()
+        self.writer.report_progress()
+
     def _handle(self, event: BrowseEvent) -> bool:
         """Returns whether there is now something to send."""
         if isinstance(event, Finished):
             self.writer.close_item("incomplete" if event.reason in CUT_SHORT else "completed")
             self._finished = _summed(self._finished, event)
+            self._warn(*event.warnings)
             return False
-        if isinstance(event, CallStarted):
+        if isinstance(event, CallDelta):
+            self._add_delta(event)
+        elif isinstance(event, CallStarted):
             self._search_id = self._prepared.ids.item("web_search_call")
             self.writer.begin_search(pending_item(event.call, self._search_id))
         elif isinstance(event, CallEnded):
             self.writer.end_search(self._web.add(event.call, event.result, self._search_id))
         elif isinstance(event, Idle) or not self._started:
             self._started = self._started or isinstance(event, Started)
-            self.writer.report_progress()
+            self._report_progress()
         return True
 
     def _shorten(self) -> bool:
         shortened = self._prepared.shorten()
-        if shortened and _TRUNCATED not in self._response.warnings:
-            self._response.warnings.append(_TRUNCATED)
+        if shortened:
+            self._warn(_TRUNCATED)
         return shortened
+
+    def _warn(self, *warnings: str) -> None:
+        self._response.warnings[:] = dict.fromkeys([*self._response.warnings, *warnings])
 
     async def _finish(self, wanted: int, searched: int) -> Finished | None:
         """End the response, unless the model is still to read what it has searched for."""
@@ -119,9 +149,7 @@ class ResponseGenerator:
         if self._loop.cancelled or finished is None:
             return None
         if searched < wanted:
-            response.warnings.append(
-                f"web_search: {wanted - searched} call(s) were over the limit."
-            )
+            self._warn(f"web_search: {wanted - searched} call(s) were over the limit.")
         has_client_call = any(isinstance(item, CallItem) for item in response.output)
         tokens_left = finished.usage.completion_tokens < (response.max_output_tokens or math.inf)
         reason: IncompleteReason | None = None
@@ -135,6 +163,7 @@ class ResponseGenerator:
         response.incomplete_details = Incomplete(reason) if reason else None
         response.completed_at = None if reason else int(time.time())
         response.usage, response.tutti = usage_of(finished.usage), stats_of(finished)
+        response.tutti.warnings = response.warnings
         if response.store:
             await self._store()
         self.writer.emit(f"response.{response.status}", response=response)
@@ -147,7 +176,7 @@ class ResponseGenerator:
             await store.put(self._ctx.caller, self._response, history.items, history.lookups)
         except ApiError as error:
             self._response.store = False
-            self._response.warnings.append(f"store: {error.message}")
+            self._warn(f"store: {error.message}")
 
 
 def _summed(earlier: Finished | None, last: Finished) -> Finished:

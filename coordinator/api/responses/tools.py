@@ -1,5 +1,7 @@
 """Offers each kind of Responses tool as a plain function, and turns calls back into their kind."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -14,6 +16,14 @@ from coordinator.errors import ApiError
 from tutti_proto.generation_pb2 import Tool, ToolCall
 
 TOOL_SEARCH = "tool_search"
+
+_INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+# A JSON string's whole characters: no cut escape, and no half of a surrogate pair.
+_CHARACTERS = re.compile(
+    r"""(?:[^"\\\x00-\x1f]+ | \\["\\/bfnrt]
+        | \\u(?i: d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2} | (?!d[89a-f])[0-9a-f]{4} ))*+""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -105,3 +115,21 @@ def _free_text(call: ToolCall) -> str:
     if isinstance(value, dict):
         value = next(iter(value.values())) if len(value) == 1 else value.get("input")
     return value if isinstance(value, str) else call.arguments
+
+
+class InputDecoder:
+    """Gives the start of a custom tool's free text while its arguments arrive in pieces."""
+
+    def __init__(self) -> None:
+        self._pending = ""
+        self._in_string = False
+
+    def decode(self, piece: str) -> str:
+        """Text in any other form than `{"input": "...` is left for the whole call."""
+        self._pending += piece
+        if not self._in_string and (start := _INPUT_START.match(self._pending)):
+            self._in_string, self._pending = True, self._pending[start.end() :]
+        if not (self._in_string and (whole := _CHARACTERS.match(self._pending))):
+            return ""
+        self._pending = self._pending[whole.end() :]
+        return str(json.loads(f'"{whole[0]}"'))

@@ -14,6 +14,8 @@ from coordinator.errors import ApiError
 from coordinator.events import Event
 from tutti_proto.generation_pb2 import TokenLogprob
 
+_TextItem = items.MessageItem | items.ReasoningItem
+
 _DELTA = (
     b'event: response.%b.delta\ndata: {"type":"response.%b.delta","sequence_number":%%d,'
     b'"item_id":"%b","output_index":%d,"content_index":0,"delta":%%b,"logprobs":%%b}\n\n'
@@ -40,7 +42,7 @@ class ResponseWriter:
         self._cite = cite
         self._sequence = 0
         self._buffer = b""
-        self._open: items.MessageItem | items.ReasoningItem | None = None
+        self._open: _TextItem | items.FunctionCall | items.CustomCall | None = None
         self._delta_format = b""
         self._texts: list[str] = []
         self._logprobs: list[Logprob] = []
@@ -87,20 +89,32 @@ class ResponseWriter:
         self._logprobs += logprobs
         self._add_text(text, logprobs)
 
+    def begin_call(self, call: items.FunctionCall | items.CustomCall) -> None:
+        """Its text follows through `add_call_text`, and then `add_call` completes it."""
+        text_field = "arguments" if isinstance(call, items.FunctionCall) else "input"
+        self._begin(item := replace(call, status="in_progress", **{text_field: ""}))
+        self._open = item
+
+    def add_call_text(self, text: str) -> None:
+        is_function = isinstance(self._open, items.FunctionCall)
+        kind = "function_call_arguments" if is_function else "custom_tool_call_input"
+        self._texts.append(text)
+        for part in split_text(text) or [""]:
+            self._emit_item(f"{kind}.delta", delta=part)
+
     def add_call(self, call: items.CallItem) -> None:
-        if isinstance(call, items.FunctionCall):
-            self._begin(replace(call, arguments="", status="in_progress"))
-            self._emit_deltas("function_call_arguments", call.arguments)
-            self._emit_item(
-                "function_call_arguments.done", name=call.name, arguments=call.arguments
-            )
-        elif isinstance(call, items.CustomCall):
-            self._begin(replace(call, input="", status="in_progress"))
-            self._emit_deltas("custom_tool_call_input", call.input)
-            self._emit_item("custom_tool_call_input.done", input=call.input)
-        else:
+        if isinstance(call, items.ToolSearchCall):
             self._begin(replace(call, status="in_progress"))
-        self._end(call)
+            return self._end(call)
+        if getattr(self._open, "call_id", None) != call.call_id:
+            self.begin_call(call)
+        text = call.arguments if isinstance(call, items.FunctionCall) else call.input
+        if not text.startswith(sent := "".join(self._texts)):
+            message = f"The model gave its call to {call.name!r:.80} two inputs. Ask again."
+            raise ApiError(502, message, code="unreadable_call")
+        if rest := text[len(sent) :]:
+            self.add_call_text(rest)
+        self.close_item()
 
     def begin_search(self, search: items.WebSearchCall) -> None:
         self._begin(search)
@@ -117,7 +131,16 @@ class ResponseWriter:
             return
         text, logprobs = "".join(self._texts), self._logprobs
         self._texts, self._logprobs = [], []
-        if isinstance(item, items.ReasoningItem):
+        item.status = status
+        if isinstance(item, items.FunctionCall):
+            item.arguments = text
+            self._emit_item("function_call_arguments.done", name=item.name, arguments=text)
+        elif isinstance(item, items.CustomCall):
+            item.input = text
+            if status == "incomplete":
+                return  # agents run what is done, and half a script would run
+            self._emit_item("custom_tool_call_input.done", input=text)
+        elif isinstance(item, items.ReasoningItem):
             item.content = [items.ReasoningText(text)]
             self._emit_item("reasoning_text.done", content_index=0, text=text)
         else:
@@ -127,13 +150,11 @@ class ResponseWriter:
                 place = {"content_index": 0, "annotation_index": index}
                 self._emit_item("output_text.annotation.added", **place, annotation=citation)
             self._emit_item("output_text.done", content_index=0, text=text, logprobs=logprobs)
-        self._emit_item("content_part.done", content_index=0, part=item.content[0])
-        item.status = status
+        if isinstance(item, _TextItem):
+            self._emit_item("content_part.done", content_index=0, part=item.content[0])
         self._end(item)
 
-    def _begin_text(
-        self, item: items.MessageItem | items.ReasoningItem, empty_part: object, kind: bytes
-    ) -> None:
+    def _begin_text(self, item: _TextItem, empty_part: object, kind: bytes) -> None:
         self._begin(item)
         self._open = item
         self._emit_item("content_part.added", content_index=0, part=empty_part)
@@ -159,10 +180,6 @@ class ResponseWriter:
     def _end(self, item: items.OutputItem) -> None:
         self._output[-1] = item
         self.emit("response.output_item.done", output_index=len(self._output) - 1, item=item)
-
-    def _emit_deltas(self, kind: str, text: str) -> None:
-        for part in split_text(text):
-            self._emit_item(f"{kind}.delta", delta=part)
 
     def _emit_item(self, kind: str, **fields: object) -> None:
         place = {"item_id": self._output[-1].id, "output_index": len(self._output) - 1}

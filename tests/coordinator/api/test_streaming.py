@@ -3,13 +3,16 @@
 import json
 import socket
 import threading
+from itertools import islice
 from urllib.parse import unquote
 
 import pytest
 
+from tests.support.clients import Chat, Messages, Responses
 from tests.support.fake_worker import ACCEPT, ScriptedWorker, call, fail, finish, say
 from tests.support.models import chat_body
 from tests.support.processes import TIMEOUT, wait_for
+from tutti_proto.generation_pb2 import Accepted, Update
 
 
 def body_for(dialect, worker, **fields):
@@ -106,6 +109,26 @@ def test_keep_alives_come_before_acceptance_and_in_a_pause(tuned_coordinator, di
             next(line for line in lines if dialect.keep_alive in line)
             turns.release()
             assert any('"name":"f"' in line for line in lines)
+
+
+@pytest.mark.parametrize("dialect", [Chat(), Messages(), Responses()], ids=lambda d: d.name)
+def test_libraries_pass_keep_alives_on(tuned_coordinator, dialect):
+    with ScriptedWorker(tuned_coordinator) as worker:
+        worker.script = [ACCEPT, say(content="And then silence")]
+        with dialect.events(tuned_coordinator.url, body_for(dialect, worker)) as events:
+            later = list(islice(events, 12))[-5:]
+    kinds = {getattr(event, "type", None) or event.object for event in later}
+    assert kinds <= {"chat.completion.chunk", "content_block_delta", "response.in_progress"}
+    assert len(later) == 5
+
+
+def test_a_workers_warnings_are_in_the_tutti_field(coordinator, worker, dialect, stream):
+    assert stats_in(post(coordinator, dialect, worker, stream))["warnings"] == []
+    accepted = Update(accepted=Accepted(prompt=range(10), warnings=["`not` was dropped."]))
+    worker.script = [accepted, say(content="{}"), finish()]
+    assert stats_in(post(coordinator, dialect, worker, stream))["warnings"] == [
+        "`not` was dropped."
+    ]
 
 
 def test_the_client_takes_keep_alives_and_late_refusals(tuned_coordinator, dialect, stream):

@@ -66,7 +66,8 @@ def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
         raise invalid(field, f"expected at most {MAX_CALLS} tool calls, got {count}.")
     opening = next((i for i, m in enumerate(messages) if m.role != ROLE_SYSTEM), len(messages))
     if opening > 1:
-        text = "\n\n".join(message.content for message in messages[:opening] if message.content)
+        texts = (f"{m.name}: {m.content}" if m.name else m.content for m in messages[:opening])
+        text = "\n\n".join(filter(None, texts))
         messages[:opening] = [Message(role=ROLE_SYSTEM, content=text)]
 
     calls = _CallIndex()

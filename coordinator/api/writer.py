@@ -7,11 +7,10 @@ from msgspec import Struct
 
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Output
-from tutti_proto.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION, TokenLogprob
+from tutti_proto.generation_pb2 import FINISH_REASON_REPETITION, TokenLogprob
 
 # Open WebUI fails on a line over 128 KiB, and JSON spends up to 6 bytes on a character.
 MAX_CHUNK_TEXT = 8192
-CUT_SHORT = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
 _JOINED_CHARACTERS = 1024  # joining copies the text, so it is done in short runs
 _FLOOR = -9999.0  # OpenAI's value for minus infinity, which JSON lacks
 

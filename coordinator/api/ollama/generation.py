@@ -21,9 +21,9 @@ from coordinator.api.ollama.request import (
     generate_request,
 )
 from coordinator.api.wire import NDJSON, one_line, timestamp
-from coordinator.api.writer import CUT_SHORT, Logprob, ServingStats, fold, stats_of, token_logprobs
+from coordinator.api.writer import Logprob, ServingStats, fold, stats_of, token_logprobs
 from coordinator.errors import ApiError
-from coordinator.events import Event, Finished, Idle, Output
+from coordinator.events import CUT_SHORT, Event, Finished, Idle, Output
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import (
     RawPrompt,

@@ -14,11 +14,21 @@ from coordinator.api.responses.search import WebResults, pending_item
 from coordinator.api.responses.storage import response_store
 from coordinator.api.responses.tools import InputDecoder, call_item
 from coordinator.api.responses.writer import ResponseWriter
-from coordinator.api.writer import CUT_SHORT, stats_of
+from coordinator.api.writer import stats_of
 from coordinator.browser.loop import BrowseEvent, BrowseLoop, CallEnded, CallStarted, RoundEnded
 from coordinator.browser.tools import is_browser_call
 from coordinator.errors import ApiError
-from coordinator.events import CallDelta, Event, EventStream, Finished, Idle, Output, Started, Usage
+from coordinator.events import (
+    CUT_SHORT,
+    CallDelta,
+    Event,
+    EventStream,
+    Finished,
+    Idle,
+    Output,
+    Started,
+    Usage,
+)
 from tutti_proto.generation_pb2 import Request, ToolCall
 
 _TRUNCATED = "truncation: the oldest turns were left out, to fit the model's context."

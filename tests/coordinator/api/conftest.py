@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import pytest
 
+from tests.scripted import build
+from tests.support.agents import AGENT_SCRIPTS
 from tests.support.clients import DIALECTS, KEY
 from tests.support.fake_worker import ScriptedWorker
-from tests.support.processes import Coordinator
+from tests.support.models import scripted_model
+from tests.support.processes import Coordinator, Runner
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +22,18 @@ def tuned_coordinator():
     flags = ("--keep-alive", 0.02, "--reasoning-field", "reasoning", "--api-key", KEY)
     with Coordinator(*flags, key=KEY) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def agent_runner(tmp_path_factory):
+    """A real runner. Its `think` and `harmony` write a long call; its `gemma` loses schemas."""
+    gemma = tmp_path_factory.mktemp("lossy") / "gemma"
+    build.build([], "gemma", gemma, Path(__file__).with_name("lossy_tools.jinja"))
+    models = {
+        name: scripted_model(name, "llamacpp", AGENT_SCRIPTS) for name in ("think", "harmony")
+    }
+    with Runner("llamacpp", models | {"gemma": f"{gemma}.gguf"}, "--context", 2048) as runner:
+        yield runner
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coordinator.api.responses.tools import InputDecoder
+from tests.support.agents import FILE, long_call_body
 from tests.support.clients import Chat, Messages, Ollama, Responses, ResponsesClient, events_in
 from tests.support.fake_worker import ACCEPT, call, fail, finish, say
 from tests.support.models import chat_body
@@ -65,6 +66,32 @@ def test_an_unreadable_call_raises_in_the_client(coordinator, worker, dialect):
     worker.script = [ACCEPT, *pieces(ARGUMENTS[:30]), fail("UNREADABLE_CALL", "cannot be read")]
     with pytest.raises(dialect.error, match="cannot be read"):
         dialect.ask(coordinator.url, dialect.translate(chat_body(worker.model)), stream=True)
+
+
+def test_a_call_of_20000_tokens_is_assembled_exactly(coordinator, worker, dialect):
+    file = {"text": "".join(f'"{n}é\n' for n in range(10_000))}
+    arguments = json.dumps(file, ensure_ascii=False)
+    updates = pieces(arguments, size=len(arguments) // 200)
+    for update in updates:
+        update.tokens[:] = [1] * 100
+    worker.script = [ACCEPT, *updates, call("write", arguments), finish("TOOL_CALLS")]
+    reply = dialect.ask(coordinator.url, dialect.translate(chat_body(worker.model)), stream=True)
+    assert reply["tool_calls"] == [{"name": "write", "arguments": file}]
+
+
+@pytest.mark.parametrize("model", ["think", "harmony"])
+def test_a_real_workers_long_call(agent_runner, dialect, model):
+    body = dialect.translate(long_call_body(model))
+    streamed, whole = (dialect.ask(agent_runner.url, body, stream) for stream in (True, False))
+    assert streamed["tool_calls"] == whole["tool_calls"] == [{"name": "write", "arguments": FILE}]
+    assert streamed["finish"] == "tool_calls"
+    # Only pieces can bring the start of a call that never ends.
+    cut = dialect.translate(long_call_body(model, max_tokens=200))
+    reply = dialect.ask(agent_runner.url, cut, stream=True)
+    assert (reply["finish"], [each["name"] for each in reply["tool_calls"]]) == (
+        "length",
+        ["write"],
+    )
 
 
 @pytest.fixture

@@ -29,6 +29,11 @@ def test_opening_system_messages_merge_and_a_late_one_stays():
     ]
 
 
+def test_merged_system_messages_keep_their_names():
+    chat = normalise([message("system", "a", name="Rules"), message("system", "b")])
+    assert list(chat.messages) == [message("system", "Rules: a\n\nb")]
+
+
 @given(st.permutations(range(5)))
 def test_results_get_their_calls_names_and_order(order):
     turn = calling(*[(f"id{n}", f"f{n}") for n in range(5)])

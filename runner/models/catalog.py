@@ -1,9 +1,7 @@
 """Every card that this runner knows: the built-in ones, and the user's."""
 
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from runner.errors import RunnerError
 from runner.models.card import Card
@@ -44,9 +42,6 @@ class Catalog:
             if any(parse_source(location).same_location(source) for location in locations):
                 return card
         return None
-
-    def specs(self, engine: str) -> Any:  # ALIAS
-        return import_module("runner.models.spec").catalog_specs(self, engine)
 
 
 def _read(folder: Path, problems: list[str]) -> dict[str, Card]:

@@ -1,1 +1,0 @@
-from runner.engines.tokenizer import marker_pattern as marker_pattern  # ALIAS

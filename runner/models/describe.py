@@ -1,3 +1,0 @@
-from runner.models.files import ModelFiles  # ALIAS
-
-describe = ModelFiles.describe

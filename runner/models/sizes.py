@@ -1,1 +1,0 @@
-from runner.models.progress import format_size as format_size  # ALIAS

@@ -4,7 +4,15 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tutti_proto.generation_pb2 import FinishReason, TokenLogprob, ToolCall
+from tutti_proto.generation_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_REPETITION,
+    FinishReason,
+    TokenLogprob,
+    ToolCall,
+)
+
+CUT_SHORT = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
 
 
 @dataclass(slots=True)

@@ -3,9 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
 
-from coordinator.api.wire import json_text
 from coordinator.browser.native import NativeBrowser
-from coordinator.browser.results import BrowseError, CallResult, Visit
+from coordinator.browser.results import BrowseError, CallResult, Visit, json_text
 from coordinator.browser.tools import ACTIONS, Arguments, extract_page, open_url, web_search
 from coordinator.browser.web import Web
 from coordinator.settings import Settings

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 
-from coordinator.api.writer import CUT_SHORT
 from coordinator.browser.browser import browser_for
 from coordinator.browser.results import CallResult, Visit
-from coordinator.events import Event, EventStream, Finished, Idle, Output
+from coordinator.events import CUT_SHORT, Event, EventStream, Finished, Idle, Output
 from coordinator.settings import Settings
 from tutti_proto.generation_pb2 import ToolCall
 

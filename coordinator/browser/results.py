@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from tutti_proto.ipc import JobError
 
@@ -46,3 +46,7 @@ class CallResult(Struct, frozen=True, kw_only=True):
     failed: bool = False
     sources: tuple[PageRef, ...] = ()
     visit: Visit | None = None  # the next cursor, to pass with the conversation's later calls
+
+
+def json_text(value: object) -> str:
+    return json.encode(value).decode()

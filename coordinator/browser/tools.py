@@ -1,20 +1,18 @@
 """The tools that a card declares, which answer in JSON, and the arguments of any browser call."""
 
+import json
 import re
 from typing import Any
 
-from coordinator.api.parsing import parse_json
-from coordinator.api.tools import function_tool
-from coordinator.api.wire import json_text
 from coordinator.browser.links import without_links
-from coordinator.browser.results import Action, BrowseError, CallResult, PageRef
+from coordinator.browser.results import Action, BrowseError, CallResult, PageRef, json_text
 from coordinator.browser.web import Web
-from coordinator.errors import ApiError
 from tutti_proto.generation_pb2 import Tool
 
 PART_CHARACTERS = 6000
 _DEFAULT_RESULTS = 5
 _MAX_TEXT = 4000
+_HALF_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _WHOLE_NUMBER = re.compile(r"\s*(-?[0-9]{1,12})(?:\.0*)?\s*")
 
 ACTIONS: dict[str, Action] = {
@@ -30,7 +28,7 @@ ACTIONS: dict[str, Action] = {
 
 def _tool(name: str, description: str, **fields: dict[str, Any]) -> Tool:
     schema = {"type": "object", "properties": fields, "required": [next(iter(fields))]}
-    return function_tool(name, description, schema, strict=False)
+    return Tool(name=name, description=description, parameters=json_text(schema))
 
 
 _URL = {"type": "string", "description": "A full http or https URL."}
@@ -69,8 +67,8 @@ class Arguments:
 
     def __init__(self, text: str) -> None:
         try:
-            values = parse_json(text.encode(errors="replace")) if text.strip() else {}
-        except ApiError:
+            values = json.loads(text) if text.strip() else {}
+        except (ValueError, RecursionError):
             values = None
         if not isinstance(values, dict):
             raise BrowseError("The arguments are not a JSON object. Call again with valid JSON.")
@@ -78,7 +76,8 @@ class Arguments:
 
     def get(self, *names: str) -> Any:
         given = (self._values.get(name) for name in names)
-        return next((value for value in given if value not in (None, "")), None)
+        value = next((value for value in given if value not in (None, "")), None)
+        return _HALF_SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value
 
     def text(self, *names: str) -> str:
         value = self.get(*names)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -29,11 +29,11 @@ def resolve_profile(files: ModelFiles) -> Profile:
 
 
 def within_card(settings: EngineSettings, files: ModelFiles) -> EngineSettings:
-    """A card's context, where it is shorter than the model's, replaces --context."""
-    context = files.card.context if files.card and not settings.context else None
-    if context and not 0 < files.metadata.context <= context:
-        return replace(settings, context=context)
-    return settings
+    """Add a card's pooling, and its context if that is shorter than the model's and not given."""
+    card = files.card or Card()
+    if card.context and not settings.context and not 0 < files.metadata.context <= card.context:
+        settings = replace(settings, context=card.context)
+    return replace(settings, pooling=cast(Any, card.pooling))  # the card's reader has checked it
 
 
 def profile_of(metadata: ModelMetadata, card: Card | None = None) -> Profile:
@@ -61,7 +61,8 @@ def profile_of(metadata: ModelMetadata, card: Card | None = None) -> Profile:
 
 
 def _layers(metadata: ModelMetadata, card: Card) -> Iterator[Layer]:
-    found = parsers.detect(metadata.markers, metadata.template)
+    templates = metadata.template + metadata.tool_template
+    found = parsers.detect(metadata.markers, templates)
     declared = _declared(card)
     reasoning, calls = (
         None if name == OFF else name
@@ -77,7 +78,7 @@ def _layers(metadata: ModelMetadata, card: Card) -> Iterator[Layer]:
     parsed = output.markers - set(output.stop_markers)
     yield "model files", _stated(metadata) | {"stop_markers": sorted(metadata.stops - parsed)}
 
-    in_template = parsers.detect((), metadata.template)
+    in_template = parsers.detect((), templates)
     yield "vocabulary", {"reasoning_format": found.reasoning, "call_format": found.calls}
     yield "template", {"reasoning_format": in_template.reasoning, "call_format": in_template.calls}
     if turn_end := probe.turn_end(metadata.control - parsed, metadata.stops):
@@ -95,10 +96,8 @@ def _layers(metadata: ModelMetadata, card: Card) -> Iterator[Layer]:
 
     if card.context and 0 < metadata.context < card.context:
         del declared["context"]
-    yield (
-        f"card {card.name}",
-        declared | {"stop_markers": _present(card.stop_markers or (), metadata)},
-    )
+    declared["stop_markers"] = _present(card.stop_markers or (), metadata)
+    yield f"card {card.name}", declared
 
 
 def _present(markers: Iterable[str], metadata: ModelMetadata) -> list[str]:
@@ -110,6 +109,7 @@ def _stated(metadata: ModelMetadata) -> Values:
         "context": metadata.context or None,
         "sampling": metadata.sampling,
         "template": metadata.template or None,
+        "tool_template": metadata.tool_template or None,
         "template_tokens": metadata.template_tokens or None,
         "embedding_size": metadata.embedding_size or None,
     }

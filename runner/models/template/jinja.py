@@ -13,10 +13,12 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tutti_proto.ipc import JobError
 
 LONGEST_REASON = 1000
+DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Generation(Extension):
@@ -27,6 +29,20 @@ class Generation(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class Environment(SandboxedEnvironment):
+    """Unlike Hugging Face's, it lets a template change lists: they are its own copies."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Some templates read fields of every pair of messages, and the sandbox's checks are slow.
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and attribute[0] != "_":
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int, str):
+                return value
+        return super().getattr(obj, attribute)
 
 
 def _add_breaks(tree: nodes.Template) -> nodes.Template:
@@ -76,8 +92,7 @@ def _join(chunks: Iterator[str], max_length: int) -> str:
 @lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
     extensions = [Generation, loopcontrols]
-    # Unlike Hugging Face's, it lets a template change lists: they are its own copies.
-    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment = Environment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     return environment.from_string(_add_breaks(environment.parse(source)))

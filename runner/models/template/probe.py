@@ -148,8 +148,11 @@ class TemplateProbe:
         self._check("calls", loop, "Qvalue")
         self._check("results", loop, "Qresult0")
         orphan = _message("tool", "Qorphan", tool_call_id=OTHER_CALL["id"])
-        places = ([orphan, ANSWER, AGAIN], [USER, ANSWER, orphan], [*loop, orphan])
-        self._set(orphan_results=all("Qorphan" in self._render(place) for place in places))
+        places = ([orphan, ANSWER, AGAIN], [*loop, orphan], [USER, ANSWER, orphan])
+        texts = [self._render(place) for place in places]
+        # Some templates close a run of results only when it has as many as there were calls.
+        closed = texts[-1].endswith(self._render(loop).partition("Qresult0")[2])
+        self._set(orphan_results=closed and all("Qorphan" in text for text in texts))
         long_id = self._calls(CALL | {"id": "call_of_any_length"})
         self._choose("any_ids", [USER, *long_id], "Qvalue")
         both = self._calls(CALL, OTHER_CALL)

@@ -166,3 +166,14 @@ def test_an_endless_template_is_tried_only_once(monkeypatch):
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     assert profile_of(ModelMetadata(template=endless + "<think>")).reasoning_format == "think"
     assert len(trials) == 1
+
+
+def test_the_tool_template_shows_the_format_of_calls():
+    metadata = metadata_of("think")
+    profile = profile_of(replace(metadata, template=TURNS, tool_template=metadata.template))
+    assert (profile.call_format, profile.tool_template) == ("hermes", metadata.template)
+
+
+def test_a_cards_pooling_reaches_the_engine():
+    files = ModelFiles("x", scripted_model("think", "llamacpp"), card(pooling="cls"))
+    assert within_card(EngineSettings(), files).pooling == "cls"

@@ -36,6 +36,7 @@ def test_it_has_what_hugging_face_gives_templates(sandbox):
     [
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ namespace().__class__.__name__ }}", "unsafe"),
+        ("{{ {'a': 1}.__class__.__mro__ }}", "unsafe"),
         ("{% include 'other.jinja' %}", "no loader"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
         ("{{ 'x' * 3000000 }}", "too much text"),

@@ -170,6 +170,11 @@ QUIRKS = {
         [result("1", name=""), user("Q")],
         "user:Result of an earlier call:\n1;user:Q;",
     ),
+    "closes a result only after its call": (
+        {"content": PARTS["content"] + "{{ '.' if loop.previtem and loop.previtem.tool_calls }}"},
+        [user("Q"), result("1", name="")],
+        "user:Q;user:Result of an earlier call:\n1;",
+    ),
     "shows a result without its call, but not its name": (
         {},
         [result("1", name=""), result("2")],

@@ -15,6 +15,7 @@ from coordinator.browser.tools import TOOLS
 from coordinator.errors import ApiError
 from coordinator.events import Event, EventStream, Finished, Idle, Moved, Output, Started
 from tutti_proto import generation_pb2 as pb
+from tutti_proto.cluster_pb2 import ModelInfo
 
 _NOT_RUN = '{"error":"Tools are off. Answer without them."}'
 
@@ -25,7 +26,8 @@ class ChatBody(ChatRequest, kw_only=True):
 
 
 async def chat(ctx: RequestContext, body: ChatBody) -> Response:
-    reply = _DashboardReply(ctx, body)
+    model = ctx.model(body.model)
+    reply = _DashboardReply(ctx, body, model, await ctx.offload(chat_request, body, model))
     return ctx.respond([reply], reply, stream=True)
 
 
@@ -34,10 +36,12 @@ class _DashboardReply:
 
     media_type = SSE
 
-    def __init__(self, ctx: RequestContext, body: ChatBody) -> None:
+    def __init__(
+        self, ctx: RequestContext, body: ChatBody, model: ModelInfo, request: pb.Request
+    ) -> None:
         self._ctx = ctx
-        self._model = ctx.model(body.model)
-        self._request = chat_request(body, self._model)
+        self._model = model
+        self._request = request
         tools = [tool for tool in TOOLS if body.browse and tool.name in self._model.builtin_tools]
         self._request.tools.extend(tools)
         # gpt-oss may call its browser unasked. It is then told once that it has none.

@@ -27,12 +27,23 @@ async def test_the_overview_has_each_node_with_its_work(cluster):
 
 
 @with_cluster()
+async def test_an_offer_has_its_engine_and_its_progress(cluster):
+    loading = offer(engine="llamacpp", load_stage="converting", load_fraction=0.4)
+    await cluster.node("mini", engine="mlx", offers=[loading, offer("other")])
+    (node,) = (await cluster.get("/api/cluster"))["nodes"]
+    shown = [(each["engine"], each["load_stage"], each["load_fraction"]) for each in node["offers"]]
+    assert shown == [("llamacpp", "converting", 0.4), ("mlx", "", None)]
+
+
+@with_cluster()
 async def test_a_reply_is_counted_and_logged_without_its_text(cluster, caplog):
     caplog.set_level(logging.INFO, "coordinator")
     worker, chat = await cluster.worker("a"), cluster.chat("my private question")
     request = await worker.accept()
     worker.say(request, tokens=[1, 2], content="a private answer")
-    worker.finish(request, completion_tokens=2, cached_tokens=2, loops=1, malformed=3)
+    worker.finish(
+        request, completion_tokens=2, cached_tokens=2, loops=1, malformed=3, repaired_calls=2
+    )
     await chat
 
     counts = {
@@ -45,6 +56,7 @@ async def test_a_reply_is_counted_and_logged_without_its_text(cluster, caplog):
         "generated_tokens_total": 2,
         "loops_total": 1,
         "malformed_output_total": 3,
+        "repaired_calls_total": 2,
         "requests_total": 1,
         "running_requests": 0,
     }

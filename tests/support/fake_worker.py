@@ -63,7 +63,8 @@ class FakeWorker(FakePeer):
         self, address, name, *, model="m", slots=4, instance=None, metadata=None, load=None, **info
     ):
         super().__init__(address, "Serve", metadata)
-        self.name = name
+        self.name, self.commands = name, []
+        size, prefixes = info.pop("vocabulary", (0, {}))
         self.load = wire.Load(**load or {})
         self.sends_heartbeats = True
         self.requests, self.cancels = asyncio.Queue(), asyncio.Queue()
@@ -72,10 +73,13 @@ class FakeWorker(FakePeer):
         hello = wire.WorkerHello(
             node=name, instance=instance or name, engine="fake", model=self.model, slots=slots
         )
+        hello.vocabulary_size = size
+        hello.vocabulary_prefix_hashes.update(prefixes)
         self.send(wire.WorkerReport(hello=hello, load=self.load))
         self._tasks.append(asyncio.create_task(self._heartbeat()))
 
     def _receive(self, command):
+        self.commands.append(command)
         for request in command.requests:
             self.requests.put_nowait(request)
         for request_id in command.cancels:
@@ -114,7 +118,9 @@ class FakeWorker(FakePeer):
 class FakeNode(FakePeer):
     def __init__(self, address, name, *, instance=None, metadata=None, **report):
         super().__init__(address, "Control", metadata)
-        self.state = wire.NodeReport(name=name, instance=instance or name, engine="fake", **report)
+        self.state = wire.NodeReport(
+            name=name, instance=instance or name, **{"engine": "fake"} | report
+        )
         self.commands = asyncio.Queue()
         self.peers = None
         self.report()

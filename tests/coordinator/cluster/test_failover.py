@@ -7,6 +7,7 @@ import pytest
 from coordinator.cluster import request_state, watchdog
 from coordinator.cluster.affinity import Affinity
 from coordinator.cluster.generation import GenerationStream
+from coordinator.security.caller import LOCAL
 from tests.support.cluster import until, with_cluster
 from tests.support.fake_worker import PROMPT
 from tests.support.models import chat_body
@@ -242,3 +243,18 @@ async def test_a_bug_ends_its_own_request_and_no_other(cluster, monkeypatch, own
     assert (await neighbour).content == "Hi"
     assert await cluster.get("/api/requests") == {"requests": []}
     assert await cluster.metric("running_requests") == 0
+
+
+@with_cluster()
+async def test_a_worker_that_refuses_a_resumed_reply_is_passed_over(cluster):
+    """An older one refuses a schema that a newer one has trimmed, with a warning."""
+    first = await cluster.worker("a")
+    stream = cluster.coordinator.cluster.submit(pb.Request(model="m"), LOCAL)
+    first.say(await first.requests.get(), accepted=pb.Accepted(warnings=["Dropped `not`."]))
+    await first.die()
+    older = await cluster.worker("older")
+    request, newer = await older.requests.get(), await cluster.worker("newer")
+    older.say(request, failure=pb.Failure(kind=pb.FAILURE_KIND_INVALID))
+    await newer.answer()
+    *_, finished = [event async for event in stream]
+    assert (finished.nodes, finished.warnings) == (["a", "newer"], ["Dropped `not`."])

@@ -2,9 +2,16 @@
 
 import asyncio
 
+import pytest
+
 from tests.support.cluster import with_cluster
 from tests.support.fake_worker import offer
-from tutti_proto.cluster_pb2 import OFFER_STATE_ABSENT, OFFER_STATE_LOADING
+from tutti_proto.cluster_pb2 import (
+    OFFER_STATE_ABSENT,
+    OFFER_STATE_LOADED,
+    OFFER_STATE_LOADING,
+    OFFER_STATE_ON_DISK,
+)
 
 
 @with_cluster(queue_timeout=0.5)
@@ -63,3 +70,27 @@ async def test_a_request_never_causes_a_download(cluster):
     node = await cluster.node("a", catalog=[offer(state=OFFER_STATE_ABSENT)])
     assert (await cluster.chat()).response.status_code == 404
     assert node.commands.empty()
+
+
+@with_cluster(queue_timeout=30)
+async def test_a_model_in_use_is_preempted_only_when_no_node_has_room(cluster):
+    nodes = [await cluster.node(name, offers=[offer()]) for name in "ba"]
+    cluster.chat()
+    for node in nodes:
+        command = await node.commands.get()
+        assert not command.preempt
+        node.send_result(command, error="in use", retry=True)
+    command = await nodes[0].commands.get()
+    assert (command.load, command.preempt) == ("m", True)
+
+
+@pytest.mark.parametrize("state", [OFFER_STATE_LOADED, OFFER_STATE_ON_DISK])
+@with_cluster(queue_timeout=0.2)
+async def test_requests_wait_out_another_models_turn(cluster, state):
+    """Their own model is first drained, and then unloaded."""
+    await cluster.node("a", offers=[offer(state=state), offer("next", state=OFFER_STATE_LOADING)])
+    chat = cluster.chat()
+    await cluster.queued(1)
+    await asyncio.sleep(0.8)
+    await (await cluster.worker("a")).answer()
+    assert (await chat).content == "Hi"

@@ -119,3 +119,17 @@ def test_only_the_pages_own_files_are_public(coordinator):
         assert get(path).status_code == 401
     bad = coordinator.http.post("/api/browser/call", json={"name": "x", "visits": [{"kind": "?"}]})
     assert "visits[0].kind" in bad.json()["error"]["message"]
+
+
+def test_a_load_shows_its_progress_and_engine_and_an_older_node_a_warning(fakes, visit):
+    progress = {"load_stage": "reading weights", "load_fraction": 0.25}
+    loading = offer(state="OFFER_STATE_LOADING", engine="llamacpp", **progress)
+    fakes.node("mini", engine="mlx", offers=[loading])
+    tab = visit()
+    tab.send("Hello")
+    expect(tab.reply).to_contain_text("Loading m: reading weights 25%")
+    tab.page.keyboard.press("Escape")
+    tab.page.get_by_role("link", name="Cluster").click()
+    expect(tab.page.locator(".models")).to_contain_text("Loading · reading weights 25% · llama.cpp")
+    expect(tab.page.get_by_role("progressbar", name="Loading m")).to_have_js_property("value", 0.25)
+    expect(tab.page.locator(".warnings")).to_contain_text("mini ignores the cache salt")

@@ -24,6 +24,15 @@ def test_a_copy_saved_on_windows_reads_the_same(tmp_path):
     assert read_secrets(tmp_path) == made
 
 
+@pytest.mark.parametrize("version", [1, "1", 1.0, "1.0"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_other_spellings_of_the_version_and_the_text_read_the_same(tmp_path, version, encoding):
+    made, _ = ensure_secrets(tmp_path)
+    path = tmp_path / "secrets.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": version}), encoding)
+    assert read_secrets(tmp_path) == made
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -32,6 +41,11 @@ def test_a_copy_saved_on_windows_reads_the_same(tmp_path):
         (lambda fields: json.dumps(fields | {"certificate": "x"}), "damaged"),
         (lambda fields: json.dumps(fields | {"api_key": 5}), "damaged"),
         (lambda fields: json.dumps(fields | {"version": 2}), "upgrade"),
+        (lambda fields: json.dumps({"version": "2"}), "has format 2, .* upgrade"),
+        (lambda fields: json.dumps(fields | {"version": "one"}), "damaged .*version"),
+        (lambda fields: json.dumps(fields | {"version": 0}), "damaged .*version"),
+        (lambda fields: json.dumps(fields | {"version": None}), "damaged .*version"),
+        (lambda fields: "{}", "damaged .*version"),
     ],
 )
 def test_unreadable_secrets_are_reported_and_left_alone(tmp_path, spoil, message):

@@ -54,7 +54,7 @@ const reply = shape({
 });
 
 export const isConversation = shape({
-  version: (version) => version === VERSION,
+  version: (version) => (text(version) || number(version)) && Number(version) === VERSION,
   id: (id) => text(id) && /^\w+$/.test(id),
   title: text, updated: number, model: text, instructions: text,
   messages: listOf((message) => (message?.rounds === undefined ? question : reply)(message)),

@@ -1,6 +1,6 @@
 import { cluster } from "../cluster/state.js";
 import { h } from "../lib/dom.js";
-import { count, duration, number, rate } from "../lib/format.js";
+import { count, duration, loadProgress, number, rate } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { copyButton, iconButton, problem } from "../lib/widgets.js";
 import { answerOf } from "./conversation.js";
@@ -44,7 +44,9 @@ function roundView(round, live, visits) {
 
 function waitingFor({ model, rounds }) {
   if (rounds.length) return "Reading the prompt";
-  return cluster.models.find(({ id }) => id === model)?.loaded ? "Waiting for a node" : `Loading ${model}`;
+  if (cluster.models.find(({ id }) => id === model)?.loaded) return "Waiting for a node";
+  const offer = cluster.now?.nodes.flatMap((node) => node.offers).find((o) => o.model === model && o.load_stage);
+  return offer ? `Loading ${model}: ${loadProgress(offer)}` : `Loading ${model}`;
 }
 
 function endingOf(reply) {

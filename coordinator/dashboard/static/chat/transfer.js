@@ -30,9 +30,15 @@ function download(name, text) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
+/** Unlike `file.text()`, this heeds a byte order mark. */
+const readText = (file) =>
+  new Promise((resolve) => {
+    Object.assign(new FileReader(), { onloadend: ({ target }) => resolve(target.result) }).readAsText(file);
+  });
+
 /** Nothing is overwritten: a conversation that differs from ours of the same id becomes a copy. */
 export async function importFile(file) {
-  const data = await file.text().then(JSON.parse).catch(() => null);
+  const data = await readText(file).then(JSON.parse).catch(() => null);
   if (data?.format === FORMAT && data.version > VERSION) {
     return toast(`${file.name} is from a newer Tutti. Upgrade Tutti to import it.`);
   }

@@ -1,6 +1,7 @@
 // How to add a node, and what to do while there is nothing to talk to.
 
 import { h } from "../lib/dom.js";
+import { loadProgress } from "../lib/format.js";
 import { logo } from "../lib/icons.js";
 import { command } from "../lib/widgets.js";
 import { route } from "../shell/route.js";
@@ -27,6 +28,8 @@ export function nextStep() {
   if (!cluster.now.nodes.length) {
     return step("Add your first node", "A node is a machine that runs models. It shows here as it joins.", joinHelp());
   }
+  const pulling = cluster.now.nodes.flatMap((node) => node.catalog).find(({ state }) => state === "pulling");
+  if (pulling) return step(`Getting ${pulling.model}`, loadProgress(pulling) || "downloading");
   return step("Get a model", "A node has joined, but it has no model to chat with yet.",
     route().view === "chat" && h("a", { class: "button primary", href: "#/cluster" }, "Choose one to pull"));
 }

@@ -1,5 +1,5 @@
 import { h } from "../lib/dom.js";
-import { bytes, count, number, rate } from "../lib/format.js";
+import { bytes, count, loadProgress, number, rate } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { problem } from "../lib/widgets.js";
 import { nodeCommand } from "./commands.js";
@@ -7,13 +7,17 @@ import { cluster } from "./state.js";
 
 const ENGINES = { mlx: "MLX", llamacpp: "llama.cpp" };
 const COMMANDS = { loaded: "Unload", on_disk: "Load", absent: "Pull" };
+const ACTIVITIES = { loading: "Loading", pulling: "Pulling" };
 const catalogShown = new Map();
+
+const engineName = (engine) => ENGINES[engine] ?? engine;
 
 export function nodeCard(node) {
   const [tone, state] = stateOf(node);
   const used = node.memory_total - node.memory_free;
   const inProgress = (offer) => offer.state === "pulling" || offer.error;
   const offers = [...node.offers, ...node.catalog.filter(inProgress)];
+  const engines = new Set([node.engine, ...node.workers.map((worker) => worker.engine)].map(engineName));
   const figure = (value, label) => h("div", {}, h("dt", {}, label), h("dd", {}, value));
   return h("section", { class: "card node", key: node.name, "aria-label": node.name },
     h("header", {},
@@ -21,7 +25,7 @@ export function nodeCard(node) {
       h("span", { class: `status ${tone}` }, state),
       cluster.now.admin && nodeCommand(node, node.draining ? "Resume" : "Drain")),
     h("p", { class: "muted", title: `Tutti ${node.version}` },
-      h("span", { class: "tag" }, ENGINES[node.engine] ?? node.engine), node.device),
+      [...engines].map((name) => h("span", { class: "tag" }, name)), node.device),
     h("dl", {},
       figure(rate(cluster.speeds.get(node.name) ?? 0), "Tokens/s"),
       figure(node.running, "Running"),
@@ -52,22 +56,25 @@ function catalog(node, offers, openAtFirst) {
 function modelRow(node, offer) {
   const command = (offer.fits || offer.state === "loaded") && COMMANDS[offer.state];
   const { pulled_bytes: done, pull_total_bytes: total } = offer;
+  const activity = ACTIVITIES[offer.state];
+  const value = offer.load_fraction ?? (total ? done / total : null);
+  const engine = offer.engine !== node.engine && engineName(offer.engine);
   return h("li", { key: offer.model, class: offer.state },
     h("div", {},
       h("b", { class: "clipped", title: offer.model }, offer.model),
-      h("small", {}, describe(offer, node.workers.find(({ model }) => model === offer.model)))),
-    offer.state === "loading" && h("span", { class: "spinner" }),
+      h("small", {}, describe(offer, node.workers.find(({ model }) => model === offer.model), engine))),
+    activity && value === null && h("span", { class: "spinner" }),
     cluster.now.admin && command && nodeCommand(node, command, offer.model),
-    offer.state === "pulling" &&
-      h("progress", { "aria-label": `Pulling ${offer.model}`, value: total ? done / total : 0 }),
+    activity && value !== null && h("progress", { "aria-label": `${activity} ${offer.model}`, value }),
     offer.error && problem(offer.error));
 }
 
-function describe(offer, worker) {
+function describe(offer, worker, engine) {
   const { state, quantization, memory_need: need, pulled_bytes: done, pull_total_bytes: total } = offer;
-  if (state === "pulling") return total ? `Pulling · ${bytes(done)} of ${bytes(total)}` : "Pulling";
+  if (state === "pulling" && total) return `Pulling · ${bytes(done)} of ${bytes(total)}`;
+  if (ACTIVITIES[state] && !worker) return [ACTIVITIES[state], loadProgress(offer), engine].filter(Boolean).join(" · ");
   const details = worker
     ? [`${worker.running} of ${count(worker.slots, "slot")}`, `context ${number(worker.context)}`]
-    : [{ on_disk: "On disk", loading: "Loading" }[state], need && `needs ${bytes(need)}`, !offer.fits && "does not fit"];
-  return [...details, quantization].filter(Boolean).join(" · ");
+    : [state === "on_disk" && "On disk", need && `needs ${bytes(need)}`, !offer.fits && "does not fit"];
+  return [...details, quantization, engine].filter(Boolean).join(" · ");
 }

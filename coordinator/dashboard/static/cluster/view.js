@@ -15,13 +15,14 @@ export function clusterView() {
   return h("div", { class: "cluster", key: "cluster", "data-stale": Boolean(cluster.error) },
     h("header", { class: "bar" }, menuButton(), h("h1", {}, "Cluster")),
     h("div", { class: "page" },
-      now && warnings(now),
+      now && notices(now),
       now?.nodes.length ? overview(now) : h("div", { class: "welcome" }, nextStep())));
 }
 
-function warnings({ refusals, coordinator, time }) {
+function notices({ warnings, refusals, coordinator, time }) {
   return h("div", { class: "warnings" },
     coordinator.store === "redis-down" && problem("Redis cannot be reached. This coordinator serves on by itself."),
+    warnings.map((text) => h("p", {}, h("span", { class: "status warn" }, text))),
     refusals.map(({ node, address, reason }) => problem(`Refused ${node || "a node"} at ${address}: ${reason}`)),
     [...cluster.departed].map(([name, since]) =>
       h("div", { class: "departed", key: name },

@@ -19,3 +19,7 @@ export function hostOf(url) {
   const web = /^https?:\/\//i.test(url) && URL.canParse(url);
   return web ? new URL(url).hostname.replace(/^www\./, "") : null;
 }
+
+/** Such as "converting 40%", or empty if the offer's node says nothing. */
+export const loadProgress = ({ load_stage: stage, load_fraction: fraction }) =>
+  `${stage} ${fraction === null ? "" : `${Math.floor(100 * fraction)}%`}`.trim();

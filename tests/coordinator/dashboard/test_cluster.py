@@ -125,7 +125,7 @@ def test_a_load_shows_its_progress_and_engine_and_an_older_node_a_warning(fakes,
     progress = {"load_stage": "reading weights", "load_fraction": 0.25}
     loading = offer(state="OFFER_STATE_LOADING", engine="llamacpp", **progress)
     fakes.node("mini", engine="mlx", offers=[loading])
-    tab = visit()
+    tab = sign_in(visit(), KEY)
     tab.send("Hello")
     expect(tab.reply).to_contain_text("Loading m: reading weights 25%")
     tab.page.keyboard.press("Escape")

@@ -6,18 +6,19 @@ The state follows from the tokens alone, forced ones too, so a replay arrives at
 import codecs
 from collections import deque
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from parsers import Call, Content, Event, Opening, Phase
+from parsers import Call, CallDelta, Content, Event, Format, Opening, Phase
 from runner.errors import InvalidRequest
+from runner.generation.grammar import sandbox
 from runner.generation.grammar.compiler import CompiledGrammar
-from runner.generation.grammar.matcher import Matcher
+from runner.generation.grammar.matcher import GrammarError, Matcher
 from runner.generation.model import LoadedModel
 from runner.generation.output_processor import OutputProcessor
-from runner.prompts.grammar import Entry, Key, ReplyGrammar
+from runner.prompts.grammar import Constraints, Entry, Key, Rule, reply_grammar
+from runner.prompts.grammar.lark import Lark
 
 _LONGEST_OPENER = 32  # tokens, if it is spelled a byte at a time
 _MAX_OVERRUN = 3  # tokens past the thinking budget, to finish a character
@@ -27,15 +28,23 @@ class GuidedDecoder:
     def __init__(
         self,
         model: LoadedModel,
-        grammar: ReplyGrammar,
+        format: Format,
+        constraints: Constraints,
         output: OutputProcessor,
         tokens: Sequence[int],
         budget: int | None,
     ) -> None:
-        constraints = self._constraints = grammar.constraints
-        self._forbids = constraints.forbidden and grammar.calls_unoffered
-        constrains = constraints.constrains_answer or constraints.constrains_calls or self._forbids
-        self.active = constrains or budget is not None  # if not, it need not see the tokens
+        """Compiles all that the reply may need, so none of it falls to the engine's thread."""
+        markers = model.tokenizer.markers
+        has_schemas = constraints.constrains_answer or constraints.constrains_calls
+        if has_schemas and (error := sandbox.call("grammar_error", format, constraints, markers)):
+            raise GrammarError(error)
+        grammar = reply_grammar(format, constraints, markers)
+        self._compiled = CompiledGrammar(model.compiler, grammar.lark, grammar.rules())
+        self._arguments = _compile_arguments(model, constraints)
+        self._constraints = constraints
+        self.guided = has_schemas or budget is not None  # masks or forced tokens are expected
+        self.active = self.guided or grammar.calls_unoffered  # if not, it need not see the tokens
         self.finished = False  # the grammar's last rule is complete
         self._model, self._grammar, self._output, self._tokens = model, grammar, output, tokens
         self._budget, self._overrun = budget, 0
@@ -45,14 +54,7 @@ class GuidedDecoder:
         self._last = False
         self._trigger = 0  # bytes that must still match before the matcher is enforced
 
-    @cached_property
-    def _compiled(self) -> CompiledGrammar:
-        return CompiledGrammar(self._model.compiler, self._grammar)
-
     def start(self, opening: Opening) -> None:
-        if not self.active:
-            return
-        _ = self._compiled  # now, and not later on the engine's thread
         phase = self._output.phase
         if phase is Phase.REASONING or not self._constraints.constrains_answer:
             self._check_budget()
@@ -67,17 +69,24 @@ class GuidedDecoder:
 
     def end_reasoning(self) -> bool:
         """Close reasoning now, and whenever it opens again. False if that was tried already."""
-        tried, self._budget, self.active = self._budget == 0, 0, True
+        tried, self._budget = self._budget == 0, 0
+        self.guided = self.active = True
         self._check_budget()
         return not tried
 
     def forced(self) -> Sequence[int]:
         if self._forced:
-            return tuple(self._forced)
+            return self._forced
         return self._matcher.forced() if self._matcher and not self._trigger else ()
 
     def mask(self) -> NDArray[np.int32] | None:
         return self._matcher.mask() if self._matcher and not self._trigger else None
+
+    def will_allow(self, name: str) -> bool:
+        """Whether the open call is sure not to be rejected when it is whole."""
+        if function := self._constraints.functions.get(name):
+            return not function.constrained or bool(self._matcher and not self._trigger)
+        return self._allows_name(name)
 
     def advance(self, token: int, events: list[Event]) -> list[Event]:
         """Take a token that the parser has read. Returns those of its events to emit."""
@@ -111,10 +120,19 @@ class GuidedDecoder:
     def _check_unconstrained(self, token: int, events: list[Event]) -> list[Event]:
         """After a token that had no mask: reject a bad call or an early stop, or enter a rule."""
         output, constrained = self._output, self._constraints.constrains_answer
-        kept = [event for event in events if not isinstance(event, Call) or self._allows(event)]
+        if output.phase is output.previous and Call not in map(type, events):
+            return events
+        rejected = [
+            event for event in events if isinstance(event, Call) and not self._allows(event)
+        ]
+        kept = [event for event in events if event not in rejected]
+        header = output.parser.header if output.phase is Phase.CALL else None
+        unoffered = header and header.recipient and not self._allows_name(header.recipient)
         unanswered = constrained and output.phase is Phase.DONE and Call not in map(type, kept)
-        if unanswered or len(kept) < len(events) or (self._forbids and output.phase is Phase.CALL):
-            return kept + self._retry(Entry.CLOSED if constrained or self._forbids else Entry.RETRY)
+        if rejected or unoffered or unanswered:
+            invalid = any(call.name in self._constraints.functions for call in rejected)
+            kept = [event for event in kept if not isinstance(event, CallDelta)]
+            return kept + self._retry(Entry.RETRY if invalid and not constrained else Entry.CLOSED)
         if output.phase in (output.previous, Phase.DONE):
             return events
         if constrained:
@@ -124,15 +142,21 @@ class GuidedDecoder:
                 events += output.restart(Opening.ANSWER)
             self._enter(Entry.REASONED, self._grammar.reasoned(self._model.piece(token)))
         elif output.phase is Phase.CALL and self._constraints.constrains_calls:
-            self._enter(*self._grammar.call(output.parser.header, self._recent(_LONGEST_OPENER)))
+            self._enter(*self._grammar.call(header, self._recent(_LONGEST_OPENER)))
         return events
 
     def _allows(self, call: Call) -> bool:
-        function = self._constraints.functions.get(call.name)
-        if function is None:
-            return not (self._constraints.required or self._constraints.forbidden)
-        compiler = self._model.compiler
-        return not function.constrained or compiler.satisfies(call.arguments, function.schema)
+        if call.name in self._arguments.rules:
+            return self._arguments.matches(call.name, call.arguments)
+        return self._allows_name(call.name)
+
+    def _allows_name(self, name: str) -> bool:
+        """A client with tools can answer a wrong name, but not a call of a built-in tool."""
+        functions = self._constraints.functions
+        builtin = self._grammar.calls_unoffered and (name in ("python", "browser") or "." in name)
+        return name in functions or (
+            bool(functions) and not self._constraints.required and not builtin
+        )
 
     def _retry(self, entry: Entry) -> list[Event]:
         """Undo a stop or a call. Its tokens stay, since an engine may have computed them."""
@@ -157,6 +181,7 @@ class GuidedDecoder:
             self._force(self._grammar.closing(reasoning=True, empty=just_opened), Entry.CLOSED)
 
     def _force(self, text: str, then: Entry) -> None:
+        self.guided = self.active = True
         self._matcher = None
         self._forced, self._after_forced = deque(self._model.compiler.tokenize(text.encode())), then
         self._output.closing = bool(text)
@@ -187,6 +212,17 @@ class GuidedDecoder:
 
     def _recent(self, count: int) -> bytes:
         return self._model.decode(self._tokens[max(0, len(self._tokens) - count) :])
+
+
+def _compile_arguments(model: LoadedModel, constraints: Constraints) -> CompiledGrammar:
+    """For checking a whole call that was written with no mask."""
+    lark = Lark({})
+    rules: dict[Key, Rule] = {
+        name: Rule(lark.free_json(function.schema), last=True)
+        for name, function in constraints.functions.items()
+        if function.constrained
+    }
+    return CompiledGrammar(model.compiler, lark, rules)
 
 
 def _nonspace_length(text: bytes) -> int:

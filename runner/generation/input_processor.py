@@ -1,6 +1,7 @@
 """Validates, renders and tokenizes a request. None of this runs on the engine's thread."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest, PromptTooLong
@@ -9,8 +10,12 @@ from runner.generation.embedding import Embedding
 from runner.generation.grammar.constraints import read_constraints
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
-from runner.prompts import Renderer
+from runner.prompts import Prompt, Renderer
+from runner.prompts.limits import MAX_RENDER_TOKENS
 from tutti_proto import generation_pb2 as pb
+
+_CUT_WORD_TOKENS = 128  # the most tokens that cutting a text in the middle of a word can change
+_MAX_CHARACTERS_PER_TOKEN = 256  # on average, in an input to embed
 
 
 class InputProcessor:
@@ -18,12 +23,12 @@ class InputProcessor:
         self._model = model
         self._renderer = None
         if not model.profile.embedding_size:
-            self._renderer = Renderer(model.profile, model.tokenizer)
+            self._renderer = Renderer(model.profile, model.tokenizer, model.context)
             _ = model.compiler  # building it takes the GIL, so do it before any stream runs
 
     def render(self, request: pb.Request) -> pb.Rendered:
         if request.HasField("raw"):
-            tokens = self._tokenize(request.raw, "prompt")
+            tokens = self._raw_prompt(request)
             text = self._model.decode(tokens).decode(errors="replace")
             return pb.Rendered(text=text, tokens=tokens)
         prompt = self._chat_renderer(request).render(request)
@@ -35,26 +40,42 @@ class InputProcessor:
                 f"{request.model!r} generates text and has no embeddings; name an embedding model",
                 "model",
             )
-        inputs = [self._embeddable(raw, request.embed.truncate) for raw in request.embed.inputs]
+        inputs = [
+            self._embeddable(raw, request.embed.truncate, self._model.context)
+            for raw in request.embed.inputs
+        ]
         if not inputs or not all(inputs):
             raise InvalidRequest("input is empty; send some text to embed", "input")
         return Embedding(request.id, inputs)
 
     def generation(self, request: pb.Request) -> tuple[pb.Accepted, RequestState]:
         renderer = self._chat_renderer(request)
-        constraints = read_constraints(request)
-        checkpoints: tuple[int, ...] = ()
         if request.HasField("resume"):
             accepted = self._resumed(request.resume)
-        elif request.HasField("raw"):
-            accepted = self._accept(request, self._tokenize(request.raw, "prompt"), "prompt")
+            constraints, _ = read_constraints(request, set(accepted.enforced_tools))
+            return accepted, RequestState(self._model, request, constraints, accepted)
+        prompt = None
+        if request.HasField("raw"):
+            accepted = self._accept(request, self._raw_prompt(request), "prompt")
         else:
             prompt = renderer.render(request)
             accepted = self._accept(request, prompt.tokens, "messages")
-            accepted.opening, checkpoints = prompt.opening, prompt.checkpoints
-        return accepted, RequestState(self._model, request, constraints, accepted, checkpoints)
+            accepted.opening = prompt.opening
+        if optional := {tool.name for tool in request.tools if tool.strict_if_possible}:
+            # Schemas that compile one by one may still be too large or too slow together.
+            with suppress(InvalidRequest):
+                return accepted, self._start(request, accepted, prompt, optional)
+        return accepted, self._start(request, accepted, prompt, set())
 
     job = generation
+
+    def _start(
+        self, request: pb.Request, accepted: pb.Accepted, prompt: Prompt | None, optional: set[str]
+    ) -> RequestState:
+        constraints, accepted.warnings[:] = read_constraints(request, optional)
+        functions = constraints.functions.items()
+        accepted.enforced_tools[:] = [n for n, f in functions if f.constrained and n in optional]
+        return RequestState(self._model, request, constraints, accepted, prompt)
 
     def _accept(self, request: pb.Request, prompt: list[int], field: str) -> pb.Accepted:
         self._check_length(len(prompt), field)
@@ -86,25 +107,50 @@ class InputProcessor:
             )
         return self._renderer
 
-    def _tokenize(self, raw: pb.RawPrompt, field: str) -> list[int]:
+    def _raw_prompt(self, request: pb.Request) -> list[int]:
+        raw, tokenizer = request.raw, self._model.tokenizer
+        if not self._renderer:
+            return self._embeddable(raw, truncate=False, limit=MAX_RENDER_TOKENS)
+        limits = self._renderer.limit(request)
+        if len(raw.tokens) > limits.tokens:
+            raise PromptTooLong(len(raw.tokens), limits.tokens, "prompt")
         if raw.tokens:
-            self._check_ids(raw.tokens, field)
+            self._check_ids(raw.tokens, "prompt")
             return list(raw.tokens)
-        tokens = self._model.tokenizer.encode([Span(raw.text)])
-        return tokens if raw.bare else self._model.tokenizer.frame(tokens)
+        limits.check([raw.text], "prompt")
+        tokens = tokenizer.encode([Span(raw.text)])
+        return tokens if raw.bare else tokenizer.frame(tokens)
 
-    def _embeddable(self, raw: pb.RawPrompt, truncate: bool) -> list[int]:
-        tokenizer, context = self._model.tokenizer, self._model.context
-        tokens = self._tokenize(raw, "input")
-        if len(tokens) <= context:
-            return tokens
+    def _embeddable(self, raw: pb.RawPrompt, truncate: bool, limit: int) -> list[int]:
+        if raw.tokens:
+            tokens, length = list(raw.tokens[:limit]), len(raw.tokens)
+            self._check_ids(tokens, "input")
+        else:
+            tokens, length = self._encode_start(raw.text, limit, truncate)
+        # The special tokens around the text survive the cut: many models pool on the last one.
+        framed = tokens if raw.tokens or raw.bare else self._model.tokenizer.frame(tokens)
+        added = len(framed) - len(tokens)
+        if length + added > limit and not truncate:
+            raise PromptTooLong(length + added, limit, "input")
+        return self._model.tokenizer.frame(tokens[: limit - added]) if added else tokens[:limit]
+
+    def _encode_start(self, text: str, limit: int, truncate: bool) -> tuple[list[int], int]:
+        """Tokenize a text only until it passes `limit`. Also returns about its whole length.
+
+        No bound follows from its size, since WordPiece gives no token for white space.
+        """
+        enough = limit + _CUT_WORD_TOKENS
+        for size in (8 * enough, _MAX_CHARACTERS_PER_TOKEN * enough):
+            tokens = self._model.tokenizer.encode([Span(text[:size])])
+            if len(text) <= size:
+                return tokens, len(tokens)
+            if len(tokens) > enough:
+                return tokens, len(tokens) * len(text) // size
         if not truncate:
-            raise PromptTooLong(len(tokens), context, "input")
-        if raw.tokens or raw.bare:
-            return tokens[:context]
-        # Keep the special tokens around the text: many models pool on the last one.
-        text = tokenizer.encode([Span(raw.text)])
-        return tokenizer.frame(text[: context - len(tokens)])
+            raise InvalidRequest(
+                f"input is too long: {len(text)} characters > {size} maximum; shorten it", "input"
+            )
+        return tokens, len(tokens)
 
     def _check_length(self, length: int, field: str) -> None:
         context = self._model.context

@@ -17,6 +17,11 @@ class ContentLogprobs:
         self._pending: deque[tuple[int, int, Logprobs | None]] = deque()
         self._offset = 0  # of the first unclaimed byte
 
+    @property
+    def pending(self) -> int:
+        """How many tokens have given no content yet."""
+        return len(self._pending)
+
     def add(self, token: int, logprobs: Logprobs | None) -> None:
         self._unclaimed += self._piece_of(token)
         self._pending.append((self._offset + len(self._unclaimed), token, logprobs))

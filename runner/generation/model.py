@@ -38,12 +38,12 @@ class LoadedModel:
         return b"".join(map(self.piece, tokens))
 
     def parser(
-        self, format: Format, tools: Mapping[str, object], opening: Opening
+        self, format: Format, tools: Mapping[str, object], opening: Opening, deltas: bool
     ) -> tuple[Parser, Callable[[int], list[Event]]]:
         """A parser with the engine's lexer, and the function that feeds it a token."""
         if self._lexing == "tokens":
-            by_id = TokenParser(format, tools, opening, vocabulary=self.tokenizer)
+            by_id = TokenParser(format, tools, opening, vocabulary=self.tokenizer, deltas=deltas)
             return by_id, by_id.feed
-        by_text = TextParser(format, tools, opening, vocabulary=self.tokenizer)
+        by_text = TextParser(format, tools, opening, vocabulary=self.tokenizer, deltas=deltas)
         feed, piece, markers = by_text.feed, self.piece, self.marker_ids
         return by_text, lambda token: feed(piece(token), token not in markers)

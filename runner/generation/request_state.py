@@ -7,16 +7,19 @@ from numpy.typing import NDArray
 
 from parsers import Format, Opening, Phase
 from runner.engines.interface import ANYTHING, DONE, Logprobs, MediaSpan, Next
-from runner.errors import InvalidRequest
 from runner.generation import sampling
 from runner.generation.failures import failure_of
+from runner.generation.grammar.constraints import unenforceable
 from runner.generation.grammar.matcher import GrammarError
 from runner.generation.guided_decoding import GuidedDecoder
 from runner.generation.loop_guard import LoopGuard
 from runner.generation.model import LoadedModel
 from runner.generation.output_processor import OutputProcessor
-from runner.prompts.grammar import Constraints, reply_grammar, with_call_format
+from runner.prompts import Prompt
+from runner.prompts.grammar import Constraints, with_call_format
 from tutti_proto import generation_pb2 as pb
+
+_MAX_FORCED = 512  # tokens at a time, since other replies wait meanwhile
 
 
 class RequestState:
@@ -26,14 +29,14 @@ class RequestState:
         request: pb.Request,
         constraints: Constraints,
         accepted: pb.Accepted,
-        checkpoints: Sequence[int] = (),
+        prompt: Prompt | None = None,
     ) -> None:
         """Replays the tokens of a resumed request. Raises InvalidRequest."""
         self.tokens = list(accepted.prompt)
         self.prompt_length = len(self.tokens)
         self.limit = min(self.prompt_length + accepted.max_tokens, model.context)
-        self.checkpoints = checkpoints
-        self.media: Sequence[MediaSpan] = ()
+        self.checkpoints: Sequence[int] = prompt.checkpoints if prompt else ()
+        self.media: Sequence[MediaSpan] = prompt.media if prompt else ()
         self.cache_salt = request.cache_salt
         self.sampling = sampling.for_engine(accepted.sampling)
         self.top_logprobs = request.top_logprobs if request.HasField("top_logprobs") else None
@@ -46,19 +49,16 @@ class RequestState:
         opening = Opening(accepted.opening or Opening.TURN)
         self._output = OutputProcessor(model, request, format, opening, constraints.functions)
         budgeted = format.reasoning and accepted.HasField("thinking_budget")
-        self._guide = GuidedDecoder(
-            model,
-            reply_grammar(format, constraints, model.tokenizer.markers),
-            self._output,
-            self.tokens,
-            accepted.thinking_budget if budgeted else None,
-        )
+        budget = accepted.thinking_budget if budgeted else None
         self._schema_field = "tools" if constraints.content is None else "response_format"
         # A raw prompt may name markers as stop strings, though they give no text.
         self._stops = model.stop_tokens(request.stop if raw else ())
         self._guard = LoopGuard(request.loop_guard)
         self._loops = 0
         try:
+            self._guide = GuidedDecoder(
+                model, format, constraints, self._output, self.tokens, budget
+            )
             self._guide.start(opening)
             self._check_end()
             for token in request.resume.generated:
@@ -67,12 +67,12 @@ class RequestState:
             self._sent = len(self.tokens)  # how many tokens the coordinator has
             self._plan_next()
         except (GrammarError, RecursionError) as error:
-            raise self._refusal(error) from None
+            raise unenforceable(self._schema_field, error) from None
 
     @property
     def guided(self) -> bool:
-        """False promises no mask or forced token, except to break a loop."""
-        return self._guide.active
+        """False promises no mask or forced token, except to break a loop or reject a call."""
+        return self._guide.guided
 
     @property
     def urgent(self) -> bool:
@@ -84,8 +84,10 @@ class RequestState:
             self._append(token, logprobs)
             if self._guide.active:
                 self._plan_next()
+        except GrammarError as error:
+            self.fail(unenforceable(self._schema_field, error))
         except Exception as error:
-            self.fail(self._refusal(error) if isinstance(error, GrammarError) else error)
+            self.fail(error)
         return self.next
 
     def fail(self, error: Exception) -> None:
@@ -94,7 +96,9 @@ class RequestState:
             self.next = DONE
 
     def take_updates(self) -> list[pb.Update]:
-        unsent, self._sent = self.tokens[self._sent :], len(self.tokens)
+        # If the reply moves, tokens left out here are sampled again, with their log probabilities.
+        end = len(self.tokens) - (0 if self.next.done else self._output.withheld)
+        unsent, self._sent = self.tokens[self._sent : end], max(self._sent, end)
         return self._output.buffer.take(unsent)
 
     take_news = take_updates
@@ -108,6 +112,8 @@ class RequestState:
         if self._guide.active:
             events = self._guide.advance(token, events)
         output.emit(events)
+        if (call := output.open_call) and self._guide.will_allow(call.name):
+            output.stream_call(call)
         self._check_end(self._guard.feed(token))
 
     def _check_end(self, looping: bool = False) -> None:
@@ -129,14 +135,13 @@ class RequestState:
         """Append the forced tokens, and compute the mask for the token after them."""
         forced: list[int] = []
         while not self.next.done and (run := self._guide.forced()):
-            if self.top_logprobs is not None and self._output.phase is not Phase.REASONING:
-                # The same token, but sampled, so that it has a log probability.
+            scored = self.top_logprobs is not None and self._output.phase is not Phase.REASONING
+            if scored or len(forced) >= _MAX_FORCED:
+                # The same token, but sampled: it gets a log probability, and a step goes by.
                 self.next = Next(tuple(forced), _only(run[0]))
                 return
-            for token in run:
-                if not self.next.done:
-                    forced.append(token)
-                    self._append(token, None)
+            forced.append(run[0])
+            self._append(run[0], None)
         if not self.next.done:
             mask = self._guide.mask()
             self.next = Next(tuple(forced), mask) if forced or mask is not None else ANYTHING
@@ -148,12 +153,6 @@ class RequestState:
         finish.loops = self._loops
         self._output.buffer.end(pb.Update(finish=finish))
         self.next = DONE
-
-    def _refusal(self, error: Exception) -> InvalidRequest:
-        field = self._schema_field
-        return InvalidRequest(
-            f"A schema in {field} cannot be enforced ({error}). Simplify it.", field
-        )
 
 
 def _only(token: int) -> NDArray[np.int32]:

@@ -1,26 +1,36 @@
 """Ends content at a stop string, wherever the pieces happen to be split."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 
 class StopStrings:
+    """The work is linear: each character is tried once as a start, and once as each stop's end."""
+
     def __init__(self, stops: Iterable[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
-        self._buffer = ""
+        self._stops = sorted({stop for stop in stops if stop})
+        self._longest = max(map(len, self._stops), default=0)
+        self._buffer = ""  # the longest end of the text that a stop string begins with
         self.matched = ""
 
     def feed(self, text: str) -> str:
         """Return the text that is now known not to be part of a stop string."""
         if not self._stops:
             return text
-        text = self._buffer + text
-        # The first to be completed wins, as it would if the text came a character at a time.
-        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
+        searched, text = len(self._buffer), self._buffer + text
+        found = [
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if (at := text.find(stop, max(0, searched - len(stop) + 1))) >= 0
+        ]
         if found:
+            # The first to be completed wins, as it would if the text came a character at a time.
             _, start, self.matched = min(found)
             self._buffer = ""
             return text[:start]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        safe = max(0, len(text) - self._longest)
+        while not self._begins_stop(text[safe:]):
+            safe += 1
         self._buffer = text[safe:]
         return text[:safe]
 
@@ -28,9 +38,6 @@ class StopStrings:
         text, self._buffer = self._buffer, ""
         return text
 
-
-def _start_of_partial(text: str, stop: str) -> int:
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+    def _begins_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

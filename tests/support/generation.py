@@ -50,6 +50,7 @@ class Answer:
     reasoning: str = ""
     content: str = ""
     messages: int = 0
+    pieces: list = field(default_factory=list)
     _queue: SimpleQueue = field(default_factory=SimpleQueue)
 
     def __call__(self, updates):
@@ -77,6 +78,7 @@ class Answer:
             assert not self.end, "an update came after the end"
             self.reasoning += update.reasoning
             self.content += update.content
+            self.pieces += [update.call_piece] * update.HasField("call_piece")
             self.update.MergeFrom(update)
         return self
 
@@ -226,7 +228,7 @@ def start(model, *, opening="turn", prompt="", schema=None, budget=None, **field
         opening=opening,
         thinking_budget=budget,
     )
-    return RequestState(model, request, read_constraints(request), accepted)
+    return RequestState(model, request, read_constraints(request)[0], accepted)
 
 
 def play(model, text, *, seed=0, **request):
@@ -236,6 +238,7 @@ def play(model, text, *, seed=0, **request):
     wanted = [t for s in spans for t in ([s] if isinstance(s, int) else _encode(model, s))]
     script = model.decode(wanted)
     rng = random.Random(seed)
+    answer = Answer().fold(state.take_updates())
     while not state.next.done:
         said = model.decode(state.tokens[state.prompt_length :])
         token = _wanted(model, wanted, len(said)) if script.startswith(said) else None
@@ -246,7 +249,7 @@ def play(model, text, *, seed=0, **request):
             fitting = [t for t in choices if rest.startswith(model.piece(t))]
             token = fitting[0] if fitting else _sample(model, choices, rng)
         state.accept(token, Logprobs(0.0, ()))
-    answer = Answer().fold(state.take_updates())
+        answer.fold(state.take_updates())
     answer.said = model.decode(answer.tokens).decode(errors="replace")
     return answer
 

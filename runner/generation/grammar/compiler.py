@@ -1,18 +1,18 @@
 """Compiles grammars for one model's vocabulary, and caches them, as agents repeat their tools."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from runner.engines.tokenizer import Span, Tokenizer, marker_pattern
 from runner.engines.vocabulary import SENTINEL
 from runner.generation.grammar.matcher import Matcher, check
-from runner.prompts.grammar import Key, ReplyGrammar
-from runner.prompts.grammar.lark import Lark, Schema, either
+from runner.generation.grammar.schemas import LIMITS, numbered_source
+from runner.prompts.grammar import Key, Rule
+from runner.prompts.grammar.lark import Lark
 
-LIMITS = LLParserLimits(max_items_in_row=10_000, initial_lexer_fuel=4_000_000, verbose_errors=False)
-_CACHE_SIZE = 16
+_CACHE_SIZE = 32
 
 
 class Compiler:
@@ -33,26 +33,20 @@ class Compiler:
                 tokens += self.vocabulary.tokenize_bytes(part.encode(errors="surrogateescape"))
         return tokens
 
-    def satisfies(self, text: str, schema: Schema) -> bool:
-        lark = Lark({})
-        matcher = Matcher(self.compile(lark.source(lark.free_json(schema))), self.vocabulary)
-        return matcher.try_consume(self.vocabulary.tokenize_str(text.strip())) and matcher.accepting
-
     def _compile(self, source: str) -> LLMatcher:
         """llguidance releases the GIL meanwhile, so decoding goes on."""
         return check(LLMatcher(self.vocabulary, source, log_level=0, limits=LIMITS))
 
 
 class CompiledGrammar:
-    """All of a request's rules, compiled as one. A numeric prefix selects the rule."""
+    """Several rules, compiled as one grammar."""
 
-    def __init__(self, compiler: Compiler, grammar: ReplyGrammar) -> None:
-        rules = self.rules = grammar.rules()
+    def __init__(self, compiler: Compiler, lark: Lark, rules: Mapping[Key, Rule]) -> None:
+        self.rules = rules
         self._compiler = compiler
         self._prefixes = {key: f"{number};" for number, key in enumerate(rules)}
         if rules:
-            start = either(f'"{self._prefixes[key]}" {rule.body}' for key, rule in rules.items())
-            self._compiled = compiler.compile(grammar.lark.source(start))
+            self._compiled = compiler.compile(numbered_source(lark, rules))
 
     def enter(self, key: Key, written: bytes = b"") -> Matcher | None:
         """A matcher for a rule, unless there is none or `written` is not how it begins."""
@@ -62,6 +56,12 @@ class CompiledGrammar:
         matcher = Matcher(self._compiled, compiler.vocabulary)
         tokens = compiler.vocabulary.tokenize_str(self._prefixes[key]) + compiler.tokenize(written)
         return matcher if matcher.try_consume(tokens) else None
+
+    def matches(self, key: Key, text: str) -> bool:
+        """Whether all of `text`, in which a marker is only text, satisfies a rule."""
+        matcher, vocabulary = self.enter(key), self._compiler.vocabulary
+        tokens = vocabulary.tokenize_str(text.strip())
+        return bool(matcher and matcher.try_consume(tokens) and matcher.accepting)
 
 
 class _TokenizerAdapter:

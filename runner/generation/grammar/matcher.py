@@ -1,5 +1,8 @@
 """One reply's progress through a grammar."""
 
+from collections import deque
+from collections.abc import Sequence
+
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
@@ -21,6 +24,7 @@ class Matcher:
         self._matcher = compiled.deep_copy()
         self._mask = np.zeros((vocabulary.vocab_size + 31) // 32, np.int32)
         self._address = self._mask.ctypes.data
+        self._forced: deque[int] = deque()  # kept, since a long run is slow to compute
 
     @property
     def accepting(self) -> bool:
@@ -35,6 +39,8 @@ class Matcher:
         self.take(token)
 
     def take(self, token: int) -> None:
+        if self._forced and self._forced.popleft() != token:
+            self._forced.clear()
         if not self._matcher.consume_token(token):
             check(self._matcher)
 
@@ -42,8 +48,10 @@ class Matcher:
         """Consume tokens that were sampled with no mask, and say whether all of them fit."""
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
-    def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
+    def forced(self) -> Sequence[int]:
+        if not self._forced:
+            self._forced.extend(self._matcher.compute_ff_tokens())
+        return self._forced
 
     def mask(self) -> NDArray[np.int32]:
         self._matcher.unsafe_compute_mask_ptr(self._address, self._mask.nbytes)

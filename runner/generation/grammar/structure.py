@@ -1,12 +1,12 @@
 """Walks a schema, and refuses what would crash or stall llguidance rather than fail in it."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from runner.errors import InvalidRequest
-from runner.generation.grammar.keywords import children
+from runner.generation.grammar.keywords import children, is_pointer
 from runner.prompts.grammar.lark import Schema
 from runner.prompts.schemas import follow
 
@@ -14,16 +14,15 @@ MAX_DEPTH = 32
 # llguidance follows references by recursion. No chain is longer than all of them end to end.
 MAX_REFERENCE_DEPTH = 1024
 MAX_PROPERTIES = 1000  # of one object
-MAX_MINIMUM = 10_000  # characters or items that a schema may require, as all may be forced at once
+MAX_MINIMUM = 10_000  # characters or items that one keyword may require
+# llguidance computes a run of forced text in one call, on the engine's thread, with no limit.
+MAX_FIXED_TEXT = 65_536
 
 _REPEAT = re.compile(r"(\)?)\{(\d{1,18})")
 
 
 class SchemaError(Exception):
     """The message completes a sentence that begins with the schema's name."""
-
-    def refusal(self, subject: str, field: str) -> InvalidRequest:
-        return InvalidRequest(f"{subject} {self}", field)
 
     @classmethod
     def at(cls, keyword: str, path: str, problem: str) -> "SchemaError":
@@ -90,8 +89,49 @@ def _ends(schema: Any, endless: dict[str, str]) -> bool:
     )
 
 
+def check_fixed_text(root: Schema) -> None:
+    """Refuse a schema that could force a very long run of text. The schema compiles."""
+    if (length := _fixed_text(root, root, {})) > MAX_FIXED_TEXT:
+        raise SchemaError(
+            f"prescribes too much of the reply: {length} characters of keys and constants > "
+            f"{MAX_FIXED_TEXT} maximum. Require fewer items, or shorten the constants."
+        )
+
+
+def _fixed_text(schema: Any, root: Schema, known: dict[int, int]) -> int:
+    """About the most characters that a value of this schema has without the model's choosing."""
+    if not isinstance(schema, dict) or id(schema) in known:
+        return known.get(id(schema), 0)
+    known[id(schema)] = 0  # while it is measured, for a schema that contains itself
+
+    required = set(map(str, _value(schema, "required", list)))
+    target = follow(root, schema["$ref"]) if "$ref" in schema else None
+    always, optional = sum(map(len, required)) + _fixed_text(target, root, known), 0
+    for steps, child in children(schema):
+        keyword, _, name = steps.partition("/")
+        if keyword in ("allOf", "prefixItems") or (keyword == "properties" and name in required):
+            always += _fixed_text(child, root, known)
+        else:
+            optional = max(optional, len(name) + _fixed_text(child, root, known))
+    undeclared = required - _value(schema, "properties", dict).keys()
+    least = schema.get("minItems")
+    count = max(1, len(undeclared), int(least) if isinstance(least, int | float) else 0)
+    constants = [schema.get("const", 0), *_value(schema, "enum", list)]
+    constant = max(len(json.dumps(value, ensure_ascii=False)) for value in constants)
+    pattern = _value(schema, "pattern", str)
+    characters, groups = _least_repeats(pattern)
+    spelled = max(constant, (len(pattern) + characters) * groups)
+    known[id(schema)] = always + optional * count + spelled
+    return known[id(schema)]
+
+
+def _value(schema: Schema, keyword: str, kind: type) -> Any:
+    """llguidance accepts any value for a keyword that does not apply to the schema's type."""
+    return value if isinstance(value := schema.get(keyword), kind) else kind()
+
+
 def _target(root: Schema, reference: object, path: str) -> Any:
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+    if not isinstance(reference, str) or not is_pointer(reference):
         raise SchemaError.at("$ref", path, "points outside the schema. Put its target in `$defs`")
     try:
         return follow(root, reference)
@@ -105,7 +145,7 @@ def _check_size(path: str, schema: Schema) -> None:
         if isinstance(keys := schema.get(keyword), dict | list) and len(keys) > MAX_PROPERTIES:
             raise SchemaError.at(keyword, path, f"has {len(keys)} keys > {MAX_PROPERTIES} maximum")
     least = {key: schema.get(key) for key in ("minLength", "minItems", "minProperties")}
-    least["pattern"] = _least_repeats(str(schema.get("pattern", "")))
+    least["pattern"] = math.prod(_least_repeats(_value(schema, "pattern", str)))
     for keyword, count in least.items():
         if isinstance(count, int | float) and count > MAX_MINIMUM:
             raise SchemaError.at(
@@ -113,8 +153,8 @@ def _check_size(path: str, schema: Schema) -> None:
             )
 
 
-def _least_repeats(pattern: str) -> int:
-    """An upper bound, which takes each repeated group to hold all of the others."""
+def _least_repeats(pattern: str) -> tuple[int, int]:
+    """Upper bounds for one character, and for groups, each taken to contain all of the others."""
     repeats = [(group, max(1, int(count))) for group, count in _REPEAT.findall(pattern)]
     longest = max((count for group, count in repeats if not group), default=1)
-    return longest * math.prod(count for group, count in repeats if group)
+    return longest, math.prod(count for group, count in repeats if group)

@@ -1,7 +1,9 @@
 import pytest
 
+from runner.engines.interface import Logprobs
 from tests.runner.generation.guided_cases import GUIDED_CASES
-from tests.support.generation import case_request, chat, fake_model, play
+from tests.support.generation import Answer, case_request, chat, fake_model, play, start
+from tutti_proto import generation_pb2 as pb
 
 
 def pieces(answer):
@@ -32,3 +34,20 @@ def test_alternatives_come_best_first(served, engine_name):
 def test_content_is_not_mistaken_for_the_header_before_it():
     model = fake_model("harmony", "harmony")
     assert pieces(play(model, "<|channel|>final<|message|>a€", top_logprobs=0)) == "a€"
+
+
+@pytest.mark.parametrize("text", ["one EN two ENx", "<think>Hm.</think> é€ EN\n\n ENE"])
+def test_a_move_at_any_token_loses_none(text):
+    model, fields = fake_model("think", "hermes"), {"stop": ["END"], "top_logprobs": 0}
+    whole = play(model, text, **fields)
+    for count in range(len(whole.tokens)):
+        state = start(model, **fields)
+        for token in whole.tokens[:count]:
+            state.accept(token, Logprobs(0.0, ()))
+        first = Answer().fold(state.take_updates())
+        state = start(model, resume=pb.Resume(generated=first.tokens), **fields)
+        for token in whole.tokens[len(first.tokens) :]:
+            state.accept(token, Logprobs(0.0, ()))
+        second = Answer().fold(state.take_updates())
+        assert [*first.logprobs, *second.logprobs] == whole.logprobs
+        assert [*first.tokens, *second.tokens] == whole.tokens

@@ -5,7 +5,7 @@ import pytest
 from runner.engines.interface import ANYTHING
 from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest
-from tests.support.generation import closed, fake_model, play, start, tool
+from tests.support.generation import Answer, closed, fake_model, play, start, tool
 from tutti_proto import generation_pb2 as pb
 
 MOOD = closed(mood={"enum": ["calm"]})
@@ -143,3 +143,48 @@ def test_a_stop_string_is_named_and_a_false_start_is_sent():
 def test_a_raw_prompt_is_unparsed_and_may_stop_at_a_marker():
     answer = play(harmony(), "final<|message|>a<|end|>b", opening="", stop=["<|end|>"])
     assert (answer.content, answer.seen["finish"]) == ("finala", "stop")
+
+
+@pytest.mark.parametrize("offered", [[], [tool("f")]])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "<|channel|>analysis to=python code<|message|>print(1)<|call|>",
+        ' to=browser.search<|channel|>analysis json<|message|>{"query":"x"}<|call|>',
+        "<|channel|>commentary to=container.exec {}<|call|>",
+    ],
+)
+def test_a_built_in_tool_that_was_not_offered_is_never_called(call, offered):
+    assert not start(harmony(), tools=offered).guided
+    answer = play(harmony(), THOUGHT + call, tools=offered, call_pieces=True)
+    assert answer.reasoning == "Hm."
+    assert {call.name for call in answer.calls} <= {each.name for each in offered}
+    assert offered or answer.said.endswith("<|start|>assistant<|channel|>final<|message|><|stop|>")
+
+
+def test_a_wrong_function_name_reaches_only_a_client_that_offered_tools():
+    text = "<|channel|>commentary to=functions.g<|message|>{}<|call|>"
+    assert [call.name for call in play(harmony(), text, tools=[tool("f")]).calls] == ["g"]
+    assert not play(harmony(), text).calls
+
+
+def test_repairs_are_counted():
+    text = '<|tool_call>call:f{city:<|"|>Oslo<|"|>days:2}<tool_call|>'
+    answer = play(fake_model(None, "gemma"), text, tools=[tool("f", TRIP)])
+    assert answer.seen["tool_calls"] == [{"name": "f", "arguments": {"city": "Oslo", "days": 2}}]
+    assert answer.finish.repaired_calls == 1
+
+
+def test_a_long_forced_run_is_spread_over_steps():
+    text = " ".join(map(str, range(500)))
+    assert len(start(fake_model(), schema={"const": text}).next.forced) == 512
+    assert play(fake_model(), "", schema={"const": text}).seen["content_json"] == text
+
+
+def test_nothing_is_compiled_once_a_request_has_started(monkeypatch):
+    state = start(think(), tools=[tool("f", MOOD, strict=True)])
+    monkeypatch.setattr(think().compiler, "compile", None)
+    call = '<think>A.<tool_call>{"name": "f", "arguments": {"mood": "calm"}}</tool_call><|stop|>'
+    for token in think().tokenizer.encode([Span(call)]):
+        state.accept(token)
+    assert Answer().fold(state.take_updates()).seen["finish"] == "tool_calls"

@@ -25,3 +25,12 @@ def test_any_split_stops_where_single_characters_would(pieces, stops):
 def test_only_a_possible_start_is_held_back():
     matcher = StopStrings(["END"])
     assert [matcher.feed(piece) for piece in ("an E", "N", "d E")] == ["an ", "", "ENd "]
+
+
+def test_each_character_is_tried_as_a_start_a_bounded_number_of_times(monkeypatch):
+    matcher = StopStrings([f"a{n}".ljust(1024, "x") for n in range(63)] + ["a" * 1023 + "b"])
+    tries, begins_stop = [], matcher._begins_stop
+    monkeypatch.setattr(matcher, "_begins_stop", lambda text: tries.append(1) or begins_stop(text))
+    assert "".join(matcher.feed("a") for _ in range(3000)) == "a" * (3000 - 1023)
+    assert len(tries) <= 2 * 3000
+    assert (matcher.feed("b"), matcher.matched) == ("", "a" * 1023 + "b")

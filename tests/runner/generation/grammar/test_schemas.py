@@ -4,9 +4,10 @@ import jsonschema
 import pytest
 
 from runner.errors import InvalidRequest
+from runner.generation.grammar import sandbox
 from runner.generation.grammar.constraints import read_constraints
 from runner.generation.grammar.schemas import MAX_CHARACTERS
-from runner.generation.grammar.structure import MAX_DEPTH, MAX_REFERENCE_DEPTH
+from runner.generation.grammar.structure import MAX_DEPTH, MAX_FIXED_TEXT, MAX_REFERENCE_DEPTH
 from tests.support.generation import chat, closed, fake_model, play, tool
 from tests.support.schemas import SCHEMAS
 from tutti_proto import generation_pb2 as pb
@@ -72,6 +73,7 @@ def test_random_choices_within_the_masks_validate(name):
         ({"type": "string", "pattern": "^(a{9999}){9999}$"}, "`pattern` at"),
         ({"type": "array", "minItems": 10**9}, "`minItems` at"),
         ({"properties": dict.fromkeys(map(str, range(2000)), True)}, "2000 keys > 1000"),
+        ({"type": "array", "minItems": 999, "items": {"const": "x" * 99}}, f"> {MAX_FIXED_TEXT}"),
         (nested(MAX_DEPTH), f"maximum depth of {MAX_DEPTH}"),
         ({"description": "x" * MAX_CHARACTERS}, f"> {MAX_CHARACTERS} maximum"),
     ],
@@ -98,18 +100,75 @@ def test_a_chain_of_references_cannot_overflow_the_stack(link):
         links = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
         return chat("", schema={"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}})
 
-    assert read_constraints(chain(MAX_REFERENCE_DEPTH // 2 - 1)).constrains_answer
+    assert read_constraints(chain(MAX_REFERENCE_DEPTH // 2 - 1))[0].constrains_answer
     with pytest.raises(InvalidRequest, match="fewer definitions"):
         read_constraints(chain(4000))
 
 
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced_in_full():
     tools = [tool("f", closed(a={"type": "string", "not": {"const": ""}, "pattern": "(?!x)"}))]
-    assert not read_constraints(chat("", tools=tools)).constrains_calls
-    forced = read_constraints(chat("", tools=tools, tool_choice=pb.TOOL_CHOICE_REQUIRED))
+    assert not read_constraints(chat("", tools=tools))[0].constrains_calls
+    forced, _ = read_constraints(chat("", tools=tools, tool_choice=pb.TOOL_CHOICE_REQUIRED))
     assert forced.functions["f"].schema == closed(a={"type": "string"})
 
 
 def test_arguments_must_be_an_object():
     with pytest.raises(InvalidRequest, match="'f' in tools must have the `type`"):
         read_constraints(chat("", tools=[tool("f", TEXT, strict=True)]))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema"),
+    [
+        ("not", TEXT | {"not": {"const": ""}}),
+        ("dependencies", closed(b=TEXT) | {"dependencies": {"b": ["c"]}}),
+        ("pattern", TEXT | {"pattern": "^(?=.*x).+$"}),
+        ("pattern", TEXT | {"pattern": r"^(a)\1$"}),
+        ("pattern", TEXT | {"pattern": "a^b|c"}),
+        ("$ref", TEXT | {"$ref": "other.json"}),
+        ("minProperties", closed(b=TEXT, c=TEXT, d=TEXT) | {"required": [], "minProperties": 2}),
+        ("patternProperties", closed() | {"patternProperties": {"^a": TEXT, "b$": TEXT}}),
+    ],
+)
+def test_a_schema_that_is_not_strict_loses_what_cannot_be_enforced(keyword, schema):
+    schema = closed(a=schema, kept={"const": 7})
+    with pytest.raises(InvalidRequest):
+        read_constraints(chat("", schema=schema))
+    _, [warning] = read_constraints(chat("", schema=schema, lenient_schema=True))
+    assert f"response_format has `{keyword}` at #/properties/a," in warning
+    answer = play(fake_model(), "", schema=schema, lenient_schema=True)
+    assert answer.seen["content_json"]["kept"] == 7
+
+
+@pytest.mark.parametrize(
+    "broken", [{"$ref": "#/$defs/Missing"}, {"pattern": "(["}, {"minProperties": "3"}]
+)
+def test_a_broken_schema_is_refused_even_if_it_is_not_strict(broken):
+    with pytest.raises(InvalidRequest, match="response_format"):
+        read_constraints(chat("", schema=closed(a=broken), lenient_schema=True))
+
+
+def test_what_is_only_tolerated_gets_a_warning():
+    def warnings(schema):
+        return " ".join(read_constraints(chat("", schema=schema))[1])
+
+    assert "`uniqueItems` at #," in warnings(TOLERATED["set"])
+    assert "`format` at #," in warnings(TOLERATED["format"])
+    assert not warnings(closed(a=TOLERATED["record"], b={"type": "integer", "format": "int32"}))
+
+
+def test_a_panic_prints_none_of_the_request(capfd):
+    sandbox._POOL.close()  # so that the next child would inherit the captured stderr
+    for start in ("private", "private!"):  # one of the two is cut in the middle of a character
+        with pytest.raises(InvalidRequest, match="`minLength` at"):
+            read_constraints(chat("", schema={"minLength": start + "é" * 100}))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_references_cannot_multiply_a_constant():
+    twice = {
+        f"d{n}": closed(**{key: {"$ref": f"#/$defs/d{n + 1}"} for key in "ab"}) for n in range(9)
+    }
+    schema = {"$ref": "#/$defs/d0", "$defs": twice | {"d9": {"const": "x" * 999}}}
+    with pytest.raises(InvalidRequest, match="prescribes too much"):
+        read_constraints(chat("", schema=schema))

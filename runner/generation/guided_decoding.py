@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from parsers import Call, CallDelta, Content, Event, Format, Opening, Phase
+from parsers import Call, CallDelta, Content, Event, Opening, Phase
 from runner.errors import InvalidRequest
 from runner.generation.grammar import sandbox
 from runner.generation.grammar.compiler import CompiledGrammar
 from runner.generation.grammar.matcher import GrammarError, Matcher
 from runner.generation.model import LoadedModel
 from runner.generation.output_processor import OutputProcessor
-from runner.prompts.grammar import Constraints, Entry, Key, Rule, reply_grammar
+from runner.prompts.grammar import Constraints, Entry, Key, ReplyGrammar, Rule
 from runner.prompts.grammar.lark import Lark
 
 _LONGEST_OPENER = 32  # tokens, if it is spelled a byte at a time
@@ -28,21 +28,18 @@ class GuidedDecoder:
     def __init__(
         self,
         model: LoadedModel,
-        format: Format,
-        constraints: Constraints,
+        grammar: ReplyGrammar,
         output: OutputProcessor,
         tokens: Sequence[int],
         budget: int | None,
     ) -> None:
         """Compiles all that the reply may need, so none of it falls to the engine's thread."""
-        markers = model.tokenizer.markers
+        constraints = self._constraints = grammar.constraints
         has_schemas = constraints.constrains_answer or constraints.constrains_calls
-        if has_schemas and (error := sandbox.call("grammar_error", format, constraints, markers)):
+        if has_schemas and (error := sandbox.call("grammar_error", grammar)):
             raise GrammarError(error)
-        grammar = reply_grammar(format, constraints, markers)
         self._compiled = CompiledGrammar(model.compiler, grammar.lark, grammar.rules())
         self._arguments = _compile_arguments(model, constraints)
-        self._constraints = constraints
         self.guided = has_schemas or budget is not None  # masks or forced tokens are expected
         self.active = self.guided or grammar.calls_unoffered  # if not, it need not see the tokens
         self.finished = False  # the grammar's last rule is complete

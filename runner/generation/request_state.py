@@ -16,7 +16,7 @@ from runner.generation.loop_guard import LoopGuard
 from runner.generation.model import LoadedModel
 from runner.generation.output_processor import OutputProcessor
 from runner.prompts import Prompt
-from runner.prompts.grammar import Constraints, with_call_format
+from runner.prompts.grammar import Constraints, reply_grammar, with_call_format
 from tutti_proto import generation_pb2 as pb
 
 _MAX_FORCED = 512  # tokens at a time, since other replies wait meanwhile
@@ -48,6 +48,7 @@ class RequestState:
         format = with_call_format(format) if constraints.required else format
         opening = Opening(accepted.opening or Opening.TURN)
         self._output = OutputProcessor(model, request, format, opening, constraints.functions)
+        grammar = reply_grammar(format, constraints, model.tokenizer.markers)
         budgeted = format.reasoning and accepted.HasField("thinking_budget")
         budget = accepted.thinking_budget if budgeted else None
         self._schema_field = "tools" if constraints.content is None else "response_format"
@@ -56,9 +57,7 @@ class RequestState:
         self._guard = LoopGuard(request.loop_guard)
         self._loops = 0
         try:
-            self._guide = GuidedDecoder(
-                model, format, constraints, self._output, self.tokens, budget
-            )
+            self._guide = GuidedDecoder(model, grammar, self._output, self.tokens, budget)
             self._guide.start(opening)
             self._check_end()
             for token in request.resume.generated:

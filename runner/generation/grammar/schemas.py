@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits
 
-from parsers import Format
+from runner.errors import InvalidRequest
 from runner.generation.grammar.keywords import UNENFORCEABLE, children, relax
 from runner.generation.grammar.structure import (
     MAX_REFERENCE_DEPTH,
@@ -22,7 +22,7 @@ from runner.generation.grammar.structure import (
     too_deep,
     walk,
 )
-from runner.prompts.grammar import Constraints, Key, Rule, reply_grammar
+from runner.prompts.grammar import Key, ReplyGrammar, Rule
 from runner.prompts.grammar.lark import Lark, Schema, either
 
 LIMITS = LLParserLimits(max_items_in_row=10_000, initial_lexer_fuel=4_000_000, verbose_errors=False)
@@ -59,10 +59,12 @@ def check_schemas(texts: list[SchemaText]) -> str:
     return json.dumps(checked)
 
 
-def grammar_error(format: Format, constraints: Constraints, markers: Mapping[str, int]) -> str:
+def grammar_error(grammar: ReplyGrammar) -> str:
     """Why a whole reply's grammar does not compile, or nothing."""
-    grammar = reply_grammar(format, constraints, markers)
-    return _source_error(numbered_source(grammar.lark, grammar.rules()))
+    try:
+        return _source_error(numbered_source(grammar.lark, grammar.rules()))
+    except (InvalidRequest, KeyError):
+        return ""  # left to the worker: a refusal, or a family that was declared at run time
 
 
 def numbered_source(lark: Lark, rules: Mapping[Key, Rule]) -> str:

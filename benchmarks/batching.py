@@ -20,7 +20,7 @@ import click
 from runner.engines import load_engine
 from runner.engines.interface import Engine, EngineSettings
 from runner.engines.llamacpp import native
-from runner.generation.scheduler import Scheduler
+from runner.generation.engine_core import EngineCore
 from runner.models.catalog import Catalog
 from runner.models.files import fetch
 from runner.models.fit import STARTER
@@ -56,7 +56,7 @@ class Result:
 
 def serve(engine: Engine, profile: Profile, requests: list[pb.Request]) -> Result:
     """From the end of the first step to the last token."""
-    scheduler, result, finished = Scheduler(engine, profile), Result(), []
+    core, result, finished = EngineCore(engine, profile), Result(), []
     began = 0.0
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,7 +72,7 @@ def serve(engine: Engine, profile: Profile, requests: list[pb.Request]) -> Resul
         nonlocal began
         for update in updates:
             if update.HasField("failure") or update.HasField("busy"):
-                scheduler.stop()
+                core.stop()
             if began:
                 result.tokens += len(update.tokens)
             if update.HasField("finish"):
@@ -81,15 +81,15 @@ def serve(engine: Engine, profile: Profile, requests: list[pb.Request]) -> Resul
             began = time.perf_counter()
         if len(finished) == len(requests):
             result.seconds = time.perf_counter() - began
-            scheduler.stop()
+            core.stop()
 
     with (
         patch.object(native, "process", timed(native.process)),
         patch.object(native, "get_logits", timed(native.get_logits)),  # where a GPU is waited for
     ):
         for request in requests:
-            scheduler.submit(request, receive)
-        scheduler.run()
+            core.submit(request, receive)
+        core.run()
     if not result.seconds:
         raise click.ClickException("the worker refused a request")
     return result

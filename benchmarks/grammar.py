@@ -61,7 +61,7 @@ def run(
     steps, single = [], []
     while not state.next.done:
         forced, began = state.next.forced, clock()
-        report = local.engine.step()
+        report = local.scheduler.step()
         steps.append(clock() - began)
         if not (forced or report.prefilled or state.next.done):
             single.append(steps[-1])

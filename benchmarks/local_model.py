@@ -1,4 +1,4 @@
-"""A model in this process, driven a step at a time, with no scheduler or network in the way."""
+"""A model in this process, driven a step at a time, with no threads or network in the way."""
 
 import json
 
@@ -11,6 +11,7 @@ from runner.models.catalog import Catalog
 from runner.models.files import fetch
 from runner.models.resolve import resolve_profile
 from runner.models.spec import parse_spec
+from runner.scheduler.scheduler import Scheduler
 from tutti_proto import generation_pb2 as pb
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,6 +21,7 @@ class LocalModel:
     def __init__(self, source: str, engine: str, settings: EngineSettings) -> None:
         files = fetch(parse_spec(source, Catalog.load(), engine))
         self.engine = load_engine(engine, files.path, settings)
+        self.scheduler = Scheduler(self.engine)
         self._processor = InputProcessor(LoadedModel(self.engine, resolve_profile(files)))
 
     def start(
@@ -32,7 +34,7 @@ class LocalModel:
             sampling=sampling,
         )
         _, state = self._processor.generation(request)
-        self.engine.add(state)
+        self.scheduler.add(state)
         return state
 
 

@@ -15,23 +15,27 @@ from typing import Any
 
 import click
 import mlx.core as mx
+from mlx_lm.generate import BatchGenerator
+from mlx_lm.sample_utils import make_sampler
 
-from runner.engines.interface import ANYTHING, DONE, EngineSettings, Logprobs, Next, Sampling
+from runner.engines.interface import ANYTHING, DONE, EngineSettings, Logprobs, Next, SamplingParams
 from runner.engines.mlx.device import use_threads
 from runner.engines.mlx.engine import MlxEngine
 from runner.engines.mlx.environment import worker_environment
-from runner.engines.mlx.library import BatchGenerator
-from runner.engines.mlx.model import Model
+from runner.engines.mlx.model import MlxModel
 from runner.engines.mlx.tokenizer import MlxTokenizer
+from runner.scheduler.scheduler import Scheduler
 
 Prompts = list[list[int]]
 
 
-class CountedJob:
-    def __init__(self, prompt: list[int], count: int, sampling: Sampling) -> None:
+class CountedRequest:
+    def __init__(self, prompt: list[int], count: int, sampling: SamplingParams) -> None:
         self.tokens, self.prompt_length, self.limit = list(prompt), len(prompt), len(prompt) + count
-        self.sampling, self.next, self.steers, self.cached_tokens = sampling, ANYTHING, False, 0
+        self.sampling, self.next, self.guided, self.cached_tokens = sampling, ANYTHING, False, 0
         self.checkpoints: Any = ()
+        self.media: Any = ()
+        self.cache_salt = ""
         self.top_logprobs: int | None = None
 
     def accept(self, token: int, logprobs: Logprobs | None = None) -> Next:
@@ -40,20 +44,20 @@ class CountedJob:
         return self.next
 
     def fail(self, error: Exception) -> None:
-        raise SystemExit(f"a job failed: {error}")
+        raise SystemExit(f"a request failed: {error}")
 
 
-def run_engine(engine: MlxEngine, count: int, sampling: Sampling, prompts: Prompts) -> None:
-    jobs = [CountedJob(prompt, count, sampling) for prompt in prompts]
-    for job in jobs:
-        engine.add(job)
-    while not all(job.next.done for job in jobs):
-        engine.step()
+def run_engine(
+    scheduler: Scheduler, count: int, sampling: SamplingParams, prompts: Prompts
+) -> None:
+    requests = [CountedRequest(prompt, count, sampling) for prompt in prompts]
+    for request in requests:
+        scheduler.add(request)
+    while not all(request.next.done for request in requests):
+        scheduler.step()
 
 
-def run_bare(model: Model, count: int, sampling: Sampling, prompts: Prompts) -> None:
-    from mlx_lm.sample_utils import make_sampler  # once our `library` has imported the package
-
+def run_bare(model: MlxModel, count: int, sampling: SamplingParams, prompts: Prompts) -> None:
     generator = BatchGenerator(model, max_tokens=count)
     samplers = [make_sampler(sampling.temperature, sampling.top_p) for _ in prompts]
     generator.insert(prompts, caches=[model.new_state().layers for _ in prompts], samplers=samplers)
@@ -80,10 +84,12 @@ def timed(run: Callable[[Prompts], None], prompts: Prompts) -> tuple[float, floa
 @click.option("--threads", default=1)
 def main(folder: Path, requests: tuple[int, ...], rounds: int, threads: int, **work: Any) -> None:
     use_threads(threads)
-    model, count = Model(folder), work["tokens"]
+    model, count = MlxModel(folder), work["tokens"]
     settings = EngineSettings(slots=max(requests), speculate=False)
-    sampling = Sampling(temperature=work["temperature"], top_p=work["top_p"])
-    ours = partial(run_engine, MlxEngine(model, MlxTokenizer(folder), settings), count, sampling)
+    sampling = SamplingParams(temperature=work["temperature"], top_p=work["top_p"])
+    ours = partial(
+        run_engine, Scheduler(MlxEngine(model, MlxTokenizer(folder), settings)), count, sampling
+    )
     bare = partial(run_bare, model, count, sampling)
     ids = random.Random(0)
     print("requests  CPU ms/token: engine, bare   speed by CPU (range)   speed by wall time")

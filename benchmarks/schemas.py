@@ -35,7 +35,7 @@ def main(model: str, engine: str, every: int, seeds: int, max_tokens: int, threa
             name, _ = waiting.pop()
             sampling = pb.Sampling(temperature=1, top_k=0, top_p=1, min_p=0, seed=len(waiting))
             running[local.start(PROMPT, SCHEMAS[name], max_tokens, sampling)] = name
-        local.engine.step()
+        local.scheduler.step()
         for state in [state for state in running if state.next.done]:
             name, (content, finish) = running.pop(state), outcome(state)
             if finish.reason != pb.FINISH_REASON_STOP:

@@ -11,12 +11,12 @@ from benchmarks.peers.servers import LLAMA, LLAMA_SPECULATING, MLX_LM, TUTTI, Se
 from benchmarks.peers.setup import Setup
 from benchmarks.relay import megabytes
 from runner.cli.bench import workloads
-from runner.cli.bench.endpoint import Endpoint
+from runner.cli.bench.client import BenchClient
 from runner.cli.bench.workloads import Figures, Round
 from runner.errors import RunnerError
 from tests.support.models import LONG, script_lengths
 
-Work = Callable[[Endpoint, Round], Figures]
+Work = Callable[[BenchClient, Round], Figures]
 
 _SMALL_POOL = 2048
 
@@ -63,7 +63,7 @@ def long_reply(setup: Setup, rounds: int) -> Rounds:
     [script] = LONG
     length = script_lengths(script["format"], LONG)[script["id"]]
 
-    def work(endpoint: Endpoint, _: Round) -> Figures:
+    def work(endpoint: BenchClient, _: Round) -> Figures:
         reply = endpoint.chat([{"role": "user", "content": script["id"]}], 2 * length)
         if reply.content != script["expect"]["content"]:
             raise RunnerError(f"{endpoint} did not say the script, but {reply.content[:80]!r}")

@@ -6,7 +6,7 @@ from enum import Enum
 
 from benchmarks.peers.pairing import Rounds
 from benchmarks.peers.servers import TUTTI
-from runner.cli.bench.spread import Spread
+from runner.cli.bench.quartiles import Quartiles
 
 
 class Score(Enum):
@@ -37,10 +37,10 @@ class Line:
     def has_target(self) -> bool:
         return math.isfinite(self.at_least) or math.isfinite(self.at_most)
 
-    def scores(self, rounds: Rounds) -> Spread:
+    def scores(self, rounds: Rounds) -> Quartiles:
         """Each round is scored by itself, so that what slows both sides of a pair cancels."""
         pairs = ((each[TUTTI], each[self.peer or TUTTI]) for each in rounds)
-        return Spread.of([self._score(a[self.figure], b[self.figure]) for a, b in pairs])
+        return Quartiles.of([self._score(a[self.figure], b[self.figure]) for a, b in pairs])
 
     def allows(self, score: float) -> bool:
         return self.at_least <= score <= self.at_most

@@ -9,9 +9,9 @@ from typing import Any
 import httpx
 import psutil
 
-from runner.cli.bench.endpoint import Endpoint
+from runner.cli.bench.client import BenchClient
 from runner.engines import worker_environment
-from runner.models.gguf_header import read_metadata
+from runner.models.headers import read_gguf_header
 from tests.support.processes import Process, Runner, free_port
 
 TUTTI = "Tutti"
@@ -29,7 +29,7 @@ _SAMPLING = {"top_k": 40, "min_p": 0.0}
 
 @dataclass(frozen=True)
 class Served:
-    endpoint: Endpoint
+    endpoint: BenchClient
     process: psutil.Process
 
     def cpu_seconds(self) -> float:
@@ -85,14 +85,14 @@ def wait_until_healthy(process: Any, port: int, path: str = "/health") -> None:
 @contextmanager
 def _served(process: Any, port: int, model: str) -> Iterator[Served]:
     wait_until_healthy(process, port)
-    with closing(Endpoint(f"127.0.0.1:{port}", model, fields=_SAMPLING)) as endpoint:
+    with closing(BenchClient(f"127.0.0.1:{port}", model, fields=_SAMPLING)) as endpoint:
         endpoint.warm_up()
         yield Served(endpoint, psutil.Process(process.popen.pid))
 
 
 def _kv_bytes_per_token(weights: Path) -> int:
     """Keys and values, in float16."""
-    facts = {key.removeprefix("llama."): value for key, value in read_metadata(weights).items()}
+    facts = {key.removeprefix("llama."): value for key, value in read_gguf_header(weights).items()}
     head = facts.get("attention.key_length") or (
         facts["embedding_length"] // facts["attention.head_count"]
     )

@@ -7,7 +7,7 @@ from benchmarks.peers.lines import Line, Score
 from benchmarks.peers.pairing import Rounds
 from benchmarks.peers.results import Measured, Results
 from benchmarks.peers.servers import TUTTI
-from runner.cli.bench.spread import Spread, rounded
+from runner.cli.bench.quartiles import Quartiles, rounded
 
 _HEADINGS = (
     *("Work", "Tutti", "Peer", "Its figure", "Result (quartiles)"),
@@ -38,7 +38,7 @@ def report(lines: Sequence[Line], results: Results) -> str:
 
 
 def median(rounds: Rounds, contender: str, figure: str) -> float:
-    return Spread.of([each[contender][figure] for each in rounds]).median
+    return Quartiles.of([each[contender][figure] for each in rounds]).median
 
 
 def _cells(line: Line, measured: Measured | None) -> list[str]:

@@ -1,7 +1,7 @@
 from click.testing import CliRunner
 
 from benchmarks.templates import main
-from runner.models.metadata import read_facts
+from runner.models.metadata import read_metadata
 from tests.support.models import SCRIPTED, SMOLLM
 from tests.support.prompts import model_path
 
@@ -10,7 +10,7 @@ def test_it_counts_what_passes_and_names_what_fails(tmp_path):
     templates = {
         "Qwen-Qwen3-0.6B": (SCRIPTED / "think.jinja").read_text(),
         "openai-gpt-oss-120b": (SCRIPTED / "harmony.jinja").read_text(),
-        "SmolLM2": read_facts(model_path(SMOLLM, "mlx")).template,
+        "SmolLM2": read_metadata(model_path(SMOLLM, "mlx")).template,
         "broken": "{{ raise_exception('Never.') }}",
     }
     for name, source in templates.items():

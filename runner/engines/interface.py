@@ -1,13 +1,18 @@
-"""The seam between an engine and the requests that it decodes."""
+"""What the scheduler asks of an engine, and what both know of a request.
 
-from collections.abc import Mapping, Sequence
+An engine holds numbered sequences in its KV cache, and computes and samples what it is told to.
+What to run, keep, evict or speculate on is decided in `runner.scheduler`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runner.engines.tokenizer import Tokenizer
+from runner.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class EngineSettings:
     gpu_layers: int | None = None
     cpu_moe: int | None = None  # how many layers keep their experts on the CPU; -1 is all
     shards: tuple[str, ...] = ()  # ggml RPC addresses that hold part of the model
-    pooling: Literal["mean", "cls", "last"] | None = None  # for a GGUF that states none
+    pooling: Literal["mean", "cls", "last"] | None = None  # in place of the GGUF's
     wired_bytes: int | None = None  # MLX's wired limit
 
 
@@ -51,9 +56,6 @@ class SamplingParams:
     seed: int = 0
 
 
-Sampling = SamplingParams
-
-
 class Logprobs(NamedTuple):
     chosen: float
     top: Sequence[tuple[int, float]]
@@ -62,10 +64,10 @@ class Logprobs(NamedTuple):
 class Next(NamedTuple):
     """What may follow. The default is any token."""
 
-    # Already in the job's `tokens`: the engine evaluates them, and does not hand them back.
+    # Already in the request's `tokens`: they are computed, and not handed back.
     forced: tuple[int, ...] = ()
     # For the token sampled after those: bit `id % 32` of word `id // 32` allows it, and ids
-    # past the mask's end are not allowed. Valid until the job's next `accept`.
+    # past the mask's end are not allowed. Valid until the request's next `accept`.
     mask: NDArray[np.int32] | None = None
     done: bool = False
 
@@ -74,29 +76,89 @@ ANYTHING = Next()
 DONE = Next(done=True)
 
 
-class Job(Protocol):
-    """One reply as an engine sees it. Hashed by identity, and used on the engine's thread only."""
+class EngineRequest(Protocol):
+    """One reply as the scheduler sees it. Hashed by identity, and used on the engine's thread."""
 
-    tokens: list[int]  # the prompt and all that has been accepted or forced; only the job writes it
+    tokens: list[int]  # the prompt and all that was accepted or forced; only the request writes it
     prompt_length: int
     limit: int  # `tokens` never grows past this length
+    media: Sequence[MediaSpan]
+    cache_salt: str  # only requests with equal salts share a prefix
     checkpoints: Sequence[int]  # ascending prompt lengths at which later prompts may branch off
-    sampling: Sampling
+    sampling: SamplingParams
     top_logprobs: int | None  # None wants no Logprobs
     next: Next  # the latest answer of `accept`; before the first, what may follow the prompt
-    steers: bool  # False promises no mask or forced token except to break a loop, which may lag
-    cached_tokens: int  # the engine sets it when it first starts the job
+    cached_tokens: int  # the scheduler sets it when it first starts the request
+
+    @property
+    def guided(self) -> bool:
+        """Whether it is likely to force tokens. Any request may, as to break a loop."""
 
     def accept(self, token: int, logprobs: Logprobs | None = None) -> Next:
-        """Take one sampled token. Never raises. After `done` the engine drops the job itself."""
+        """Take one sampled token. After `done` the scheduler drops the request itself."""
 
     def fail(self, error: Exception) -> None:
-        """End this job alone. The engine drops it itself."""
+        """End this request alone. The scheduler drops it itself."""
 
 
-class StepReport(NamedTuple):
-    prefilled: int  # prompt tokens computed, recomputed ones too
-    decoded: int  # jobs that were given at least one token
+class Chunk(NamedTuple):
+    """Successive tokens of one sequence in a step."""
+
+    sequence: int
+    start: int  # an index into the sequence's tokens; with M-RoPE, the engine derives positions
+    tokens: list[int]
+    outputs: int  # how many of the last tokens get logits
+    media: tuple[MediaSpan, ...] = ()
+
+
+class StepPlan(NamedTuple):
+    """One forward pass. It is plain data, so that it can be sent to every rank of a model."""
+
+    chunks: list[Chunk]
+    # Each chunk's one token is the one last sampled for it, which the host has not seen yet.
+    lookahead: bool = False
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What an engine can do with the model that it has loaded."""
+
+    vocabulary: int
+    sequences: int  # sequence ids, for running requests and cached prefixes
+
+    cache_bytes: int
+    token_bytes: int
+    sequence_bytes: int = 0  # what a sequence takes from `cache_bytes` besides its tokens
+    checkpoint_bytes: int | None = None  # None: checkpoints take from `cache_bytes` too
+    shares_cells: bool = False  # a fork takes no memory
+    trims_anywhere: bool = True  # False with a sliding window or a recurrent state
+    recurrent: bool = False  # not even the last step's tokens can be trimmed
+
+    batch_size: int = 512  # the most tokens in a step
+    max_draft_tokens: int = 0  # in a step
+    # A step's chunks are padded to the longest, and so are their caches. Prefill then gives no
+    # logits, and sequences that decode together take one token each.
+    pads: bool = False
+    asynchronous: bool = False  # `execute` returns early, and takes lookahead plans
+
+    # What the cost model assumes until real steps correct it.
+    tile: int = 1  # prefill is efficient in multiples of this many tokens
+    prefill_overhead: float = 4.0  # a prefill step's fixed cost, in tokens
+    weight_bytes: int = 1
+
+
+class CacheFull(Exception):
+    """A plan does not fit in the KV cache. Nothing has changed."""
+
+
+class Checkpoint(Protocol):
+    """A copy of the part of a sequence that cannot be trimmed: its window or recurrent state."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+Sample = tuple[int, Logprobs | None]
 
 
 class Engine(Protocol):
@@ -105,23 +167,49 @@ class Engine(Protocol):
     tokenizer: Tokenizer
     lexing: Literal["tokens", "text"]  # how its output reaches the parser
     device: str
-    context: int  # the limit of one job
-    slots: int
+    slots: int  # requests that run at once
+    context: int  # the limit of one request
+    capabilities: Capabilities
 
-    @property
-    def prefill_backlog(self) -> int:
-        """Tokens of added jobs that are still to be computed."""
+    def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
+        """Run a forward pass, and return the sequences that it has ruined. Raises CacheFull."""
 
-    def add(self, job: Job) -> None:
-        """Take one of at most `slots` jobs. A job that finds the KV cache full waits its turn."""
+    def sampler(self, request: EngineRequest) -> Any:
+        """What `sample` needs for this request."""
 
-    def step(self) -> StepReport:
-        """Do one short piece of work: a token or more for each running job, and some prefill."""
+    def sample(self, rows: Sequence[tuple[int, Any]]) -> Iterable[Sample | Exception]:
+        """Draw from outputs of the last plan, each given by its number and with its sampler.
 
-    def drop(self, job: Job) -> None:
-        """Forget a job, if it is still there, and keep its prefix for reuse."""
+        An asynchronous engine waits for the device only when the result is iterated.
+        """
+
+    def min_length(self, sequence: int, length: int) -> int:
+        """The least that a sequence of this length can be trimmed to without a checkpoint."""
+
+    def checkpoint(self, sequence: int) -> Checkpoint: ...
+
+    def fork(self, source: int, target: int, length: int, checkpoint: Any = None) -> bool:
+        """Give `target` the first tokens of `source`. If they are one sequence, this trims it.
+
+        Below `min_length`, it needs the checkpoint taken at `length`. False means that there was
+        no room, and `target` is empty.
+        """
+
+    def free(self, sequence: int) -> None: ...
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Return an embedding model's unit vector for one input."""
 
+    def set_threads(self, threads: int) -> None:
+        """Compute on this many threads, at most as many as at load."""
+
     def close(self) -> None: ...
+
+
+def check_tokens(engine: Engine, tokens: Sequence[int], field: str) -> None:
+    """llama.cpp would abort on a bad id, and MLX would read past its embedding table."""
+    last = engine.capabilities.vocabulary - 1
+    if not 0 < len(tokens) <= engine.context or min(tokens) < 0 or max(tokens) > last:
+        raise InvalidRequest(
+            f"`{field}` must be 1 to {engine.context} tokens, with ids from 0 to {last}", field
+        )

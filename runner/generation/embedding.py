@@ -5,7 +5,7 @@ from runner.generation.failures import failure_of
 from tutti_proto import generation_pb2 as pb
 
 
-class Embedding:
+class EmbeddingRequest:
     def __init__(self, request_id: int, inputs: list[list[int]]) -> None:
         self._id = request_id
         self._inputs = inputs

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest, PromptTooLong
 from runner.generation import sampling
-from runner.generation.embedding import Embedding
+from runner.generation.embedding import EmbeddingRequest
 from runner.generation.grammar.constraints import read_constraints
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
@@ -29,7 +29,7 @@ class InputProcessor:
         prompt = self._chat_renderer(request).render(request)
         return pb.Rendered(text=prompt.text, tokens=prompt.tokens)
 
-    def embedding(self, request: pb.Request) -> Embedding:
+    def embedding(self, request: pb.Request) -> EmbeddingRequest:
         if self._renderer:
             raise InvalidRequest(
                 f"{request.model!r} generates text and has no embeddings; name an embedding model",
@@ -38,7 +38,7 @@ class InputProcessor:
         inputs = [self._embeddable(raw, request.embed.truncate) for raw in request.embed.inputs]
         if not inputs or not all(inputs):
             raise InvalidRequest("input is empty; send some text to embed", "input")
-        return Embedding(request.id, inputs)
+        return EmbeddingRequest(request.id, inputs)
 
     def generation(self, request: pb.Request) -> tuple[pb.Accepted, RequestState]:
         renderer = self._chat_renderer(request)

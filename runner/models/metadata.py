@@ -131,6 +131,3 @@ def sampling_defaults(settings: Mapping[str, Any]) -> dict[str, float]:
     # Rounding undoes a GGUF's 32-bit floats, so that both engines sample alike.
     values = {name: settings.get(name) for name in SAMPLING_KEYS}
     return {n: round(v, 6) for n, v in values.items() if isinstance(v, int | float) and v >= 0}
-
-
-read_facts = read_metadata  # ALIAS

@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 
 import grpc
 
-from runner.generation.scheduler import Scheduler
+from runner.generation.engine_core import EngineCore
 from runner.node.endpoint import Endpoint, refusal_in
 from tutti_proto.cluster_pb2 import WorkerHello, WorkerReport
 from tutti_proto.cluster_pb2_grpc import ClusterStub
@@ -35,7 +35,7 @@ class OutputQueue:
         self._closed = True
         self._queue.put([])
 
-    def reports(self, hello: WorkerHello, scheduler: Scheduler) -> Iterator[WorkerReport]:
+    def reports(self, hello: WorkerHello, scheduler: EngineCore) -> Iterator[WorkerReport]:
         reported = scheduler.load()
         yield WorkerReport(hello=hello, load=reported)
         due = time.monotonic() + HEARTBEAT_SECONDS
@@ -62,7 +62,7 @@ class OutputQueue:
 class ServeLink:
     """Dials until it is closed."""
 
-    def __init__(self, endpoint: Endpoint, hello: WorkerHello, scheduler: Scheduler) -> None:
+    def __init__(self, endpoint: Endpoint, hello: WorkerHello, scheduler: EngineCore) -> None:
         self.refusal = ""
         self._endpoint = endpoint
         self._hello = hello

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from runner.engines import load_engine
 from runner.errors import RunnerError
-from runner.generation.scheduler import Scheduler
+from runner.generation.engine_core import EngineCore
 from runner.models.resolve import resolve_profile, within_card
 from runner.node import messages
 from runner.node.endpoint import Endpoint
@@ -40,7 +40,7 @@ class ForwardingHandler(logging.Handler):
 class Connections:
     """Keeps the worker's streams in the state that the supervisor wants, and sends heartbeats."""
 
-    def __init__(self, parent: Parent, scheduler: Scheduler, hello: WorkerHello) -> None:
+    def __init__(self, parent: Parent, scheduler: EngineCore, hello: WorkerHello) -> None:
         self._parent = parent
         self._scheduler = scheduler
         self._hello = hello
@@ -82,7 +82,7 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> None:
     profile = resolve_profile(config.files)
     settings = within_card(config.settings, config.files)
     engine = load_engine(config.engine, config.files.path, settings)
-    scheduler = Scheduler(engine, profile)
+    scheduler = EngineCore(engine, profile)
     model = config.files.describe(profile)
     model.context = engine.context
     model.vocabulary_hash = engine.tokenizer.vocabulary_hash

@@ -1,18 +1,24 @@
 """Plain requests for testing the core and the engines, and references to hold them to."""
 
-import numpy as np
+from typing import NamedTuple
 
-from runner.engines.interface import ANYTHING, DONE, Next, Sampling
+import numpy as np
+import pytest
+
+from runner.engines.interface import ANYTHING, DONE, Chunk, Next, SamplingParams
 from runner.engines.llamacpp import native
-from runner.engines.llamacpp.context import BATCH_ROWS, DRAFT_ROWS, Context, Run
+from runner.engines.llamacpp.context import MAX_DRAFT_TOKENS, Context
+from runner.engines.llamacpp.limits import BATCH_SIZE, Limits
 from runner.engines.llamacpp.model import read_weights
 from runner.engines.llamacpp.offload import Placement
+from runner.scheduler.scheduler import Scheduler
 
-GREEDY = Sampling(temperature=0)
+RARE = 90  # `text` has only the tokens below it
+GREEDY = SamplingParams(temperature=0)
 
 
-class PlainJob:
-    """Takes `count` tokens. `steer(job)` may answer, first and after each token, with a `Next`."""
+class PlainRequest:
+    """Takes `count` tokens. `guide(request)` may give a `Next`, first and after each token."""
 
     def __init__(
         self,
@@ -20,11 +26,13 @@ class PlainJob:
         count,
         sampling=GREEDY,
         *,
-        steer=None,
-        steers=None,
+        guide=None,
+        guided=None,
         stops=(),
         checkpoints=(),
         top_logprobs=None,
+        media=(),
+        cache_salt="",
     ):
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
@@ -32,11 +40,13 @@ class PlainJob:
         self.checkpoints = checkpoints
         self.sampling = sampling
         self.top_logprobs = top_logprobs
-        self.steers = steer is not None if steers is None else steers
+        self.guided = guide is not None if guided is None else guided
+        self.media, self.cache_salt = media, cache_salt
         self.cached_tokens = 0
+        self.sampled = []  # the indexes of the tokens that were not forced
         self.logprobs = []
         self.error = None
-        self._steer, self._stops = steer, stops
+        self._guide, self._stops = guide, stops
         self.next = self._answer()
 
     @property
@@ -50,12 +60,12 @@ class PlainJob:
     def twin(self):
         """The same request, not yet started."""
         prompt = self.tokens[: self.prompt_length]
-        return PlainJob(
+        return PlainRequest(
             prompt,
             self.limit - len(prompt),
             self.sampling,
-            steer=self._steer,
-            steers=self.steers,
+            guide=self._guide,
+            guided=self.guided,
             stops=self._stops,
             checkpoints=self.checkpoints,
             top_logprobs=self.top_logprobs,
@@ -63,6 +73,7 @@ class PlainJob:
 
     def accept(self, token, logprobs=None):
         assert not self.ended, "a token came after the end"
+        self.sampled.append(len(self.tokens))
         self.tokens.append(token)
         self.logprobs.append(logprobs)
         self.next = DONE if token in self._stops else self._answer()
@@ -72,7 +83,7 @@ class PlainJob:
         self.error = error
 
     def _answer(self):
-        answer = (self._steer and self._steer(self)) or ANYTHING
+        answer = (self._guide and self._guide(self)) or ANYTHING
         forced = answer.forced[: self.limit - len(self.tokens)]
         self.tokens += forced
         return Next(forced, answer.mask, answer.done or len(self.tokens) >= self.limit)
@@ -86,19 +97,55 @@ def mask_of(allowed, words=None):
     return mask.view(np.int32)
 
 
-def finish(engine, *jobs):
-    """Step until these jobs, already added, have ended. Returns the steps' reports."""
+class Pass(NamedTuple):
+    sequences: int
+    tokens: int  # of the longest chunk
+
+
+class RecordingScheduler(Scheduler):
+    """Keeps each plan. Only plans advance its clock, so a busy machine changes nothing."""
+
+    def __init__(self, engine, chunk=None, seconds=lambda plan: 1e-4 * (3 + tokens_in(plan))):
+        self.engine, self.plans, self.now = engine, [], 0.0
+        execute = engine.execute
+
+        def recorded(plan):
+            ruined = execute(plan)
+            self.plans.append(plan)
+            self.now += seconds(plan)
+            return ruined
+
+        engine.execute = recorded
+        super().__init__(engine, clock=lambda: self.now)
+        if chunk:
+            self._planner._token_budget = lambda _, taken=0: taken + chunk
+
+    @property
+    def passes(self):
+        return [Pass(len(p.chunks), max(len(c.tokens) for c in p.chunks)) for p in self.plans]
+
+
+def tokens_in(plan):
+    return sum(len(chunk.tokens) for chunk in plan.chunks)
+
+
+def prefilled(reports):
+    return sum(report.prefilled for report in reports)
+
+
+def finish(scheduler, *requests):
+    """Step until these requests, already added, have ended. Returns the steps' reports."""
     reports = []
-    while not all(job.ended for job in jobs):
-        reports.append(engine.step())
-        assert len(reports) < 20_000, "the engine makes no progress"
+    while not all(request.ended for request in requests):
+        reports.append(scheduler.step())
+        assert len(reports) < 20_000, "the scheduler makes no progress"
     return reports
 
 
-def run(engine, *jobs):
-    for job in jobs:
-        engine.add(job)
-    return finish(engine, *jobs)
+def run(scheduler, *requests):
+    for request in requests:
+        scheduler.add(request)
+    return finish(scheduler, *requests)
 
 
 # Kernels change with a batch's shape, and round differently. A wrong cache is off by far more.
@@ -108,45 +155,56 @@ ROUNDING = 0.02
 class ColdModel:
     def __init__(self, path):
         native.start()
-        self.context = Context(
-            read_weights(path, [], Placement(), False, False), 4096, 1, threads=1
-        )
+        model = read_weights(path, [], Placement(), mapped=True)
+        self.context = Context(model, Limits(1, 4096, 4096, 1), threads=1)
 
     def logprobs(self, tokens, first):
         """A row for what follows each token, from the one at `first`."""
         self.context.truncate(0, 0)
-        for start in range(0, first, BATCH_ROWS):
-            assert self.context.evaluate([Run(0, start, tokens[:first][start:][:BATCH_ROWS], 0)])
+        for start in range(0, first, BATCH_SIZE):
+            assert self.context.evaluate([Chunk(0, start, tokens[:first][start:][:BATCH_SIZE], 0)])
         rows = []
-        for start in range(first, len(tokens), DRAFT_ROWS):
-            part = tokens[start : start + DRAFT_ROWS]
-            assert self.context.evaluate([Run(0, start, part, len(part))])
+        for start in range(first, len(tokens), MAX_DRAFT_TOKENS):
+            part = tokens[start : start + MAX_DRAFT_TOKENS]
+            assert self.context.evaluate([Chunk(0, start, part, len(part))])
             rows.append(self.context.logits(len(part)).copy())
         logits = np.concatenate(rows)
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
-    def check(self, *jobs):
-        """Each token has its cold probability; unsteered and greedy, it is the likeliest too."""
-        for job in jobs:
-            assert job.error is None
-            rows = self.logprobs(job.tokens, job.prompt_length - 1)[:-1]
-            chosen = rows[np.arange(len(rows)), job.reply]
-            reported = [logprobs.chosen for logprobs in job.logprobs]
+    def check(self, *requests):
+        """Each token has its cold probability; unguided and greedy, it is the likeliest too."""
+        for request in requests:
+            assert request.error is None
+            rows = self.logprobs(request.tokens, request.prompt_length - 1)[:-1]
+            rows = rows[np.array(request.sampled, int) - request.prompt_length]
+            chosen = rows[np.arange(len(rows)), [request.tokens[i] for i in request.sampled]]
+            reported = [logprobs.chosen for logprobs in request.logprobs]
             np.testing.assert_allclose(reported, chosen, atol=ROUNDING, rtol=0)
-            if not job.steers and not job.sampling.temperature:
+            if not request._guide and request.sampling == GREEDY:
                 np.testing.assert_allclose(chosen, rows.max(axis=1), atol=ROUNDING, rtol=0)
 
 
 def text(seed, length):
     """Tokens for a random model's prompt. Texts of different seeds differ from the first token."""
-    return [seed, *np.random.default_rng(seed).integers(0, 256, length - 1).tolist()]
+    return [seed % RARE, *np.random.default_rng(seed).integers(0, RARE, length - 1).tolist()]
 
 
-def checked_job(prompt, count, *arguments, **options):
-    """A job that keeps what `ColdModel.check` reads."""
-    return PlainJob(prompt, count, *arguments, top_logprobs=0, **options)
+def checked_request(prompt, count, *arguments, **options):
+    """A request that keeps what `ColdModel.check` reads."""
+    return PlainRequest(prompt, count, *arguments, top_logprobs=1, **options)
 
 
 def saying(reply):
-    """A `steer` whose masks allow only this reply, which the engine must still sample."""
-    return lambda job: Next(mask=mask_of([reply[len(job.reply) % len(reply)]]))
+    """A `guide` whose masks allow only this reply, which the engine must still sample."""
+    return lambda request: Next(mask=mask_of([reply[len(request.reply) % len(reply)]]))
+
+
+def on(*architectures, engines=("llamacpp", "mlx")):
+    """Run a test's `rig` on these architectures alone, named as llama.cpp names them."""
+    mlx_names = {"gpt-oss": "gpt_oss", "qwen35": "qwen3_5"}
+    names = [
+        f"{engine} {mlx_names.get(name, name) if engine == 'mlx' else name}"
+        for engine in engines
+        for name in architectures
+    ]
+    return pytest.mark.parametrize("rig", names, indirect=True)

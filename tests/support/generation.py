@@ -19,10 +19,10 @@ from runner.engines import load_engine
 from runner.engines.interface import EngineSettings, Logprobs
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.engines.tokenizer import Span
+from runner.generation.engine_core import EngineCore
 from runner.generation.grammar.constraints import read_constraints
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
-from runner.generation.scheduler import Scheduler
 from runner.models.catalog import Catalog
 from runner.models.files import ModelFiles, fetch
 from runner.models.profile import Profile
@@ -110,7 +110,7 @@ class Served:
     def _run(self, engine_name, path, settings, loaded):
         try:
             self.engine = load_engine(engine_name, path, settings)
-            self.scheduler = Scheduler(self.engine, self.profile)
+            self.scheduler = EngineCore(self.engine, self.profile)
         except BaseException as error:
             return loaded.set_exception(error)
         loaded.set_result(None)

@@ -8,8 +8,8 @@ import numpy as np
 import tokenizers
 from mlx import nn
 from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model
 
-from runner.engines.mlx.library import load_model
 from runner.engines.sampling import Sampler
 
 VOCABULARY = 96
@@ -108,17 +108,17 @@ class Oracle:
         """Row `n` is for the token after the first `n + 1`."""
         return np.array(self._network(mx.array([tokens]))[0].astype(mx.float32))
 
-    def check(self, *jobs):
-        """Each job must have the tokens and logprobs that the host's sampler gives on these."""
-        for job in jobs:
-            assert job.error is None
-            logits, twin = self.logits(job.tokens), job.twin()
+    def check(self, *requests):
+        """Each request must have the tokens and logprobs that the host's sampler gives on these."""
+        for request in requests:
+            assert request.error is None
+            logits, twin = self.logits(request.tokens), request.twin()
             sampler = Sampler(twin)
-            for scores in job.logprobs:
+            for scores in request.logprobs:
                 token, expected = sampler.sample(logits[len(twin.tokens) - 1])
-                assert job.tokens[len(twin.tokens)] == token, f"at token {len(twin.reply)}"
+                assert request.tokens[len(twin.tokens)] == token, f"at token {len(twin.reply)}"
                 if expected:
                     assert abs(scores.chosen - expected.chosen) < 2e-3
                     assert np.allclose(scores.top, expected.top, atol=2e-3)
                 twin.accept(token)
-            assert twin.tokens == job.tokens
+            assert twin.tokens == request.tokens

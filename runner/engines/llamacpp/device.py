@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.engines.llamacpp import native
-from runner.engines.llamacpp.offload import Placement, Room
+from runner.engines.llamacpp.offload import MemoryBudget, Placement
 from runner.engines.machine import Device, host_memory, is_apple_silicon
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
@@ -16,7 +16,7 @@ _GPU_DRIVERS = {
     Path("/dev/kfd"): ("an AMD GPU", "GGML_HIP"),
 }
 _BACKEND_NAMES = {"MTL": "Metal", "RPC": "shard"}
-_COMPUTE_BUFFERS = 1 << 30
+_COMPUTE_BUFFERS, _OS_RESERVE = 1 << 30, 4 << 30
 
 
 class Processor(NamedTuple):
@@ -74,16 +74,24 @@ def summary(processors: list[Processor], placement: Placement, layers: int) -> s
     return " + ".join(parts)
 
 
-def room(local: list[Processor], remote: list[Processor]) -> Room:
+def memory_budget(
+    local: list[Processor], remote: list[Processor], memory_bytes: int | None = None
+) -> MemoryBudget:
+    """With `memory_bytes`, it does not follow the free memory, so each start plans alike."""
+    cards = [gpu for gpu in local if not gpu.shares_host_memory]
+    # A card's free memory is rounded down to a 32nd, since a desktop's share of it varies.
+    gpus = [gpu.free - gpu.free % max(gpu.total // 32, 1) for gpu in local]
+    host = host_memory()[1]
+    if memory_bytes is not None:
+        gpus = [min(free, memory_bytes * free // max(sum(gpus), 1)) for free in gpus]
+        total = host_memory()[0]
+        host = min(memory_bytes - (sum(gpus) if cards else 0), total - min(total // 8, _OS_RESERVE))
+
     def usable(free: int) -> int:
         return free - min(_COMPUTE_BUFFERS, free // 4)
 
-    return Room(
-        usable(host_memory()[1]),
-        tuple(usable(processor.free) for processor in local),
-        tuple(usable(processor.free) for processor in remote),
-        dedicated=bool(local) and not local[0].shares_host_memory,
-    )
+    shards = tuple(usable(processor.free) for processor in remote)
+    return MemoryBudget(usable(host), tuple(map(usable, gpus)), shards, dedicated=bool(cards))
 
 
 def probe() -> Device:

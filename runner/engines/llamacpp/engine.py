@@ -1,7 +1,7 @@
-"""The llama.cpp engine: fitting a model to the machine, and the two kinds of model it serves."""
+"""The llama.cpp engine: fitting a model to the machine, and executing plans on it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal
@@ -10,46 +10,60 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.engines.interface import Engine, EngineSettings, Job, StepReport
+from runner.engines.interface import (
+    CacheFull,
+    Capabilities,
+    Chunk,
+    Engine,
+    EngineRequest,
+    EngineSettings,
+    Sample,
+    StepPlan,
+    check_tokens,
+)
 from runner.engines.llamacpp import device, group, native
-from runner.engines.llamacpp.context import Context, Run
-from runner.engines.llamacpp.costs import StepCosts, time_steps
-from runner.engines.llamacpp.decoder import Decoder
+from runner.engines.llamacpp.context import MAX_DRAFT_TOKENS, Context, State
 from runner.engines.llamacpp.footprint import Footprint
-from runner.engines.llamacpp.limits import Limits, choose_limits
-from runner.engines.llamacpp.model import measure, read_weights
-from runner.engines.llamacpp.offload import Placement, place
+from runner.engines.llamacpp.limits import Limits, plan_memory, uploads_experts
+from runner.engines.llamacpp.model import POOLING, measure, read_weights
+from runner.engines.llamacpp.offload import MemoryBudget, Placement
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
 from runner.engines.machine import host_memory, usable_cores
+from runner.engines.sampling import Sampler
 from runner.engines.tokenizer import Tokenizer
 from runner.errors import InvalidRequest, RunnerError
 
 log = logging.getLogger(__name__)
 
-# If an allocation fails, plan again for these shares of the memory that seemed free.
-_ROOM_SHARES = (1.0, 0.85, 0.7, 0.5, 0.25)
-_UNTIMED = {1: 1.0, 2: 1.25}  # only guesses go by these costs
+Progress = Callable[[float], None]
+
+# If an allocation fails, plan again for these shares of the memory.
+_MEMORY_SHARES = (1.0, 0.85, 0.7, 0.5, 0.25)
+# The CPU's fast attention kernel needs 64 tokens. From 32, a GPU uploads the host's weights.
+_CPU_TILE, _GPU_TILE = 64, 32
+_CPU_OVERHEAD, _GPU_OVERHEAD, _UPLOAD_OVERHEAD = 4, 128, 4096
 
 
-def load(path: Path, settings: EngineSettings) -> Engine:
+def load(path: Path, settings: EngineSettings, progress: Progress | None = None) -> Engine:
     native.start()
-    model = measure(path)
+    model = measure(path, settings.pooling is not None)
     if (settings.context or 0) > model.trained_context > 0 and not model.embedding:
         log.warning(
             "%s was trained on %d tokens, and may write nonsense past them: lower --context",
             *(path.name, model.trained_context),
         )
     remote, local = group.connect(settings.shards), device.gpus()
-    room = device.room(local, remote)
+    memory = device.memory_budget(local, remote, settings.memory_bytes)
     failures: dict[tuple[Limits, Placement], str] = {}
-    for share in _ROOM_SHARES:
-        limits = choose_limits(settings, model, room.shrunk(share))
-        cache_bytes = model.cache_bytes(limits.cells, limits.sequences)
-        placement = place(settings, model, cache_bytes, room.shrunk(share))
+    for share in _MEMORY_SHARES:
+        limits, placement = plan_memory(settings, model, memory.shrunk(share))
         if (plan := (limits._replace(checkpoint_bytes=0), placement)) in failures:
             continue
         try:
-            return LlamaEngine(path, settings, model, limits, placement, remote + local)
+            processors = remote + local
+            return LlamaEngine(
+                path, settings, model, memory, limits, placement, processors, progress
+            )
         except native.LoadError as error:
             failures[plan] = str(error)
             log.info("%s did not fit (%s); trying with less memory", path.name, error)
@@ -57,6 +71,16 @@ def load(path: Path, settings: EngineSettings) -> Engine:
         f"llama.cpp cannot load {path} ({next(iter(failures.values()))}): free some memory, lower "
         "--context or --gpu-layers, or choose a smaller model"
     )
+
+
+def is_mapped(model: Footprint, memory: MemoryBudget, placement: Placement, free: int) -> bool:
+    """A mapped file can be paged out, but it can be neither pinned nor in huge pages."""
+    if memory.remote:
+        return False  # mapping would read the shards' layers into this process too
+    if uploads_experts(model, memory, placement):
+        pinned = model.input + sum(layer.experts for layer in model.layers[: placement.cpu_moe])
+        return pinned > free * 0.8
+    return bool(memory.local) or 2 * (model.input + model.weights) > free
 
 
 class LlamaEngine:
@@ -67,70 +91,111 @@ class LlamaEngine:
         path: Path,
         settings: EngineSettings,
         model: Footprint,
+        memory: MemoryBudget,
         limits: Limits,
         placement: Placement,
         processors: list[device.Processor],
+        progress: Progress | None,
     ) -> None:
         self.slots, self.context = limits.slots, limits.context
         self.device = device.summary(processors, placement, len(model.layers))
         self._embedding = model.embedding
-        threads = settings.threads or usable_cores()
+        self._threads = settings.threads or usable_cores()
+        self._logits = np.zeros((0, 0), np.float32)
         handles = [processor.handle for processor in processors]
+        mapped = is_mapped(model, memory, placement, host_memory()[1])
+        pooling = POOLING.get(settings.pooling or "", llama_cpp.LLAMA_POOLING_TYPE_UNSPECIFIED)
+        grows = model.resizable and not (processors or model.embedding)
         with ExitStack() as stack:
-            roomy = 2 * (model.input + model.weights) <= host_memory()[1]
-            self._model = read_weights(path, handles, placement, bool(settings.shards), roomy)
+            self._model = read_weights(path, handles, placement, mapped, progress)
             stack.callback(llama_cpp.llama_model_free, self._model)
-            self._context = Context(
-                self._model, limits.cells, limits.sequences, threads, model.embedding
+            self._context = context = Context(
+                self._model, limits, self._threads, pooling if model.embedding else None, grows
             )
-            stack.callback(self._context.close)
-            self._context.warm_up(on_host=not processors)
+            stack.callback(context.close)
+            context.warm_up()
             stack.enter_context(group.watched(settings.shards))
             self.tokenizer: Tokenizer = LlamaTokenizer(self._model)
             self._resources = stack.pop_all()
 
-        speculates = settings.speculate and not model.embedding
-        costs = StepCosts(time_steps(self._context.seconds_for) if speculates else _UNTIMED)
-        self._decoder = Decoder(self._context, limits.checkpoint_bytes, costs, settings.speculate)
+        uploads = uploads_experts(model, memory, placement)
+        # A draft stays under the size at which experts are uploaded.
+        drafts = min(
+            _GPU_TILE - 2 if uploads else MAX_DRAFT_TOKENS, context.batch_size - self.slots
+        )
+        overhead = _GPU_OVERHEAD if memory.local else _CPU_OVERHEAD
+        token_bytes = max(1, model.per_token)
+        self.capabilities = Capabilities(
+            vocabulary=context.vocabulary,
+            sequences=limits.sequences,
+            cache_bytes=max(limits.cells, context.cells) * token_bytes,
+            token_bytes=token_bytes,
+            checkpoint_bytes=limits.checkpoint_bytes,
+            shares_cells=True,
+            trims_anywhere=not (context.recurrent or context.window),
+            recurrent=context.recurrent,
+            batch_size=context.batch_size,
+            max_draft_tokens=drafts if settings.speculate else 0,
+            tile=_GPU_TILE if memory.local else _CPU_TILE,
+            prefill_overhead=_UPLOAD_OVERHEAD if uploads else overhead,
+            weight_bytes=model.weights,
+        )
 
-    @property
-    def prefill_backlog(self) -> int:
-        return self._decoder.prefill_backlog
-
-    def add(self, job: Job) -> None:
+    def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
         if self._embedding:
-            job.fail(InvalidRequest("this model only makes embeddings: name a chat model", "model"))
-            return
-        try:
-            self._check(job.tokens, "prompt")
-        except InvalidRequest as error:
-            job.fail(error)
-        else:
-            self._decoder.add(job)
+            error = InvalidRequest("this model only makes embeddings: name a chat model", "model")
+            return {chunk.sequence: error for chunk in plan.chunks}
+        while not self._context.evaluate(plan.chunks):
+            if not self._context.grow():
+                raise CacheFull
+        self._logits = self._context.logits(sum([chunk.outputs for chunk in plan.chunks]))
+        return {}
 
-    def step(self) -> StepReport:
-        return self._decoder.step()
+    def sampler(self, request: EngineRequest) -> Sampler:
+        return Sampler(request)
 
-    def drop(self, job: Job) -> None:
-        self._decoder.drop(job)
+    def sample(self, rows: Sequence[tuple[int, Sampler]]) -> list[Sample | Exception]:
+        samples: list[Sample | Exception] = []
+        for row, sampler in rows:
+            try:
+                samples.append(sampler.sample(self._logits[row]))
+            except Exception as error:
+                samples.append(error)
+        return samples
+
+    def min_length(self, sequence: int, length: int) -> int:
+        return self._context.min_length(sequence, length)
+
+    def checkpoint(self, sequence: int) -> State:
+        return self._context.save(sequence)
+
+    def fork(self, source: int, target: int, length: int, checkpoint: State | None = None) -> bool:
+        context = self._context
+        if target != source:
+            context.share(source, target, length)
+            if context.window and checkpoint is None:
+                # llama.cpp never recycles a shared cell, so each sequence needs its own window.
+                checkpoint = context.save(target)
+        # In this order, because a recurrent state refuses to be trimmed but not to be replaced.
+        restored = checkpoint is None or context.restore(target, checkpoint)
+        context.truncate(target, length if restored else 0)
+        return restored
+
+    def free(self, sequence: int) -> None:
+        self._context.truncate(sequence, 0)
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         if not self._embedding:
             raise InvalidRequest("this model makes no embeddings: name an embedding model", "model")
-        self._check(tokens, "input")
-        self._context.evaluate([Run(0, 0, tokens, len(tokens))])
+        check_tokens(self, tokens, "input")
+        self._context.evaluate([Chunk(0, 0, list(tokens), len(tokens))])
         pooled = llama_cpp.llama_get_embeddings_seq(self._context.pointer, 0)
         vector = np.array(pooled[: llama_cpp.llama_model_n_embd_out(self._model)], np.float32)
         self._context.truncate(0, 0)
         return vector / np.float32(np.linalg.norm(vector) or 1)
 
+    def set_threads(self, threads: int) -> None:
+        self._context.set_threads(min(threads, self._threads))
+
     def close(self) -> None:
         self._resources.close()
-
-    def _check(self, tokens: Sequence[int], field: str) -> None:
-        """llama.cpp would refuse the whole batch for one of these, or abort."""
-        last = self._context.vocabulary - 1
-        if not 0 < len(tokens) <= self.context or min(tokens) < 0 or max(tokens) > last:
-            raise InvalidRequest(
-                f"`{field}` must be 1 to {self.context} tokens, with ids from 0 to {last}", field
-            )

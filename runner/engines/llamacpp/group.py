@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from ctypes import c_char_p, c_void_p
 
 import psutil
 
@@ -18,9 +17,10 @@ log = logging.getLogger(__name__)
 
 # A shard may be starting. It also answers one head at a time, and llama.cpp would wait for ever.
 CONNECT_SECONDS = 5.0
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _UNACKNOWLEDGED_MILLISECONDS = 10_000
-_MOST_DEVICES = 16
+_MAX_DEVICES = 16
+_MEMORY_STEP = 16 << 20
 
 
 def connect(addresses: Sequence[str]) -> list[device.Processor]:
@@ -34,8 +34,8 @@ def connect(addresses: Sequence[str]) -> list[device.Processor]:
     if len(set(endpoints)) < len(endpoints):
         raise RunnerError("--shards names one shard twice: list each once")
     found = [processor for endpoint in endpoints for processor in _devices_at(endpoint)]
-    if len(found) + len(device.gpus()) > _MOST_DEVICES:
-        raise RunnerError(f"llama.cpp uses at most {_MOST_DEVICES} devices: name fewer --shards")
+    if len(found) + len(device.gpus()) > _MAX_DEVICES:
+        raise RunnerError(f"llama.cpp uses at most {_MAX_DEVICES} devices: name fewer --shards")
     return found
 
 
@@ -51,7 +51,7 @@ def watched(addresses: Sequence[str]) -> Iterator[None]:
         for found in psutil.Process().net_connections("tcp4") if endpoints else ():
             if (endpoint := ":".join(map(str, found.raddr))) in endpoints:
                 connections[endpoint] = stack.enter_context(socket.socket(fileno=os.dup(found.fd)))
-                _limit_silence(connections[endpoint])
+                _set_timeouts(connections[endpoint])
         if connections:
             stopped = threading.Event()
             watcher = threading.Thread(target=_watch, args=(connections, stopped), daemon=True)
@@ -61,14 +61,14 @@ def watched(addresses: Sequence[str]) -> Iterator[None]:
         yield
 
 
-def _limit_silence(connection: socket.socket) -> None:
-    rpc.notice_dead_peers(connection)
+def _set_timeouts(connection: socket.socket) -> None:
+    rpc.enable_keepalive(connection)
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # probes pause while data is unanswered
         connection.setsockopt(socket.IPPROTO_TCP, option, _UNACKNOWLEDGED_MILLISECONDS)
 
 
 def _watch(connections: dict[str, socket.socket], stopped: threading.Event) -> None:
-    while not stopped.wait(_LOOK_SECONDS):
+    while not stopped.wait(_POLL_SECONDS):
         for endpoint, connection in connections.items():
             if not _is_open(connection):
                 log.error("lost the shard at %s; the model comes back when it does", endpoint)
@@ -89,28 +89,39 @@ def _endpoint(address: str) -> str:
     return f"{rpc.resolve(host, '--shards')}:{int(port)}"
 
 
+def _describe(handle: int) -> device.Processor:
+    """ggml calls all of a CPU's memory free, so find the most that the shard will allocate."""
+    processor = device.describe(handle)
+    low, high = (0 if processor.free == processor.total else processor.free), processor.free
+    while high - low > _MEMORY_STEP:
+        size = (low + high) // 2
+        buffer = native.allocate_buffer(native.device_buffer_type(handle), size)
+        low, high = (size, high) if buffer else (low, size)
+        native.free_buffer(buffer)
+    return processor._replace(free=low)
+
+
 def _devices_at(endpoint: str) -> list[device.Processor]:
-    add_server = native.bind("ggml_backend_rpc_add_server", c_void_p, c_char_p)
     deadline = time.monotonic() + CONNECT_SECONDS
     found: list[device.Processor] = []
 
-    def ask() -> None:
-        while not (backend := add_server(endpoint.encode())):
+    def query() -> None:
+        while not (backend := native.add_rpc_server(endpoint)):
             if time.monotonic() > deadline:
                 return
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         indexes = range(native.backend_device_count(backend))
-        found.extend([device.describe(native.backend_device_at(backend, i)) for i in indexes])
+        found.extend([_describe(native.backend_device_at(backend, i)) for i in indexes])
 
-    asking = threading.Thread(target=ask, daemon=True)
-    asking.start()
-    asking.join(2 * CONNECT_SECONDS)
+    thread = threading.Thread(target=query, daemon=True)
+    thread.start()
+    thread.join(2 * CONNECT_SECONDS)
     native.last_failure()  # a refused connection is not the reason for what fails later
     if found and all(processor.total for processor in found):
         return found
     host, _, port = endpoint.partition(":")
     cure = f"on that machine, run `runner shard --host {host} --port {port}`"
-    if asking.is_alive():
+    if thread.is_alive():
         raise RunnerError(
             f"the shard at {endpoint} does not answer, and each serves one model at a time: stop "
             f"the model that holds it, or check the network and, {cure}"

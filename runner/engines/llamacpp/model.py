@@ -1,68 +1,71 @@
 """Reading a GGUF: first without its weights, to measure it, and then onto the devices."""
 
 import ctypes
-import math
 import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
-from runner.engines.llamacpp import native, pages
-from runner.engines.llamacpp.context import Context
-from runner.engines.llamacpp.footprint import Footprint, Layer
+from runner.engines.llamacpp import native
+from runner.engines.llamacpp.footprint import CACHE_KEYS, Footprint, Layer, cache_costs
 from runner.engines.llamacpp.offload import Placement
 from runner.errors import RunnerError
 
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
-_LAYER = re.compile(r"blk\.(\d+)\.")
-_CACHE_SIZE = re.compile(r": size = *([\d.]+) MiB \( *(\d+) cells")
-_TRIAL_CELLS, _TRIAL_SEQUENCES = 1 << 17, 8
-_POOLED = tuple(
-    str(getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{kind}")) for kind in ("MEAN", "CLS", "LAST")
-)
+_LAYER = re.compile(r"blk\.(\d+)\.(\w*)")
+POOLING = {
+    kind: getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{kind.upper()}")
+    for kind in ("mean", "cls", "last")
+}
 
 
-def measure(path: Path) -> Footprint:
+def measure(path: Path, pooled: bool = False) -> Footprint:
     """Nothing large is allocated, so a failure here is the file's fault and not the memory's."""
     params = llama_cpp.llama_model_default_params()
     params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
     try:
         model = _read(path, params, ())
-        try:
-            embedding = _is_embedding_model(path, model)
-            costs = (0, 0) if embedding else _cache_costs(model)
-            parts = _parts(path, model)
-            trained_context = llama_cpp.llama_model_n_ctx_train(model)
-        finally:
-            llama_cpp.llama_model_free(model)
     except native.LoadError as error:
         raise RunnerError(
             f"llama.cpp cannot load {path} ({error}): download or convert it again"
         ) from None
+    try:
+        architecture = _metadata(model, "general.architecture")
+        embedding = pooled or _is_embedding_model(path, model, architecture)
+        parts = _parts(path, model)
+        count, window = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_swa(model)
+        trained_context = llama_cpp.llama_model_n_ctx_train(model)
+    finally:
+        llama_cpp.llama_model_free(model)
 
     sizes: dict[str, int] = {}
+    keys: dict[str, list[int]] = {}
     for part in parts:
-        sizes |= native.tensor_sizes(os.fsencode(part))
-    layers = _layers(sizes)
+        tensors, numbers = native.read_header(part, (f"{architecture}.{k}" for k in CACHE_KEYS))
+        sizes |= tensors
+        keys |= {key.removeprefix(f"{architecture}."): value for key, value in numbers.items()}
+    layers, names = _layers(sizes)
+    costs = (0, 0) if embedding else cache_costs(architecture, keys, [*names[:count]], window)
     output = sizes.get("output.weight")
     outside = sum(sizes.values()) - sum(map(sum, layers)) - (output or 0)
     tied = output is None
     output = output or sizes.get("token_embd.weight", 0)
-    return Footprint(layers, outside, output, *costs, trained_context, embedding, tied)
+    resizable = "rope_factors_long.weight" not in sizes
+    return Footprint(layers, outside, output, *costs, trained_context, embedding, tied, resizable)
 
 
 def read_weights(
-    path: Path, devices: Sequence[int], placement: Placement, split: bool, roomy: bool
+    path: Path,
+    devices: Sequence[int],
+    placement: Placement,
+    mapped: bool,
+    progress: Callable[[float], None] | None = None,
 ) -> int:
-    """Raises LoadError. `devices` matches `placement.layers`.
-
-    A mapped file cannot have huge pages, but it can be paged out. So only a `roomy` host reads it.
-    """
-    huge = roomy and not devices and pages.has_huge_pages()
+    """Raises LoadError. `devices` matches `placement.layers`."""
     used = [(device, n) for device, n in zip(devices, placement.layers, strict=True) if n]
     params = llama_cpp.llama_model_default_params()
     params.n_gpu_layers = sum(placement.layers)
@@ -70,8 +73,12 @@ def read_weights(
         params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(
             *(n for _, n in used)
         )
-    if huge or split:  # mapping would read the shards' layers into this process too
+    if not mapped:
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+    if progress:
+        params.progress_callback = llama_cpp.llama_progress_callback(
+            lambda fraction, _: progress(fraction) or True
+        )
 
     on_host = [rf"^blk\.{layer}{_EXPERTS}" for layer in range(placement.cpu_moe)]
     if placement.output_on_host:
@@ -80,11 +87,12 @@ def read_weights(
         *[native.BufferOverride(name.encode(), native.cpu_buffer_type()) for name in on_host]
     )
     params.tensor_buft_overrides = ctypes.addressof(overrides)
-    # With nothing offloaded, a GPU still speeds up prefill.
-    model = _read(path, params, [device for device, _ in used] or (() if split else devices))
-    for address, size in native.weight_buffers(model) if huge else ():
-        pages.make_huge(address, size)
-    return model
+    # With nothing offloaded, a GPU of this machine still speeds up prefill.
+    return _read(
+        path,
+        params,
+        [device for device, _ in used] or (() if placement.output_on_host else devices),
+    )
 
 
 def _read(path: Path, params: Any, devices: Sequence[int]) -> int:
@@ -104,9 +112,8 @@ def _parts(path: Path, model: int) -> list[Path]:
     return [path.with_name(f"{stem}-{n:05}-of-{count:05}.gguf") for n in range(1, count + 1)]
 
 
-def _is_embedding_model(path: Path, model: int) -> bool:
-    architecture = _metadata(model, "general.architecture")
-    if _metadata(model, f"{architecture}.pooling_type") in _POOLED:
+def _is_embedding_model(path: Path, model: int, architecture: str) -> bool:
+    if _metadata(model, f"{architecture}.pooling_type") in map(str, POOLING.values()):
         return True
     if (
         _metadata(model, f"{architecture}.attention.causal") == "false"
@@ -115,7 +122,7 @@ def _is_embedding_model(path: Path, model: int) -> bool:
     ):
         raise RunnerError(
             f"{path} ({architecture}) neither continues text nor pools embeddings: name a chat "
-            "model, or an embedding model whose GGUF states its pooling"
+            "model, or give this one a card that states its `pooling`"
         )
     return False
 
@@ -126,27 +133,14 @@ def _metadata(model: int, key: str) -> str:
     return value.value.decode(errors="replace")
 
 
-def _cache_costs(model: int) -> tuple[int, int]:
-    """Bytes for each token and for each sequence.
-
-    Only llama.cpp knows every architecture's cache, and only its log tells the size.
-    """
-    with native.transcript() as lines:
-        Context(model, _TRIAL_CELLS, _TRIAL_SEQUENCES, threads=1).close()
-    per_token = per_sequence = 0
-    for found in filter(None, map(_CACHE_SIZE.search, lines)):
-        size = max(float(found[1]), 0.01) * (1 << 20)
-        if int(found[2]) > _TRIAL_CELLS * 3 // 4:
-            per_token += int(size / int(found[2]))
-        else:
-            per_sequence += math.ceil(size / _TRIAL_SEQUENCES)
-    return per_token, per_sequence
-
-
-def _layers(sizes: dict[str, int]) -> tuple[Layer, ...]:
+def _layers(sizes: dict[str, int]) -> tuple[tuple[Layer, ...], list[set[str]]]:
+    """Each layer's bytes, and the names of its tensors."""
     dense: Counter[int] = Counter()
     experts: Counter[int] = Counter()
+    names: defaultdict[int, set[str]] = defaultdict(set)
     for name, size in sizes.items():
         if found := _LAYER.match(name):
             (experts if re.search(_EXPERTS, name) else dense)[int(found[1])] += size
-    return tuple(Layer(dense[i], experts[i]) for i in range(max(dense, default=0) + 1))
+            names[int(found[1])].add(found[2])
+    indexes = range(max(dense, default=0) + 1)
+    return tuple(Layer(dense[i], experts[i]) for i in indexes), [names[i] for i in indexes]

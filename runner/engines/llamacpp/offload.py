@@ -13,7 +13,7 @@ from runner.engines.llamacpp.footprint import Footprint
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """Bytes that weights and KV cache may take, with compute buffers already set aside."""
 
     host: int
@@ -41,33 +41,37 @@ class Room:
             return self.host + self.offloaded
         return max(self.host, self.here) + sum(self.remote)
 
-    def shrunk(self, share: float) -> "Room":
+    def shrunk(self, share: float, reserved: int = 0) -> "MemoryBudget":
+        """A share of each device's memory, less what is `reserved` on it."""
+
         def scale(sizes: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(int(size * share) for size in sizes)
+            return tuple(max(0, int(size * share) - reserved) for size in sizes)
 
         host = self.host if self.local else int(self.host * share)
         return replace(self, host=host, local=scale(self.local), remote=scale(self.remote))
 
 
 class Placement(NamedTuple):
-    layers: tuple[int, ...] = ()  # how many each of `Room.devices` takes
+    layers: tuple[int, ...] = ()  # how many each of `MemoryBudget.devices` takes
     cpu_moe: int = 0  # this many first layers keep their experts on the CPU
     output_on_host: bool = False
 
 
-def place(settings: EngineSettings, model: Footprint, cache_bytes: int, room: Room) -> Placement:
+def place(
+    settings: EngineSettings, model: Footprint, cache_bytes: int, memory: MemoryBudget
+) -> Placement:
     """Offload as much as fits. Experts leave first, as a token uses only a few of them."""
-    if not room.devices:
+    if not memory.devices:
         return Placement()
     count = len(model.layers)
-    output_on_host = not room.local
+    output_on_host = not memory.local
     wanted = count + 1
     if settings.gpu_layers is not None and settings.gpu_layers >= 0:
         wanted = min(wanted, settings.gpu_layers)
 
     if settings.cpu_moe is not None:
         choices = [count if settings.cpu_moe < 0 else min(settings.cpu_moe, count)]
-    elif room.local and model.has_experts:
+    elif memory.local and model.has_experts:
         choices = list(range(count + 1))
     else:
         choices = [0]
@@ -77,43 +81,43 @@ def place(settings: EngineSettings, model: Footprint, cache_bytes: int, room: Ro
             for index, layer in enumerate(model.layers)
         ]
         costs = [*costs, 0 if output_on_host else model.output][count + 1 - wanted :]
-        layers = _fill(costs, room.devices)
+        layers = _fill(costs, memory.devices)
         if sum(layers) == wanted:
             break
 
     if settings.gpu_layers is None and output_on_host:
         # A head without a GPU holds its share like any member, beginning with both matrices.
         matrices = model.input + (0 if model.tied else model.output)
-        layers = _divide([matrices, *costs], (room.host, *room.remote))[1:]
-        layers = layers if sum(layers) <= wanted else _divide(costs, room.remote)
+        layers = _divide([matrices, *costs], (memory.host, *memory.remote))[1:]
+        layers = layers if sum(layers) <= wanted else _divide(costs, memory.remote)
     elif sum(layers) < wanted:
-        layers = layers if settings.gpu_layers is None else _divide(costs, room.devices)
-    elif room.remote and _fits(shares := _divide(costs, room.devices), costs, room.devices):
+        layers = layers if settings.gpu_layers is None else _divide(costs, memory.devices)
+    elif memory.remote and _fits(shares := _divide(costs, memory.devices), costs, memory.devices):
         layers = shares  # with room to spare, every member takes a share
     return Placement(layers, cpu_moe, output_on_host)
 
 
-def _fill(costs: list[int], rooms: tuple[int, ...]) -> tuple[int, ...]:
+def _fill(costs: list[int], capacities: tuple[int, ...]) -> tuple[int, ...]:
     """From the last layer back, until each device is full."""
     left, counts = list(costs), []
-    for room in reversed(rooms):
+    for memory in reversed(capacities):
         before = len(left)
-        while left and left[-1] <= room:
-            room -= left.pop()
+        while left and left[-1] <= memory:
+            memory -= left.pop()
         counts.append(before - len(left))
     return tuple(reversed(counts))
 
 
-def _fits(counts: tuple[int, ...], costs: list[int], rooms: tuple[int, ...]) -> bool:
+def _fits(counts: tuple[int, ...], costs: list[int], capacities: tuple[int, ...]) -> bool:
     spans = pairwise(accumulate(counts, initial=0))
-    return all(sum(costs[a:b]) <= room for (a, b), room in zip(spans, rooms, strict=True))
+    return all(sum(costs[a:b]) <= memory for (a, b), memory in zip(spans, capacities, strict=True))
 
 
-def _divide(costs: list[int], rooms: tuple[int, ...]) -> tuple[int, ...]:
-    """In proportion to the rooms. A layer goes to the member whose share holds its middle."""
-    shares = [max(1, room) for room in rooms]
+def _divide(costs: list[int], capacities: tuple[int, ...]) -> tuple[int, ...]:
+    """In proportion to the capacities. A layer goes to the member whose share holds its middle."""
+    shares = [max(1, memory) for memory in capacities]
     ends = [end * sum(costs) / sum(shares) for end in accumulate(shares[:-1])]
-    counts = [0] * len(rooms)
+    counts = [0] * len(capacities)
     for cost, reached in zip(costs, accumulate(costs), strict=True):
         counts[sum(reached - cost / 2 > end for end in ends)] += 1
     return tuple(counts)

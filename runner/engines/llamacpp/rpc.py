@@ -26,7 +26,7 @@ def resolve(host: str, flag: str) -> str:
         ) from None
 
 
-def notice_dead_peers(connection: socket.socket) -> None:
+def enable_keepalive(connection: socket.socket) -> None:
     """ggml would wait for ever on a machine that has lost power. A listener passes these on."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {

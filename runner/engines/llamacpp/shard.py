@@ -2,19 +2,17 @@
 
 import ipaddress
 import os
+import resource
 import socket
+import sys
 import threading
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_size_t, c_void_p, cast
-from typing import Any
 
 import psutil
 
 from runner.engines.llamacpp import device, native, rpc
 from runner.engines.machine import host_memory, usable_cores
 from runner.errors import RunnerError
-
-_GET_MEMORY = 2  # its place among the function pointers that a ggml device begins with
 
 
 def serve_shard(
@@ -25,14 +23,10 @@ def serve_shard(
     rpc.require_rpc()
     host = _listening_address(host)
     local = device.gpus()
-    handles = [processor.handle for processor in local] or [_truthful_cpu()]
-    start = native.bind(
-        "ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p
-    )
-    devices = (c_void_p * len(handles))(*handles)
-    arguments = (f"{host}:{port}".encode(), None, threads or usable_cores(), len(handles), devices)
+    handles = [processor.handle for processor in local or [device.cpu()]]
+    arguments = (f"{host}:{port}", threads or usable_cores(), handles)
     # The call never returns, and on the main thread it would swallow Ctrl-C.
-    server = threading.Thread(target=start, args=arguments, daemon=True)
+    server = threading.Thread(target=native.serve_rpc, args=arguments, daemon=True)
     server.start()
     while not (listeners := _listeners()):
         server.join(0.02)
@@ -43,24 +37,23 @@ def serve_shard(
             )
     descriptor, port = listeners[0]
     with socket.socket(fileno=os.dup(descriptor)) as listener:
-        rpc.notice_dead_peers(listener)
+        rpc.enable_keepalive(listener)
+    limited = not local and sys.platform == "linux"
+    if limited:
+        _limit_allocations()
     on_ready(f"{host}:{port}", device.name_of(local))
-    server.join()
+    while server.is_alive():
+        server.join(1)
+        if limited:
+            _limit_allocations()
     raise RunnerError(f"the shard stopped listening ({native.last_failure()}): start it again")
 
 
-def _truthful_cpu() -> int:
-    """ggml calls all of a machine's memory free, even past a container's limit."""
-    handle = device.cpu().handle
-    cast(handle, POINTER(c_void_p))[_GET_MEMORY] = cast(_memory_callback, c_void_p)
-    return handle
-
-
-def _report_memory(_: int, free: Any, total: Any) -> None:
-    total[0], free[0] = (max(0, size) for size in host_memory())
-
-
-_memory_callback = CFUNCTYPE(None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))(_report_memory)
+def _limit_allocations() -> None:
+    """Refuse buffers past the free memory, within a container's limit. The head measures that."""
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    soft = psutil.Process().memory_info().data + max(0, host_memory()[1])
+    resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
 
 
 def _listening_address(host: str) -> str:

@@ -2,7 +2,6 @@
 
 import ctypes
 import sys
-import time
 
 import mlx.core as mx
 
@@ -48,11 +47,6 @@ def set_wired_limit(wired_bytes: int | None, memory_bytes: int | None = None) ->
 
 def on_cpu() -> bool:
     return mx.default_device().type == mx.cpu
-
-
-def work_clock() -> float:
-    """Seconds, for timing passes. Those that a busy CPU gives to other programs do not count."""
-    return time.process_time() if on_cpu() else time.perf_counter()
 
 
 def use_threads(threads: int | None) -> None:

@@ -1,125 +1,202 @@
-"""The MLX engine."""
+"""The MLX engine: executing plans on mlx-lm's models and caches."""
 
-import collections.abc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
+from weakref import WeakSet
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.engines.interface import Engine, EngineSettings, Job, StepReport
-from runner.engines.mlx.admission import Admission
-from runner.engines.mlx.batch import Batch
-from runner.engines.mlx.device import probe, use_threads
-from runner.engines.mlx.limits import choose_limits
-from runner.engines.mlx.model import Model
-from runner.engines.mlx.prefill import Prefill
-from runner.engines.mlx.sequence import Sequence
-from runner.engines.mlx.solo import Solo
+from runner.engines.interface import (
+    CacheFull,
+    Capabilities,
+    Chunk,
+    Engine,
+    EngineRequest,
+    EngineSettings,
+    Sample,
+    StepPlan,
+)
+from runner.engines.mlx.device import on_cpu, probe, set_wired_limit, use_threads
+from runner.engines.mlx.kv_cache import SequenceCaches
+from runner.engines.mlx.limits import choose_limits, spare_memory
+from runner.engines.mlx.model import MlxModel
+from runner.engines.mlx.sampler import NO_TOKEN, Sampler, sample
+from runner.engines.mlx.state import Snapshot, arrays_of
 from runner.engines.mlx.tokenizer import MlxTokenizer
+from runner.engines.sampling import SamplingError, logprobs
 from runner.engines.tokenizer import Tokenizer
 from runner.errors import InvalidRequest, RunnerError
 
-_MIN_SPARE_BYTES = 256 << 20
+_MIN_BUFFER_POOL = 256 << 20
+_IDLE_SEQUENCES = 128  # each look-up reads them all, and Metal limits the number of buffers
+_BATCH_SIZE, _MAX_DRAFT_TOKENS, _TILE = 2048, 15, 4
+_CPU_OVERHEAD, _GPU_OVERHEAD = 12, 32
+# Counters that a layer never reads stay uncomputed, and pile up until Metal runs out of buffers.
+_FLUSH_EVERY = 64  # tokens
 
 
-def load(path: Path, settings: EngineSettings) -> Engine:
+def load(
+    path: Path, settings: EngineSettings, progress: Callable[[float], None] | None = None
+) -> Engine:
     if settings.shards:
         raise RunnerError("MLX cannot split a model across machines: use --engine llamacpp")
     use_threads(settings.threads)
-    return MlxEngine(Model(path), MlxTokenizer(path), settings)
+    set_wired_limit(settings.wired_bytes, settings.memory_bytes)
+    return MlxEngine(MlxModel(path, progress), MlxTokenizer(path), settings)
 
 
 class MlxEngine:
     lexing: Literal["tokens", "text"] = "tokens"
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, settings: EngineSettings) -> None:
-        device = probe()
-        limits = choose_limits(settings, model.footprint, model.trained_context, device.memory_free)
+    def __init__(self, model: MlxModel, tokenizer: Tokenizer, settings: EngineSettings) -> None:
+        device, size, empty = probe(), model.cache_size, model.new_state()
+        spare = spare_memory(settings, device, model.weight_bytes)
+        limits = choose_limits(settings, size, model.trained_context, spare)
         self.tokenizer, self.device = tokenizer, device.name
         self.slots, self.context = limits.slots, limits.context
+        self.capabilities = Capabilities(
+            vocabulary=model.vocabulary,
+            sequences=limits.slots + _IDLE_SEQUENCES,
+            cache_bytes=limits.cache_bytes,
+            token_bytes=size.per_token,
+            sequence_bytes=size.at(0),
+            trims_anywhere=empty.trims_anywhere,
+            recurrent=empty.recurrent,
+            batch_size=max(settings.batch_size or _BATCH_SIZE, limits.slots),
+            max_draft_tokens=_MAX_DRAFT_TOKENS if settings.speculate else 0,
+            pads=True,
+            asynchronous=True,
+            tile=_TILE,
+            prefill_overhead=_CPU_OVERHEAD if on_cpu() else _GPU_OVERHEAD,
+            weight_bytes=model.weight_bytes,
+        )
         # MLX keeps freed buffers for reuse, by default until memory is full.
-        mx.set_cache_limit(max(limits.cache_bytes // 4, _MIN_SPARE_BYTES))
+        mx.set_cache_limit(max(limits.cache_bytes // 4, _MIN_BUFFER_POOL))
         self._model = model
-        self._batch = Batch(model, limits.slots)
-        self._admission = Admission(model, self._batch, limits.cache_bytes)
-        self._prefill = Prefill(model)
-        self._solo = Solo(model, settings.speculate)
-        self._steps = 0
+        self._caches = SequenceCaches(model.new_state, size)
+        self._checkpoints: WeakSet[Snapshot] = WeakSet()
+        self._logits = self._sampled = mx.zeros(0)
 
-    @property
-    def prefill_backlog(self) -> int:
-        sequences = self._admission.waiting + self._admission.active
-        return sum(sequence.backlog for sequence in sequences if sequence.needs_prefill)
+    def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
+        chunks = plan.chunks
+        sequences = [chunk.sequence for chunk in chunks]
+        width = max(len(chunk.tokens) for chunk in chunks)
+        needed = self._caches.bytes_with(sequences, max(chunk.start for chunk in chunks) + width)
+        needed += len(self._checkpoints) * self._model.cache_size.fixed
+        if needed > self.capabilities.cache_bytes:
+            raise CacheFull
+        if not any(chunk.outputs for chunk in chunks) and (width > 1 or not chunks[0].start):
+            return self._prefill(chunks, width)
 
-    def add(self, job: Job) -> None:
+        layers = self._caches.merged(sequences)
+        if plan.lookahead:
+            inputs = mx.maximum(self._sampled, 0)[:, None]  # MLX does not check ids
+        else:
+            inputs = mx.array([chunk.tokens for chunk in chunks])
+        logits = self._model(inputs, layers)
+        self._advance(chunks)
+        if len(chunks) == 1:
+            self._logits = logits[0, width - chunks[0].outputs :]
+        else:
+            self._logits = _rows(logits[:, 0], [i for i, c in enumerate(chunks) if c.outputs])
+        flush = chunks[0].start % _FLUSH_EVERY < width
+        mx.async_eval(logits, arrays_of(layers) if flush else [])
+        return {}
+
+    def _prefill(self, chunks: list[Chunk], width: int) -> dict[int, Exception]:
+        """Logits that are never used cost nothing."""
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        padding = [width - length for length in lengths]
         try:
-            self._admission.waiting.append(Sequence(job, self._model))
+            for chunk in chunks:
+                self._caches.own(chunk.sequence)  # so that no decoding batch is extended
+            layers = self._caches.merged([chunk.sequence for chunk in chunks])
+            for layer in layers if any(padding) else ():
+                layer.prepare(lengths=lengths, right_padding=padding)
+            self._model(
+                mx.array([c.tokens + [0] * (width - len(c.tokens)) for c in chunks]), layers
+            )
+            for layer in layers if any(padding) else ():
+                layer.finalize()
+            self._advance(chunks)
+            mx.eval(arrays_of(layers))
+            # A NaN spreads to earlier tokens of its pass, which other requests might reuse.
+            ruined = [c.sequence for c in chunks if self._caches.own(c.sequence).has_nan()]
         except Exception as error:
-            job.fail(error)
+            return {chunk.sequence: error for chunk in chunks}
+        return dict.fromkeys(ruined, FloatingPointError("the model gave NaN for the prompt"))
 
-    def step(self) -> StepReport:
-        self._steps += 1
-        admission = self._admission
-        sequences = admission.waiting + admission.active
-        for sequence in sequences:
-            sequence.served = False
-        admission.make_room()
-        prefilled = self._read_prompts()
-        self._decode()
-        admission.retire_ended()
-        return StepReport(prefilled, sum(sequence.served for sequence in sequences))
+    def _advance(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            state = self._caches.states[chunk.sequence]
+            state.length += len(chunk.tokens)
+            state.surplus = len(chunk.tokens) - 1 if len(chunks) == 1 else 0
 
-    def drop(self, job: Job) -> None:
-        admission = self._admission
-        admission.waiting = [s for s in admission.waiting if s.job is not job]
-        for sequence in [s for s in admission.active if s.job is job]:
-            if sequence in self._batch:
-                self._batch.release([sequence], settle=False)
-            admission.retire(sequence)
+    def sampler(self, request: EngineRequest) -> Sampler:
+        return Sampler(request, self._model.vocabulary)
 
-    def embed(self, tokens: collections.abc.Sequence[int]) -> NDArray[np.float32]:
+    def sample(self, rows: Sequence[tuple[int, Sampler]]) -> Iterator[Sample | Exception]:
+        if not rows:
+            return iter(())
+        logits, samplers = _rows(self._logits, [row for row, _ in rows]), [s for _, s in rows]
+        self._sampled, errors = sample(logits, samplers)
+        mx.async_eval(self._sampled, logits)
+        return _read_samples(self._sampled, logits, samplers, errors)
+
+    def min_length(self, sequence: int, length: int) -> int:
+        if self.capabilities.trims_anywhere or not length:
+            return 0
+        return (
+            length
+            if self.capabilities.recurrent
+            else length - self._caches.states[sequence].surplus
+        )
+
+    def checkpoint(self, sequence: int) -> Snapshot:
+        self._checkpoints.add(snapshot := self._caches.own(sequence).checkpoint())
+        return snapshot
+
+    def fork(
+        self, source: int, target: int, length: int, checkpoint: Snapshot | None = None
+    ) -> bool:
+        if not length:
+            self.free(target)
+            return True
+        state = self._caches.own(source) if source == target else self._caches.copy(source)
+        state.trim(length, checkpoint)
+        state.detach()
+        self._caches.states[target] = state
+        return True
+
+    def free(self, sequence: int) -> None:
+        self._caches.free(sequence)
+
+    def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         raise InvalidRequest("this model generates text and gives no embeddings", "model")
 
+    def set_threads(self, threads: int) -> None:
+        use_threads(threads)
+
     def close(self) -> None:
-        self._batch.close()
-        del self._admission, self._batch, self._prefill, self._solo, self._model
+        del self._caches, self._logits, self._model
         mx.clear_cache()
 
-    def _read_prompts(self) -> int:
-        admission, spent = self._admission, 0
-        streams = sum(sequence.decoding for sequence in admission.active)
-        prompts = len(admission.waiting) + len(admission.active) - streams
-        budget = self._prefill.budget(prompts, streaming=streams > 0)
-        while True:
-            admission.admit()
-            reading = [s for s in admission.active if s.needs_prefill and s not in self._batch]
-            if not reading or spent >= budget:
-                return spent
-            # Taking turns, a short prompt need not wait for a long one, nor starve it.
-            sequence = reading[0] if self._steps % 2 else min(reading, key=lambda s: s.backlog)
-            if spent and len(reading) < len(admission.active):
-                # Replies are waiting, and only a prompt that can join them is worth another pass.
-                sequence = min(reading, key=lambda s: s.backlog)
-                if sequence.backlog > budget - spent:
-                    return spent
-            spent += self._prefill.advance(sequence, reading, budget - spent)
-            admission.retire_ended()
 
-    def _decode(self) -> None:
-        active, batch = self._admission.active, self._batch
-        alone = len(active) == 1
-        if alone and active[0] in batch and self._solo.wants(active[0]):
-            batch.release(active)
-        joining = []
-        for sequence in active:
-            if sequence in batch or sequence.needs_prefill or sequence.ended:
-                continue
-            # A first token should not wait for the copy into the batch.
-            solo = alone and (not sequence.decoding or self._solo.wants(sequence))
-            if solo or not sequence.state.length:
-                self._solo.step(sequence)
-            else:
-                joining.append(sequence)
-        batch.step(joining)
+def _rows(array: mx.array, rows: list[int]) -> mx.array:
+    return array if len(rows) == len(array) else array[mx.array(rows, mx.int32)]
+
+
+def _read_samples(
+    tokens: mx.array, logits: mx.array, samplers: list[Sampler], errors: dict[int, Exception]
+) -> Iterator[Sample | Exception]:
+    """Whole arrays are read, since a slice on the device would queue behind the next pass."""
+    for row, token in enumerate(np.asarray(tokens).tolist()):
+        if token == NO_TOKEN:
+            message = "the model's logits are not numbers, or the grammar allows no token here"
+            yield errors.get(row) or SamplingError(message)
+        else:
+            top = samplers[row].request.top_logprobs
+            yield token, None if top is None else logprobs(np.asarray(logits)[row], token, top)

@@ -1,5 +1,6 @@
 """Loading a model's weights, and learning its shape by running it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,35 +8,35 @@ import mlx.core as mx
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_config, load_model
 
-from runner.engines.mlx.device import on_cpu, work_clock
-from runner.engines.mlx.library import (
-    PromptProcessingBatch,
-    load_config,
-    load_model,
-    make_prompt_cache,
-)
-from runner.engines.mlx.state import Footprint, State
+from runner.engines.mlx.device import on_cpu
+from runner.engines.mlx.state import CacheSize, State
 from runner.errors import RunnerError
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 32_768  # recurrent models have no limit of their own
+_LOADED_AT_ONCE = 32  # tensors
 _ENCODERS = ("bert", "mpnet")
 _USE_GGUF = "serve a GGUF of it with --engine llamacpp"
 
 
-class Model:
+class MlxModel:
     """Called as mlx-lm's models are, but its logits are float32 whatever the weights' type."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, progress: Callable[[float], None] | None = None) -> None:
         try:
             config = _checked_config(path)
             self._network, _ = load_model(path, lazy=True, trust_remote_code=False)
             if on_cpu():
                 _suit_cpu(self._network)
             weights = list(dict(tree_flatten(self._network.parameters())).values())
-            mx.eval(weights)
             self.weight_bytes = sum(weight.nbytes for weight in weights)
+            for start in range(0, len(weights), _LOADED_AT_ONCE):
+                mx.eval(weights[start : start + _LOADED_AT_ONCE])
+                if progress:
+                    progress(min(1, (start + _LOADED_AT_ONCE) / len(weights)))
             text = config | (config.get("text_config") or {})
             lengths = (int(text[key]) for key in _CONTEXT_KEYS if text.get(key))
             self.trained_context = next(lengths, _UNSTATED_CONTEXT)
@@ -55,41 +56,15 @@ class Model:
     def new_state(self) -> State:
         return State(make_prompt_cache(self._network))
 
-    def extend(self, state: State, tokens: list[int]) -> mx.array:
-        """Add tokens to one sequence. Their logits cost nothing unless they are used."""
-        logits = self(mx.array([tokens]), state.layers)[0]
-        state.length += len(tokens)
-        return logits
-
-    def read(self, states: list[State], pieces: list[list[int]]) -> None:
-        """Add a piece of prompt to each of some sequences, in one pass, and wait for it."""
-        if len(states) == 1:
-            self.extend(states[0], pieces[0])
-        else:
-            batch = PromptProcessingBatch(
-                self, list(range(len(states))), [s.layers for s in states]
-            )
-            batch.prompt(pieces)
-            for row, (state, piece) in enumerate(zip(states, pieces, strict=True)):
-                state.layers = batch.extract_cache(row)
-                state.length += len(piece)
-                state.detach()
-        for state in states:
-            state.evaluate()
-
     def _measure(self, path: Path) -> None:
         state = self.new_state()
         if not state.can_batch:
             raise RunnerError(f"mlx-lm cannot batch requests for {path}: {_USE_GGUF}")
-        for _ in range(2):  # the first pass also compiles kernels
-            start = work_clock()
-            logits = self.extend(state, [0])
-            mx.eval(logits)
-            self.token_seconds = work_clock() - start
+        logits = self(mx.array([[0]]), state.layers)
         if mx.isnan(logits).any().item():
             raise FloatingPointError("its weights give NaN")
         self.vocabulary = logits.shape[-1]
-        self.footprint = Footprint.of(state)
+        self.cache_size = CacheSize.of(state)
 
 
 def _suit_cpu(network: Any) -> None:

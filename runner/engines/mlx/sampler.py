@@ -1,64 +1,141 @@
-"""One job's bias, penalties, mask and seed, as in `runner.engines.sampling`, but on the device."""
+"""Sampling as in `runner.engines.sampling`, but on the device.
+
+Nothing here waits for a result. Rows with the same truncation share their operations, whatever
+their seeds, so a batch costs little more to sample than one row.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from runner.engines.interface import Job
-from runner.engines.mlx.draws import Ask, Rule
-from runner.engines.race import race
+from runner.engines.gumbel import BLOCK, Noise, gumbel_noise
+from runner.engines.interface import EngineRequest
+from runner.engines.sampling import MIN_TEMPERATURE, unpack_mask
+
+NO_TOKEN = -1  # the logits held a NaN, or allowed nothing
+
+
+class Truncation(NamedTuple):
+    """The default is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
 class Sampler:
-    def __init__(self, job: Job, vocabulary: int) -> None:
-        self._job, settings = job, job.sampling
-        self._rule = Rule.of(settings, vocabulary)
+    """One request's bias, penalties, mask and seed."""
+
+    def __init__(self, request: EngineRequest, vocabulary: int) -> None:
+        self.request, params = request, request.sampling
+        self.truncation = Truncation()
+        if params.temperature >= MIN_TEMPERATURE and params.top_k != 1:
+            top_k = params.top_k if 0 < params.top_k < vocabulary else 0
+            self.truncation = Truncation(params.temperature, top_k, params.top_p, params.min_p)
         self._bias = None
-        if known := {id: b for id, b in settings.logit_bias.items() if id < vocabulary}:
+        if known := {id: b for id, b in params.logit_bias.items() if id < vocabulary}:
             bias = np.zeros(vocabulary, np.float32)
             bias[list(known)] = list(known.values())
             self._bias = mx.array(bias)
         self._penalizes = bool(
-            settings.repetition_penalty != 1
-            or settings.presence_penalty
-            or settings.frequency_penalty
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         if self._penalizes:
-            prompt = np.bincount(job.tokens[: job.prompt_length], minlength=vocabulary)
+            prompt = np.bincount(request.tokens[: request.prompt_length], minlength=vocabulary)
             self._in_prompt = mx.array(prompt) > 0
             self._counts = mx.zeros(vocabulary)
-            self._counted = job.prompt_length
+            self._counted = request.prompt_length
 
-    def ask(self, logits: mx.array, row: int, unseen: mx.array | None = None) -> Ask:
-        """For what follows the job's tokens and, if it has yet to be given that, `unseen[row]`."""
-        job, scores = self._job, None
-        if self._bias is not None or self._penalizes or job.next.mask is not None:
-            scores = logits[row] if self._bias is None else logits[row] + self._bias
-            if self._penalizes:
-                self._count(None if unseen is None else unseen[row])
-                scores = self._penalize(scores)
-            if (mask := job.next.mask) is not None:
-                # With a spare byte: unpackbits leaves its padding unwritten if it is given none.
-                octets = np.append(mask.view(np.uint8), np.uint8(0))
-                bits = np.unpackbits(octets, count=scores.size, bitorder="little")
-                scores = mx.where(mx.array(bits), scores, -mx.inf)
-        position = len(job.tokens) - job.prompt_length + (unseen is not None)
-        if not self._rule.temperature:
-            return Ask(self._rule, None, scores)
-        return Ask(self._rule, race(job.sampling.seed, position, logits.shape[-1]), scores)
+    def scores(self, logits: mx.array, row: int) -> mx.array | None:
+        """The row with bias, penalties and mask applied, or None if there are none."""
+        mask = self.request.next.mask
+        if self._bias is None and not self._penalizes and mask is None:
+            return None
+        scores = logits[row] if self._bias is None else logits[row] + self._bias
+        if self._penalizes:
+            scores = self._penalize(scores)
+        if mask is not None:
+            allowed: Any = unpack_mask(mask, scores.size)
+            scores = mx.where(mx.array(allowed), scores, -mx.inf)
+        return scores
 
-    def _count(self, unseen: mx.array | None) -> None:
-        tokens = self._job.tokens
+    def noise(self, vocabulary: int) -> Noise:
+        position = len(self.request.tokens) - self.request.prompt_length
+        return gumbel_noise(self.request.sampling.seed, position, vocabulary)
+
+    def _penalize(self, scores: mx.array) -> mx.array:
+        params, tokens = self.request.sampling, self.request.tokens
         if self._counted < len(tokens):
             self._counts = self._counts.at[mx.array(tokens[self._counted :])].add(1)
             self._counted = len(tokens)
-        if unseen is not None:
-            self._counts = self._counts.at[unseen].add(1)
-            self._counted += 1
-
-    def _penalize(self, scores: mx.array) -> mx.array:
-        settings, in_reply = self._job.sampling, self._counts > 0
-        if (penalty := settings.repetition_penalty) != 1:
+        in_reply = self._counts > 0
+        if (penalty := params.repetition_penalty) != 1:
             scaled = mx.where(scores > 0, scores / penalty, scores * penalty)
             scores = mx.where(self._in_prompt | in_reply, scaled, scores)
-        presence = in_reply * settings.presence_penalty
-        return scores - (presence + self._counts * settings.frequency_penalty)
+        presence = in_reply * params.presence_penalty
+        return scores - (presence + self._counts * params.frequency_penalty)
+
+
+def sample(logits: mx.array, samplers: list[Sampler]) -> tuple[mx.array, dict[int, Exception]]:
+    """A token or NO_TOKEN for each row of logits, and the errors of the samplers that raised."""
+    groups: defaultdict[Truncation, dict[int, mx.array | None]] = defaultdict(dict)
+    errors = {}
+    for row, sampler in enumerate(samplers):
+        try:
+            groups[sampler.truncation] |= {row: sampler.scores(logits, row)}
+        except Exception as error:
+            errors[row] = error
+    tokens = mx.full(len(samplers), NO_TOKEN, mx.int32)
+    for truncation, group in filter(lambda item: item[1], groups.items()):
+        whole, scores = len(group) == len(samplers), logits
+        if not whole or any(own is not None for own in group.values()):
+            scores = mx.stack([logits[row] if own is None else own for row, own in group.items()])
+        chosen = _choose(scores, truncation, [samplers[row] for row in group])
+        if whole:
+            return chosen, errors
+        tokens[mx.array(list(group))] = chosen
+    return tokens, errors
+
+
+def _choose(scores: mx.array, truncation: Truncation, samplers: list[Sampler]) -> mx.array:
+    best = scores.max(-1)
+    if truncation.temperature:
+        weights = _truncate(mx.exp((scores - best[:, None]) / truncation.temperature), truncation)
+        tokens = _gumbel_max(weights, [sampler.noise(scores.shape[-1]) for sampler in samplers])
+    else:
+        tokens = scores.argmax(-1)
+    return mx.where(mx.abs(best) < mx.inf, tokens.astype(mx.int32), NO_TOKEN)
+
+
+def _gumbel_max(weights: mx.array, noises: list[Noise]) -> mx.array:
+    """`Noise.sample`, for each row."""
+    blocks, offsets = (mx.array(np.stack(values)) for values in zip(*noises, strict=True))
+    if padding := -weights.shape[1] % BLOCK:
+        weights = mx.pad(weights, [(0, 0), (0, padding)])
+    grid = weights.reshape(len(noises), -1, BLOCK)
+    block = (grid.sum(-1) * blocks).argmax(-1)
+    return block * BLOCK + (grid[mx.arange(len(noises)), block] * offsets).argmax(-1)
+
+
+def _truncate(weights: mx.array, truncation: Truncation) -> mx.array:
+    """Zero what top-k, top-p and min-p drop. The likeliest token weighs 1."""
+    _, top_k, top_p, min_p = truncation
+    likeliest = mx.topk(weights, top_k) if top_k else weights
+    if top_p < 1:
+        ranked = mx.sort(likeliest)[:, ::-1]
+        held = ranked.cumsum(-1)
+        last = (held >= top_p * held[:, -1:]).argmax(-1, keepdims=True)
+        weights = _keep(weights, last.astype(mx.int32) + 1, mx.take_along_axis(ranked, last, -1))
+    elif top_k:
+        weights = _keep(weights, top_k, likeliest.min(-1, keepdims=True))
+    return mx.where(weights >= min_p, weights, 0) if min_p else weights
+
+
+def _keep(weights: mx.array, count: mx.array | int, cutoff: mx.array) -> mx.array:
+    """Keep `count` weights, down to `cutoff`. Ties, common in half precision, go to lower ids."""
+    above, tied = weights > cutoff, weights == cutoff
+    kept = tied & (tied.astype(mx.int32).cumsum(-1) <= count - above.sum(-1, keepdims=True))
+    return mx.where(above | kept, weights, 0)

@@ -1,113 +1,98 @@
-"""One sequence's cache, and exact ways to take it back to an earlier token."""
+"""One sequence's cache, and exact ways to trim it."""
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
-from runner.engines.mlx.library import ArraysCache, CacheList, KVCache, RotatingKVCache
-
-Layer = Any  # one of mlx-lm's cache classes
+LayerCache = Any  # one of mlx-lm's cache classes
 
 _SLACK: int = KVCache.step  # mlx-lm grows a cache by this many tokens at a time
-_MAX_CHECKPOINTS = 8
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """A checkpoint: copies of the parts that cannot be trimmed."""
+
+    parts: list[LayerCache]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
 
 
 @dataclass
 class State:
-    """Attention over the whole past can be cut anywhere. A sliding window or a recurrent layer
-    forgets, so it goes back only to a checkpoint: a copy of the parts that forget."""
-
-    layers: list[Layer]
+    layers: list[LayerCache]
     length: int = 0
-    checkpoints: dict[int, list[Layer]] = field(default_factory=dict)
+    # A pass of several tokens leaves a window in order and longer by as many. So all but its first
+    # token can be trimmed exactly, even where mlx-lm calls the cache untrimmable.
+    surplus: int = 0
 
     @property
-    def nbytes(self) -> int:
-        kept = (part for parts in self.checkpoints.values() for part in parts)
-        return sum(part.nbytes for part in [*self.layers, *kept])
+    def trims_anywhere(self) -> bool:
+        return not _untrimmable(self.layers)
 
     @property
-    def forgets(self) -> bool:
-        return bool(_forgetful(self.layers))
+    def recurrent(self) -> bool:
+        return any(type(part) is not RotatingKVCache for part in _untrimmable(self.layers))
 
     @property
     def can_batch(self) -> bool:
         return all(hasattr(p, "merge") and not getattr(p, "keep", 0) for p in _parts(self.layers))
 
-    @property
-    def can_undo(self) -> bool:
-        return all(type(part) is RotatingKVCache for part in _forgetful(self.layers))
-
-    def evaluate(self) -> None:
-        mx.eval(arrays_of(self.layers))
-
-    def is_sound(self) -> bool:
+    def has_nan(self) -> bool:
         """A NaN anywhere reaches the last layer."""
-        return not any(mx.isnan(array).any().item() for array in arrays_of(self.layers[-1:]))
+        return any(mx.isnan(array).any().item() for array in arrays_of(self.layers[-1:]))
 
-    def checkpoint(self) -> None:
-        # A round trip through a batch drops the surplus that a long pass leaves in a window.
-        kept = [part.merge([part]).extract(0) for part in _forgetful(self.layers)]
-        mx.eval(arrays_of(kept))
-        self.checkpoints[self.length] = kept
-        if len(self.checkpoints) > _MAX_CHECKPOINTS:
-            self.drop_checkpoint()
+    def checkpoint(self) -> Snapshot:
+        # A round trip through a batch drops a window's surplus.
+        parts = [part.merge([part]).extract(0) for part in _untrimmable(self.layers)]
+        mx.eval(arrays_of(parts))
+        return Snapshot(parts)
 
-    def drop_checkpoint(self) -> None:
-        """The first two end a system prompt, and the last two begin the latest turn."""
-        lengths = sorted(self.checkpoints)
-        del self.checkpoints[lengths[2] if len(lengths) > 4 else lengths[-1]]
+    def copy(self) -> "State":
+        """Arrays are shared until they are written."""
+        return State(copy.deepcopy(self.layers), self.length, self.surplus)
 
-    def reach(self, wanted: int) -> int:
-        """The longest prefix, of at most `wanted` tokens, that `branch` can give."""
-        if wanted >= self.length or not self.forgets:
-            return min(wanted, self.length)
-        return max((length for length in self.checkpoints if length <= wanted), default=0)
-
-    def branch(self, length: int) -> "State":
-        """An independent state of the first `length` tokens. Arrays are shared until written."""
-        layers = copy.deepcopy(self.layers)
-        for part, kept in zip(_forgetful(layers), self.checkpoints.get(length, ()), strict=False):
-            part.state = copy.deepcopy(kept.state)
-        for part in _parts(layers):
-            if type(part) is KVCache and not part.empty():
-                part.state = part.keys[..., :length, :], part.values[..., :length, :], length
-        return State(layers, length, {n: c for n, c in self.checkpoints.items() if n <= length})
-
-    def undo(self, count: int) -> None:
-        """Take back the end of the last pass, but not its first token.
-
-        A pass of several tokens leaves a window in order and longer by as many, so this is exact
-        even where mlx-lm calls the cache untrimmable.
-        """
-        if count == 0:
-            return
-        self.length -= count
-        for part in _parts(self.layers):
-            part.trim(count)
-            if type(part) is RotatingKVCache and not part.empty():
+    def trim(self, length: int, checkpoint: Snapshot | None) -> None:
+        count, self.length = self.length - length, length
+        if checkpoint:
+            for part, saved in zip(_untrimmable(self.layers), checkpoint.parts, strict=True):
+                part.state = copy.deepcopy(saved.state)
+        self.surplus = 0 if checkpoint else max(self.surplus - count, 0)
+        for part in _parts(self.layers) if count else ():
+            if part.empty():  # it borrows another layer's cache
+                continue
+            if type(part) is KVCache:
+                part.trim(count)
+                if part.keys.shape[2] > length + _SLACK:  # a copy gives the memory back
+                    kept = (mx.contiguous(a[..., :length, :]) for a in (part.keys, part.values))
+                    part.keys, part.values = kept
+            elif not checkpoint:
+                part.trim(count)
                 part.keys, part.values = part.keys[..., :-count, :], part.values[..., :-count, :]
 
     def detach(self) -> None:
-        """Let go of the batch that these layers were cut from."""
+        """Let go of the arrays that these layers were cut from."""
         for part in _parts(self.layers):
             if isinstance(part, ArraysCache):
                 part.cache = [mx.contiguous(array) for array in part.cache]
         mx.async_eval(arrays_of(self.layers))
 
 
-class Footprint(NamedTuple):
+class CacheSize(NamedTuple):
     """The most bytes that a sequence's cache takes."""
 
-    fixed: int  # of the parts that forget, and so also of one checkpoint
+    fixed: int  # of the parts that cannot be trimmed, and so also of one checkpoint
     per_token: int
 
     @classmethod
-    def of(cls, state: State) -> "Footprint":
+    def of(cls, state: State) -> "CacheSize":
         fixed = per_token = 0
         for part in _parts(state.layers):
             if getattr(part, "keys", None) is None:
@@ -128,7 +113,7 @@ class Footprint(NamedTuple):
         return max(nbytes - self.at(0), 0) // (self.per_token or 1)
 
 
-def _parts(layers: list[Layer]) -> Iterator[Layer]:
+def _parts(layers: list[LayerCache]) -> Iterator[LayerCache]:
     for layer in layers:
         if isinstance(layer, CacheList):
             yield from _parts(layer.caches)
@@ -136,10 +121,10 @@ def _parts(layers: list[Layer]) -> Iterator[Layer]:
             yield layer
 
 
-def _forgetful(layers: list[Layer]) -> list[Layer]:
+def _untrimmable(layers: list[LayerCache]) -> list[LayerCache]:
     return [part for part in _parts(layers) if type(part) is not KVCache]
 
 
-def arrays_of(layers: list[Layer]) -> list[mx.array]:
+def arrays_of(layers: list[LayerCache]) -> list[mx.array]:
     leaves = dict(tree_flatten([part.state for part in _parts(layers)])).values()
     return [leaf for leaf in leaves if isinstance(leaf, mx.array)]

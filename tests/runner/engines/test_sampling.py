@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.engines.interface import Next, Sampling
-from runner.engines.race import race
+from runner.engines.gumbel import gumbel_noise
+from runner.engines.interface import Next, SamplingParams
 from runner.engines.sampling import Sampler, SamplingError, choose, logprobs
-from tests.support.engines import PlainJob, mask_of
+from tests.support.engines import PlainRequest, mask_of
 
 
 def by_the_book(logits, prompt, reply, allowed, rule):
@@ -30,12 +30,12 @@ def by_the_book(logits, prompt, reply, allowed, rule):
     kept[0] = True
     weights = np.zeros(len(logits), np.float32)
     weights[ranked] = odds * kept
-    return race(rule.seed, len(reply), len(logits)).winner(weights)
+    return gumbel_noise(rule.seed, len(reply), len(logits)).sample(weights)
 
 
 TOKENS = st.integers(0, 19)
 RULES = st.builds(
-    Sampling,
+    SamplingParams,
     logit_bias=st.dictionaries(TOKENS, st.sampled_from([-100, -1.5, 6, 100]), max_size=2),
     repetition_penalty=st.sampled_from([1, 0.6, 1.7]),
     presence_penalty=st.sampled_from([0, -2, 1.5]),
@@ -57,8 +57,8 @@ RULES = st.builds(
 )
 def test_the_sampler_follows_the_protocols_order(rule, vocabulary, share_allowed, prompt):
     random = np.random.default_rng(rule.seed)
-    job = PlainJob(prompt, 9, rule)
-    sampler = Sampler(job)
+    request = PlainRequest(prompt, 9, rule)
+    sampler = Sampler(request)
     for _ in range(3):
         logits = random.normal(0, 2, vocabulary).astype(np.float32)
         logits[:20] += 3
@@ -66,27 +66,27 @@ def test_the_sampler_follows_the_protocols_order(rule, vocabulary, share_allowed
         allowed = range(vocabulary)
         if share_allowed:
             allowed = [0, *(t for t in range(1, vocabulary) if random.random() < share_allowed)]
-            job.next = Next(mask=mask_of(allowed))
+            request.next = Next(mask=mask_of(allowed))
         token, _ = sampler.sample(logits)
-        assert token == by_the_book(logits, prompt, job.reply, allowed, rule)
-        job.accept(token)
+        assert token == by_the_book(logits, prompt, request.reply, allowed, rule)
+        request.accept(token)
 
 
 @pytest.mark.parametrize("rule", [{"top_k": 3}, {"top_p": 0.003}])
 def test_ties_go_to_the_lower_ids(rule):
     flat = np.zeros(1000, np.float32)
-    assert {choose(flat, None, Sampling(**rule), n) for n in range(60)} == {0, 1, 2}
+    assert {choose(flat, None, SamplingParams(**rule), n) for n in range(60)} == {0, 1, 2}
 
 
 def test_a_bias_on_a_token_past_the_vocabulary_is_ignored():
-    job = PlainJob([0], 1, Sampling({1: 5, 99: 100}, temperature=0))
-    assert Sampler(job).sample(np.zeros(3, np.float32)) == (1, None)
+    request = PlainRequest([0], 1, SamplingParams({1: 5, 99: 100}, temperature=0))
+    assert Sampler(request).sample(np.zeros(3, np.float32)) == (1, None)
 
 
 def test_logprobs_are_the_models_own_whatever_the_settings():
     logits = np.log(np.array([0.1, 0.6, 0.3], np.float32)) + 40
-    job = PlainJob([0], 1, Sampling({0: 100}, temperature=0.2), top_logprobs=2)
-    token, reported = Sampler(job).sample(logits)
+    request = PlainRequest([0], 1, SamplingParams({0: 100}, temperature=0.2), top_logprobs=2)
+    token, reported = Sampler(request).sample(logits)
     assert (token, math.exp(reported.chosen)) == (0, pytest.approx(0.1, abs=1e-4))
     assert [(id, round(math.exp(value), 3)) for id, value in reported.top] == [(1, 0.6), (2, 0.3)]
     assert len(logprobs(logits, 0, 20).top) == 3
@@ -106,4 +106,4 @@ def test_logprobs_are_the_models_own_whatever_the_settings():
 )
 def test_no_token_is_made_up(logits, mask, reason, temperature):
     with pytest.raises(SamplingError, match=reason):
-        choose(np.array(logits, np.float32), mask, Sampling(temperature=temperature), 0)
+        choose(np.array(logits, np.float32), mask, SamplingParams(temperature=temperature), 0)

@@ -30,7 +30,16 @@ def test_so_is_apples(monkeypatch):
 @pytest.mark.parametrize(("shares_host_memory", "added"), [(False, 12 << 30), (True, 0)])
 def test_only_a_cards_own_memory_adds_to_the_hosts(monkeypatch, shares_host_memory, added):
     host = device.probe().memory_total
-    gpu = device.Processor(0, "CUDA", "card", 11 << 30, 12 << 30, shares_host_memory)
+    gpu = device.Processor(0, "CUDA", "card", 45 << 28, 12 << 30, shares_host_memory)
     monkeypatch.setattr(device, "gpus", lambda: [gpu])
     assert device.probe().memory_total == host + added
-    assert device.room([gpu], []).local == (10 << 30,)
+    assert device.memory_budget([gpu], []).local == (41 << 28,)
+
+
+def test_a_desktops_varying_share_of_a_card_does_not_change_the_plan():
+    def budget(free, bound):
+        card = device.Processor(0, "CUDA", "card", free << 20, 12 << 30, False)
+        return device.memory_budget([card], [], bound)
+
+    assert budget(11_600, 20 << 30) == budget(11_750, 20 << 30)
+    assert budget(11_600, 6 << 30).total <= 6 << 30

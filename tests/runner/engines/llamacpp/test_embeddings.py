@@ -15,7 +15,8 @@ from runner.engines.interface import EngineSettings
 from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest
 from runner.models.convert import convert
-from tests.support.engines import PlainJob
+from runner.scheduler.scheduler import Scheduler
+from tests.support.engines import PlainRequest, run
 from tests.support.models import MINILM
 
 TEXTS = [
@@ -89,5 +90,5 @@ def test_an_input_may_fill_the_context_and_no_more(engine):
 
 
 def test_an_embedding_model_does_not_chat(engine):
-    engine.add(job := PlainJob([1000], 1))
-    assert "only makes embeddings" in str(job.error)
+    run(Scheduler(engine), request := PlainRequest([1000], 1))
+    assert "only makes embeddings" in str(request.error)

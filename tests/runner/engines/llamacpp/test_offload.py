@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from runner.engines.interface import EngineSettings
 from runner.engines.llamacpp import device
+from runner.engines.llamacpp.engine import is_mapped
 from runner.engines.llamacpp.footprint import Footprint, Layer
-from runner.engines.llamacpp.limits import choose_limits
-from runner.engines.llamacpp.offload import Placement, Room, place
+from runner.engines.llamacpp.limits import choose_limits, plan_memory
+from runner.engines.llamacpp.offload import MemoryBudget, Placement, place
 from runner.errors import RunnerError
 
 KB, MB, GB = 1 << 10, 1 << 20, 1 << 30
@@ -23,7 +24,7 @@ WINDOWED = Footprint((Layer(236 * MB),) * 62, GB, GB, 80 * KB, 442 * MB, 131072,
 def card(*gigabytes, host=28, shards=()):
     """A gigabyte of each card is set aside for compute buffers."""
     local, remote = (tuple(int((size - 1) * GB) for size in sizes) for sizes in (gigabytes, shards))
-    return Room(host * GB, local, remote, dedicated=bool(local))
+    return MemoryBudget(host * GB, local, remote, dedicated=bool(local))
 
 
 def plan(model, room, **flags):
@@ -128,10 +129,10 @@ def test_the_pool_is_sized_by_memory_and_not_by_slots(gigabytes):
 
 
 def test_a_busy_mac_keeps_every_layer_on_its_gpu_and_takes_a_smaller_pool():
-    idle, busy = (plan(DENSE, Room(free * GB, (23 * GB,))) for free in (28, 7))
+    idle, busy = (plan(DENSE, MemoryBudget(free * GB, (23 * GB,))) for free in (28, 7))
     assert idle[1] == busy[1] == Placement((33,))
     assert busy[0].cells * DENSE.per_token < 2 * GB < idle[0].cells * DENSE.per_token
-    assert plan(DENSE, Room(3 * GB, (23 * GB,)), context=32768)[0].context == 32768
+    assert plan(DENSE, MemoryBudget(3 * GB, (23 * GB,)), context=32768)[0].context == 32768
 
 
 def test_large_windows_get_fewer_slots():
@@ -171,3 +172,26 @@ def test_the_summary_says_where_the_layers_are():
         device.summary([gpu], Placement((25,), 4), 24)
         == "CUDA (RTX 3060) + CPU: the experts of 4 layers"
     )
+
+
+@pytest.mark.parametrize(
+    ("memory", "flags", "batch_size"),
+    [
+        (card(11.6), {}, 2048),
+        (card(24), {"cpu_moe": -1}, 4096),
+        (card(11.6), {"batch_size": 1024}, 1024),
+        (card(24), {}, 512),
+        (card(), {"cpu_moe": -1}, 512),
+    ],
+)
+def test_experts_on_the_cpu_get_a_large_batch_and_room_for_it(memory, flags, batch_size):
+    limits, placement = plan_memory(EngineSettings(**flags), GPT_OSS, memory)
+    assert limits.batch_size == batch_size
+    held = loads(GPT_OSS, GPT_OSS.cache_bytes(limits.cells, limits.sequences), placement)
+    assert sum(held) + (batch_size - 512) * 512 * KB <= memory.offloaded
+
+
+def test_experts_on_the_cpu_are_pinned_if_the_host_has_room():
+    _, placement = plan_memory(EngineSettings(cpu_moe=-1), GPT_OSS, card(8))
+    assert not is_mapped(GPT_OSS, card(8), placement, free=28 * GB)
+    assert is_mapped(GPT_OSS, card(8), placement, free=11 * GB)

@@ -14,10 +14,11 @@ import pytest
 from runner.cli.shard import _announce
 from runner.engines.llamacpp import group, rpc
 from runner.engines.llamacpp.shard import serve_shard
+from runner.engines.machine import host_memory
 from runner.errors import RunnerError
-from tests.support.engines import checked_job, run, saying, text
+from tests.support.engines import checked_request, run, saying, text
 from tests.support.processes import Coordinator, Node, Process, free_port
-from tests.support.random_gguf import random_gguf
+from tests.support.random_gguf import ARCHITECTURES, random_gguf
 
 REQUEST = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "temperature": 0}
 
@@ -47,21 +48,24 @@ def test_a_shard_listens_on_loopback_alone_by_default(shard):
     assert "Warning" not in shard.output
 
 
+@pytest.mark.linux
 def test_a_shard_on_a_cpu_tells_the_memory_that_is_really_free(shard):
     [processor] = group.connect([shard.address])
     assert 0 < processor.free < processor.total
+    assert processor.free == pytest.approx(host_memory()[1], rel=0.25)
 
 
-def test_caching_and_guesses_stay_exact_across_a_shard(architecture, shard, load, cold):
-    engine, prompt = load(architecture, shards=(shard.address,)), text(1, 200)
-    assert "shard" in engine.device
-    jobs = [
-        checked_job(prompt + text(seed, 9), 100, steer=saying([*prompt[:70], 256]))
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_caching_and_drafts_stay_exact_across_a_shard(architecture, shard, llamacpp, cold):
+    scheduler, prompt = llamacpp(architecture, shards=(shard.address,)), text(1, 200)
+    assert "shard" in scheduler.engine.device
+    requests = [
+        checked_request(prompt + text(seed, 9), 100, guide=saying([*prompt[:70], 256]))
         for seed in range(2)
     ]
-    run(engine, *jobs)
-    assert jobs[1].cached_tokens == 200
-    cold(architecture).check(*jobs)
+    run(scheduler, *requests)
+    assert requests[1].cached_tokens == 200
+    cold(architecture).check(*requests)
 
 
 def test_a_shard_that_is_taken_says_so(shard, monkeypatch):

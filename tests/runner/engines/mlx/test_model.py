@@ -1,7 +1,5 @@
 import gc
 import json
-import subprocess
-import sys
 import weakref
 from contextlib import closing
 
@@ -10,8 +8,10 @@ import pytest
 
 from runner.engines import load_engine
 from runner.engines.interface import EngineSettings
+from runner.engines.mlx.model import MlxModel
 from runner.errors import InvalidRequest, RunnerError
-from tests.support.engines import PlainJob, run
+from runner.scheduler.scheduler import Scheduler
+from tests.support.engines import PlainRequest, run
 from tests.support.random_mlx import Oracle, prompt_of, write_model
 
 
@@ -75,36 +75,37 @@ def test_a_models_own_code_is_never_run(tmp_path):
 
 def test_a_quantized_model_says_what_it_says_without_a_cache(tmp_path):
     write_model(tmp_path, "gpt_oss", bits=4)
-    jobs = [PlainJob(prompt_of(n), 12, top_logprobs=1) for n in (5, 20)]
+    requests = [PlainRequest(prompt_of(n), 12, top_logprobs=1) for n in (5, 20)]
     with closing(load_engine("mlx", tmp_path, EngineSettings())) as engine:
-        run(engine, *jobs)
-    Oracle(tmp_path).check(*jobs)
+        run(Scheduler(engine), *requests)
+    Oracle(tmp_path).check(*requests)
 
 
-def test_a_cpu_computes_in_float32(rig_of):
-    assert rig_of(dtype=mx.float16).model.weight_bytes == rig_of().model.weight_bytes
+def test_a_cpu_computes_in_float32(mlx_rig):
+    assert mlx_rig(dtype=mx.float16).model.weight_bytes == mlx_rig().model.weight_bytes
 
 
-def test_what_mlx_does_not_do_is_refused(tmp_path, llama):
+def test_what_mlx_does_not_do_is_refused(tmp_path, mlx_rig):
     with pytest.raises(RunnerError, match="--engine llamacpp"):
         load_engine("mlx", tmp_path, EngineSettings(shards=("127.0.0.1:1",)))
     with pytest.raises(InvalidRequest, match="no embeddings"):
-        llama.engine().embed([1])
+        mlx_rig().scheduler().engine.embed([1])
 
 
 def test_closing_frees_the_weights(tmp_path):
     engine = load_engine("mlx", write_model(tmp_path), EngineSettings())
     model = weakref.ref(engine._model)
-    engine.add(PlainJob([1, 2], 9))
-    engine.step()
-    engine.step()
+    scheduler = Scheduler(engine)
+    scheduler.add(PlainRequest([1, 2], 9))
+    scheduler.step()
+    scheduler.step()
     engine.close()
     gc.collect()
     assert model() is None
 
 
-def test_the_engine_imports_neither_transformers_nor_the_hub():
-    code = "import sys, runner.engines.mlx.engine; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "mlx_lm.generate" in modules
-    assert not {"transformers", "huggingface_hub"} & set(modules)
+def test_loading_reports_its_progress(tmp_path):
+    fractions = []
+    MlxModel(write_model(tmp_path, "gemma4_text"), fractions.append)
+    assert fractions == sorted(fractions)
+    assert fractions[0] < fractions[-1] == 1

@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from runner.engines import load_engine, worker_environment
 from runner.engines.interface import EngineSettings
 from runner.engines.tokenizer import Span
-from tests.support.engines import PlainJob, run
+from tests.support.engines import PlainRequest, RecordingScheduler, run
 from tests.support.models import ROOT, SMOLLM
 
 TEXT = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, Monday, Tuesday, Wednesday,"
@@ -19,11 +19,14 @@ TEXT = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, Monday, 
 def replies(folder):
     engine = load_engine("mlx", Path(folder), EngineSettings(threads=1, context=256))
     prompt = engine.tokenizer.encode([Span(TEXT)])
-    alone, *batched = jobs = [PlainJob(prompt, 8) for _ in range(3)]
-    steps = len(run(engine, alone))
-    run(engine, *batched)
-    texts = [b"".join(engine.tokenizer.pieces[t] for t in job.reply).decode() for job in jobs]
-    return texts, steps, [len(prompt) - job.cached_tokens for job in batched]
+    alone, *batched = requests = [PlainRequest(prompt, 8) for _ in range(3)]
+    scheduler = RecordingScheduler(engine)
+    steps = len(run(scheduler, alone))
+    run(scheduler, *batched)
+    texts = [
+        b"".join(engine.tokenizer.pieces[t] for t in request.reply).decode() for request in requests
+    ]
+    return texts, steps, [len(prompt) - request.cached_tokens for request in batched]
 
 
 def test_speculative_cached_and_batched_runs_agree():

@@ -9,15 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.engines import sampling as host
-from runner.engines.interface import Next, Sampling
-from runner.engines.mlx.draws import NO_TOKEN, draw
-from runner.engines.mlx.sampler import Sampler
-from tests.support.engines import PlainJob, mask_of
+from runner.engines.interface import Next, SamplingParams
+from runner.engines.mlx.sampler import NO_TOKEN, Sampler, sample
+from tests.support.engines import PlainRequest, mask_of
 
 SIZE = 700
 IDS = st.integers(0, SIZE - 1)
 SETTINGS = st.builds(
-    Sampling,
+    SamplingParams,
     logit_bias=st.dictionaries(
         st.integers(0, SIZE + 9), st.sampled_from([-100, 2, 100]), max_size=4
     ),
@@ -33,34 +32,41 @@ SETTINGS = st.builds(
 
 
 @st.composite
-def jobs(draw):
+def requests(draw):
     mask = draw(st.none() | st.sets(IDS, min_size=1).map(mask_of))
     prompt = draw(st.lists(IDS, min_size=1))
-    return PlainJob(prompt, 99, draw(SETTINGS), steer=lambda _: Next(mask=mask))
+    return PlainRequest(prompt, 99, draw(SETTINGS), guide=lambda _: Next(mask=mask))
 
 
 @settings(max_examples=80)
-@given(st.lists(jobs(), min_size=1, max_size=4), st.integers(0, 999), st.booleans())
-def test_both_samplers_choose_the_same_tokens(jobs, seed, coarse):
-    logits = np.random.default_rng(seed).normal(0, 3, (len(jobs), SIZE)).astype(np.float32)
+@given(st.lists(requests(), min_size=1, max_size=4), st.integers(0, 999), st.booleans())
+def test_both_samplers_choose_the_same_tokens(requests, seed, coarse):
+    logits = np.random.default_rng(seed).normal(0, 3, (len(requests), SIZE)).astype(np.float32)
     if coarse:  # as half precision gives them, full of ties
         logits = logits.round()
-    ours, theirs = [Sampler(job, SIZE) for job in jobs], [host.Sampler(job) for job in jobs]
+    ours, theirs = (
+        [Sampler(request, SIZE) for request in requests],
+        [host.Sampler(request) for request in requests],
+    )
     rows = mx.array(logits)
     for _ in range(5):
-        tokens = draw(rows, [sampler.ask(rows, n) for n, sampler in enumerate(ours)]).tolist()
+        tokens = sample(rows, ours)[0].tolist()
         assert tokens == [sampler.sample(logits[n])[0] for n, sampler in enumerate(theirs)]
-        for job, token in zip(jobs, tokens, strict=True):
-            job.accept(token)
+        for request, token in zip(requests, tokens, strict=True):
+            request.accept(token)
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(top_p=0.9), Sampling(top_k=50)])
+@pytest.mark.parametrize(
+    "sampling", [SamplingParams(), SamplingParams(top_p=0.9), SamplingParams(top_k=50)]
+)
 def test_they_agree_on_a_vocabulary_of_real_size(sampling):
     logits = np.random.default_rng(0).normal(0, 4, 201_088).astype(np.float32)
-    jobs = [PlainJob([1], 1, dataclasses.replace(sampling, seed=seed)) for seed in range(12)]
-    rows = mx.array(np.tile(logits, (len(jobs), 1)))
-    tokens = draw(rows, [Sampler(job, len(logits)).ask(rows, n) for n, job in enumerate(jobs)])
-    expected = [host.Sampler(job).sample(logits)[0] for job in jobs]
+    requests = [
+        PlainRequest([1], 1, dataclasses.replace(sampling, seed=seed)) for seed in range(12)
+    ]
+    rows = mx.array(np.tile(logits, (len(requests), 1)))
+    tokens, _ = sample(rows, [Sampler(request, len(logits)) for request in requests])
+    expected = [host.Sampler(request).sample(logits)[0] for request in requests]
     assert tokens.tolist() == expected
 
 
@@ -69,9 +75,9 @@ def test_they_agree_on_a_vocabulary_of_real_size(sampling):
 @pytest.mark.parametrize("place", [0, 17, SIZE - 1])
 def test_a_bad_logit_gives_no_token_in_its_own_row(temperature, bad, place):
     logits = np.zeros((3, SIZE), np.float32)
-    logits[0, 9], logits[1, place] = 50, bad
+    logits[0, 9], logits[1, place], logits[2, 4] = 50, bad, 50
     rows, sampler = (
         mx.array(logits),
-        Sampler(PlainJob([1], 1, Sampling(temperature=temperature)), SIZE),
+        Sampler(PlainRequest([1], 1, SamplingParams(temperature=temperature)), SIZE),
     )
-    assert draw(rows, [sampler.ask(rows, 0), sampler.ask(rows, 1), 4]).tolist() == [9, NO_TOKEN, 4]
+    assert sample(rows, [sampler] * 3)[0].tolist() == [9, NO_TOKEN, 4]

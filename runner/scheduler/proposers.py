@@ -1,24 +1,42 @@
-"""Speculation by lookup: guess that a reply goes on as an earlier passage did.
+"""Speculative decoding: where draft tokens come from, and how many are worth verifying.
 
-A guess only adds rows to a batch. Each token is still sampled from the model's own logits with
-its own draw, and a guess is kept only if it is that token, so the distribution cannot change.
+A draft only adds tokens to a step. Each token is still sampled from the model's own logits with
+its own draw, and a draft token is kept only if it is that token, so the distribution cannot change.
 """
 
 import heapq
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 # Matches are grouped by length. Each group starts with a chance that the match goes on for one
 # more token, and learns the reply's own.
 _MATCH_LENGTHS = (2, 3, 4, 6, 10, 16, 32)
-_FIRST_CHANCES = (0.2, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
+_PRIOR_CHANCES = (0.2, 0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
 _LEARNING_RATES = (0.1, 0.1, 0.1, 0.08, 0.05, 0.03, 0.015)
 # A copy of this length that breaks off is looked for again, within so many tokens on both sides.
 _COPY_LENGTH, _EDIT_LENGTH = 6, 8
+_MIN_CHANCE = 0.1
+_MIN_GAIN = 1.05  # a smaller one is lost in the noise of the timings
 
 
-class Drafter:
-    """Follows one job's tokens. It scores every guess, also those too weak to be evaluated."""
+class Proposer(Protocol):
+    """A source of draft tokens for one request."""
+
+    def update(self, tokens: Sequence[int]) -> None:
+        """Catch up with the request's tokens."""
+
+    def chance(self, index: int) -> float:
+        """That draft token number `index` is accepted, if those before it are."""
+
+    def propose(self, count: int) -> list[int]: ...
+
+
+class NgramProposer:
+    """Prompt lookup: proposes that the text goes on as an earlier passage did.
+
+    It scores itself on every token, also where nothing was drafted.
+    """
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that `rfind` does the searching
@@ -26,10 +44,9 @@ class Drafter:
         self._matched = 0
         self._broke_at = -_EDIT_LENGTH - 1
         self._broken_source = 0
-        self._chances = list(_FIRST_CHANCES)
+        self._chances = list(_PRIOR_CHANCES)
 
-    def follow(self, tokens: Sequence[int]) -> None:
-        """Catch up with the job's tokens."""
+    def update(self, tokens: Sequence[int]) -> None:
         known = len(self._text)
         self._text += "".join(map(chr, tokens[known:]))
         text = self._text
@@ -48,10 +65,9 @@ class Drafter:
         self._seek_longer_match()
 
     def chance(self, index: int) -> float:
-        """That guess number `index` is right, if those before it are."""
         return self._chances[_group(self._matched + index)] if self._matched else 0.0
 
-    def guess(self, count: int) -> list[int]:
+    def propose(self, count: int) -> list[int]:
         # A passage that runs into the end of the text is a repeat, and goes on as one.
         passage = self._text[self._source : self._source + count]
         return [ord(passage[index % len(passage)]) for index in range(count)]
@@ -76,31 +92,27 @@ def _group(matched: int) -> int:
 
 
 def draft_lengths(
-    drafters: Sequence[Drafter],
-    limits: Sequence[int],
-    rows: int,
-    overhead: float,
-    correction: Callable[[int], float] = lambda guesses: 1.0,
+    proposers: Sequence[Proposer], limits: Sequence[int], budget: int, cost: Callable[[int], float]
 ) -> list[int]:
-    """Share at most `rows` guesses among the jobs of one step, for the most tokens per second.
+    """Share at most `budget` draft tokens among a step's requests, for the most tokens a second.
 
-    A step costs `overhead` plus one for each row, times the `correction` for its number of
-    guesses. A guess must raise the step's tokens per cost, so a busy batch takes only the surest.
+    `cost` gives the step's time with so many draft tokens, over its time with none. A draft token
+    must raise the tokens per cost, so a busy batch takes only the likeliest.
     """
-    lengths = [0] * len(drafters)
-    tokens, cost = float(len(drafters)), overhead + len(drafters)
-    best, best_rate = lengths.copy(), tokens / cost
-    offers = [(-drafter.chance(0), i) for i, drafter in enumerate(drafters) if limits[i] > 0]
+    lengths = [0] * len(proposers)
+    tokens = float(len(proposers))
+    best, best_rate = lengths.copy(), tokens
+    offers = [(-proposer.chance(0), i) for i, proposer in enumerate(proposers) if limits[i] > 0]
     heapq.heapify(offers)
-    for guesses in range(1, rows + 1):
-        # Look past guesses that do not quite pay, as a larger batch may have a faster kernel.
-        if not offers or -offers[0][0] < best_rate / 2:
+    for drafted in range(1, budget + 1):
+        # Look past lengths that do not pay, as a larger batch may have a faster kernel.
+        if not offers or -offers[0][0] < _MIN_CHANCE:
             break
         negated, i = heapq.heappop(offers)
         lengths[i] += 1
         tokens -= negated
-        if (rate := tokens / (cost + guesses) / correction(guesses)) > best_rate:
+        if (rate := tokens / cost(drafted)) > best_rate * (1 if any(best) else _MIN_GAIN):
             best, best_rate = lengths.copy(), rate
         if lengths[i] < limits[i]:
-            heapq.heappush(offers, (negated * drafters[i].chance(lengths[i]), i))
+            heapq.heappush(offers, (negated * proposers[i].chance(lengths[i]), i))
     return best

@@ -51,11 +51,11 @@ def test_accepted_has_all_that_a_resume_needs(worker):
 def test_the_profile_gives_defaults_and_the_request_overrides_them(worker):
     sampling = {"temperature": 0.6, "top_k": 20}
     profile = replace(worker.profile, sampling=sampling, thinking_budget=7)
-    admission = InputProcessor(LoadedModel(worker.engine, profile))
-    accepted, _ = admission.job(chat("Hi", temperature=0))
+    inputs = InputProcessor(LoadedModel(worker.engine, profile))
+    accepted, _ = inputs.generation(chat("Hi", temperature=0))
     assert (accepted.sampling.temperature, accepted.sampling.top_k) == (0, 20)
     assert accepted.thinking_budget == 7
-    assert admission.job(chat("Hi", thinking_budget=0))[0].thinking_budget == 0
+    assert inputs.generation(chat("Hi", thinking_budget=0))[0].thinking_budget == 0
 
 
 def test_a_rendered_prompt_can_be_sent_raw(worker):
@@ -114,7 +114,7 @@ def test_a_draining_worker_takes_nothing_new(worker, monkeypatch):
 
 
 def test_fast_steps_share_a_message(worker, monkeypatch):
-    monkeypatch.setattr(worker.scheduler, "_send_every", 3600)
+    monkeypatch.setattr(worker.scheduler, "_flush_interval", 3600)
     answer = worker.ask(chat("endless", max_tokens=300))
     assert len(answer.tokens) == 300
     assert answer.messages <= 4  # accepted, the first token, the first text, and the end
@@ -141,7 +141,7 @@ def test_a_failing_mask_harms_no_neighbour(served, engine_name, monkeypatch, err
 
     worker = served(engine_name, "think", SCRIPTS)
     alone = worker.ask(chat("endless", max_tokens=60))
-    monkeypatch.setattr(Matcher, "take", lambda matcher, token: fail(token))
+    monkeypatch.setattr(Matcher, "consume", lambda matcher, token: fail(token))
     neighbour = worker.submit(chat("endless", max_tokens=60))
     failed = worker.ask(chat("Hi", schema=closed()))
     assert failed.HasField("accepted")

@@ -1,0 +1,1 @@
+"""Continuous batching above both engines: admission, prefix caching and speculation."""

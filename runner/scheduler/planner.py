@@ -1,0 +1,221 @@
+"""What goes into each step: decoding first, then a chunk of prefill or draft tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from runner.engines.interface import Capabilities, Chunk, EngineRequest
+from runner.scheduler.cost_model import CostModel
+from runner.scheduler.prefix_cache import CachedSequence, common_length, outside_media
+from runner.scheduler.proposers import Proposer, draft_lengths
+
+# Forced tokens up to this many are decoded. More count as prefill.
+MAX_FORCED_TOKENS = 32
+# While streams wait, each waiting prompt may delay them by this many seconds or decoding steps.
+_PAUSE, _PAUSE_STEPS, _MAX_PAUSES = 0.1, 4, 8
+# With no stream waiting, a step takes this long, or longer if that amortizes its fixed cost.
+_IDLE_SECONDS, _MAX_IDLE_SECONDS, _IDLE_AMORTIZATION = 2.0, 8.0, 16
+# One chunk in so many is halved: steps of one size cannot tell the fixed cost from a token's.
+_EXPLORE_EVERY = 16
+# In a mixed batch, a whole tile of tokens attends to each stream's context. Past this many tokens
+# of that, a second batch is cheaper.
+_MIXED_CONTEXT = 512
+# Chunks that share a padded step save a pass each, but have their caches copied in and out.
+_MAX_SHARED_CHUNK, _MAX_PADDING, _COPIES = 128, 16, 8
+# A recurrent model is checkpointed before a draft, and recomputes it after a rejection.
+_RECURRENT_CHANCE = 0.9
+
+
+@dataclass(eq=False)
+class Slot:
+    """A request that has a sequence in the KV cache."""
+
+    request: EngineRequest
+    cached: CachedSequence
+    sampler: Any
+    proposer: Proposer
+    checkpoint_at: set[int] = field(default_factory=set)
+    prefilling: bool = True
+
+    @property
+    def computed(self) -> int:
+        return len(self.cached.tokens)
+
+    @property
+    def pending(self) -> int:
+        return len(self.request.tokens) - len(self.cached.tokens)
+
+
+class Scheduled(NamedTuple):
+    slot: Slot
+    chunk: Chunk
+    prefill: bool = False
+
+
+class Planner:
+    def __init__(self, capabilities: Capabilities, costs: CostModel) -> None:
+        self._capabilities = capabilities
+        self._costs = costs
+        self._pauses = 0  # prompts that this step prefills, if a stream waits on it
+        self._prefill_steps = 0
+        self._grouped: tuple[list[Slot], list[list[Slot]]] = [], []
+
+    def batches(self, slots: list[Slot]) -> Iterator[list[Slot]]:
+        """Divide the slots among forward passes. Run each batch before asking for the next."""
+        prefilling = [slot for slot in slots if slot.prefilling]
+        self._prefill_steps += bool(prefilling)
+        self._pauses = min(len(prefilling), _MAX_PAUSES) if len(prefilling) < len(slots) else 0
+        if self._capabilities.pads:
+            yield [slot for slot in prefilling if slot.pending > 1]
+            yield from self._by_length([s for s in slots if not s.prefilling or s.pending == 1])
+        elif self._pauses:
+            decoding = [slot for slot in slots if not slot.prefilling]
+            prompt = prefilling[0].cached
+            unshared = sum(slot.computed - common_length(slot.cached, prompt) for slot in decoding)
+            yield from [slots] if unshared <= _MIXED_CONTEXT else [prefilling, decoding]
+        else:
+            yield slots
+
+    def plan(self, batch: list[Slot], speculate: bool) -> list[Scheduled]:
+        """`batch` is in order of arrival."""
+        scheduled: list[Scheduled] = []
+        prefilling: list[Slot] = []
+        spare = self._capabilities.batch_size - len(batch)
+        if self._capabilities.pads:
+            if batch[0].prefilling and batch[0].pending > 1:
+                return self._padded_prefill(batch)
+            if len(batch) > 1 or batch[0].prefilling:
+                return [Scheduled(slot, _chunk(slot, 1)) for slot in batch]
+        for slot in batch:
+            if slot.prefilling or (pending := slot.pending) > spare + 1:
+                prefilling.append(slot)
+            else:
+                scheduled.append(Scheduled(slot, _chunk(slot, pending)))
+                spare -= pending - 1
+        if prefilling:
+            taken = sum(len(item.chunk.tokens) for item in scheduled)
+            scheduled += _share_prefill(prefilling, self._token_budget(prefilling, taken) - taken)
+        elif speculate:
+            for index, count in enumerate(self.draft_lengths(batch, spare)):
+                if count:
+                    slot, chunk, _ = scheduled[index]
+                    tokens = chunk.tokens + slot.proposer.propose(count)
+                    scheduled[index] = Scheduled(
+                        slot, chunk._replace(tokens=tokens, outputs=1 + count)
+                    )
+        return scheduled
+
+    def draft_lengths(self, batch: list[Slot], budget: int) -> list[int]:
+        if not self._costs.has_baseline(len(batch)) or (self._capabilities.pads and len(batch) > 1):
+            return []
+        for slot in batch:
+            slot.proposer.update(slot.request.tokens)
+        if not any(slot.proposer.chance(0) for slot in batch):
+            return []  # as in most steps of prose
+        return draft_lengths(
+            [slot.proposer for slot in batch],
+            [self._draft_limit(slot) for slot in batch],
+            min(budget, self._capabilities.max_draft_tokens),
+            partial(self._costs.draft_cost, len(batch)),
+        )
+
+    def _draft_limit(self, slot: Slot) -> int:
+        room = slot.request.limit - len(slot.request.tokens) - 1
+        if not self._capabilities.recurrent:
+            return room
+        likely = slot.pending <= 1 and slot.proposer.chance(0) >= _RECURRENT_CHANCE
+        return min(room, MAX_FORCED_TOKENS // 2) if likely else 0
+
+    def _token_budget(self, prefilling: list[Slot], taken: int = 0) -> int:
+        """The size of a step with prefill, of which `taken` tokens decode."""
+        tile, most = self._capabilities.tile, self._capabilities.batch_size
+        fixed, per_token = self._costs.prefill.at(max(slot.computed for slot in prefilling))
+        if self._pauses:
+            seconds = self._pauses * max(_PAUSE, _PAUSE_STEPS * sum(self._costs.decode.at(0)))
+        else:
+            amortized = _IDLE_AMORTIZATION * fixed if self._costs.prefill.count else 0
+            seconds = max(_IDLE_SECONDS, min(amortized, _MAX_IDLE_SECONDS))
+        # Where the fixed cost is most of a step, a smaller chunk would hardly shorten the pause.
+        budget = min(round(max(seconds - fixed, fixed) / per_token), most)
+        if self._prefill_steps % _EXPLORE_EVERY == 3:
+            budget //= 2
+        tiles = max(budget // tile, -(-(taken + (tile + 1) // 2) // tile))
+        return min(most, tile * tiles)
+
+    def _padded_prefill(self, slots: list[Slot]) -> list[Scheduled]:
+        """The oldest prompt and the shortest take turns, and short chunks share the pass."""
+        budget = self._token_budget(slots)
+        first = slots[0] if self._prefill_steps % 2 else min(slots, key=lambda slot: slot.pending)
+        wanted = {slot: min(_until_checkpoint(slot), slot.pending - 1) for slot in slots}
+        counts = {first: min(wanted[first], budget)}
+        # Some recurrent layers would take padding for text.
+        padding = 0 if self._capabilities.recurrent else _MAX_PADDING
+        for slot in slots if self._shares_well(first, counts[first]) else ():
+            sizes = [wanted[slot], *counts.values()]
+            padded = max(sizes) * len(sizes)
+            fits = padded <= budget and padded - sum(sizes) <= padding * len(counts)
+            if slot is not first and fits and self._shares_well(slot, wanted[slot]):
+                counts[slot] = wanted[slot]
+        return [Scheduled(slot, _chunk(slot, count), True) for slot, count in counts.items()]
+
+    def _shares_well(self, slot: Slot, count: int) -> bool:
+        copied = _COPIES * self._capabilities.token_bytes * slot.computed
+        return count <= _MAX_SHARED_CHUNK and copied < self._capabilities.weight_bytes
+
+    def _by_length(self, slots: list[Slot]) -> list[list[Slot]]:
+        """Decode unlike lengths apart, so that a long sequence does not pad the short ones."""
+        if slots == self._grouped[0]:  # all grow alike, and regrouping copies their caches
+            return self._grouped[1]
+        capabilities, decode = self._capabilities, self._costs.decode
+        per_cached = sum(decode.at(1)) - sum(decode.at(0))
+        used = sum(
+            capabilities.sequence_bytes + capabilities.token_bytes * s.computed for s in slots
+        )
+        spare = max(0, capabilities.cache_bytes - used) // 2
+        groups: list[list[Slot]] = []
+        padding = 0
+        for slot in sorted(slots, key=lambda slot: -slot.computed):
+            more = groups[-1][0].computed - slot.computed if groups else 0
+            padding += more
+            cheap = padding * per_cached <= decode.at(0)[0] / 2  # than half of another pass
+            # mlx-lm cannot add an empty cache to a batch.
+            if groups and slot.computed and cheap and more * capabilities.token_bytes <= spare:
+                groups[-1].append(slot)
+                spare -= more * capabilities.token_bytes
+            else:
+                groups.append([slot])
+                padding = 0
+        groups = [sorted(group, key=slots.index) for group in reversed(groups)]
+        self._grouped = slots if all(slot.computed for slot in slots) else [], groups
+        return groups
+
+
+def _share_prefill(slots: list[Slot], budget: int) -> list[Scheduled]:
+    """Shortest first, so that a short prompt passes a long one. The oldest always gets a part."""
+    scheduled = []
+    oldest = slots[0]
+    reserved = min(_until_checkpoint(oldest), budget // 4)
+    for slot in sorted(slots, key=lambda slot: slot.pending):
+        if slot is oldest:
+            reserved = 0
+        if (count := min(_until_checkpoint(slot), budget - reserved)) > 0:
+            scheduled.append(Scheduled(slot, _chunk(slot, count), prefill=True))
+            budget -= len(scheduled[-1].chunk.tokens)
+    return scheduled
+
+
+def _until_checkpoint(slot: Slot) -> int:
+    start = slot.computed
+    return min([slot.pending, *(at - start for at in slot.checkpoint_at if at > start)])
+
+
+def _chunk(slot: Slot, count: int) -> Chunk:
+    """Up to `count` more tokens, or a whole media span if that comes first."""
+    request, start = slot.request, len(slot.cached.tokens)
+    end, media = start + count, tuple(span for span in request.media if span.end > start)
+    if media:
+        end = cut if (cut := outside_media(request, end)) > start else media[0].end
+        media = tuple(span for span in media if span.end <= end)
+    outputs = int(end == len(request.tokens))
+    return Chunk(slot.cached.id, start, request.tokens[start:end], outputs, media)

@@ -1,0 +1,177 @@
+"""The sequences in the KV cache, running or idle, and the reuse of their prefixes.
+
+Two texts share a prefix only if their salts, tokens and media all agree, and never part of a
+media span. An idle sequence stays until its memory or its id is needed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from runner.engines.interface import Checkpoint, Engine, EngineRequest, MediaSpan
+
+MAX_CHECKPOINTS = 8  # for each sequence
+# The first ones usually end the system prompt, which other conversations share.
+KEPT_CHECKPOINTS = 2
+_MIN_EVICTED = 128  # tokens
+
+
+class CacheKey(Protocol):
+    tokens: list[int]
+    media: Sequence[MediaSpan]
+    cache_salt: str
+
+
+@dataclass(eq=False)
+class CachedSequence:
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    media: Sequence[MediaSpan] = ()
+    cache_salt: str = ""
+    prompt_length: int = 0
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)  # by length; forks share them
+    before_draft: dict[int, Checkpoint] = field(default_factory=dict)
+
+
+class PrefixMatch(NamedTuple):
+    source: CachedSequence | None = None
+    length: int = 0  # what can be reused
+    common: int = 0  # the longest common prefix, which is longer if it cannot be trimmed to
+
+
+def common_length(first: CacheKey, second: CacheKey) -> int:
+    if first.cache_salt != second.cache_salt:
+        return 0
+    one, other = first.tokens, second.tokens
+    length, end = 0, min(len(one), len(other))
+    for stride in (1024, 32, 1):
+        while (stop := length + stride) <= end and one[length:stop] == other[length:stop]:
+            length = stop
+    differing = {*first.media} ^ {*second.media}
+    return outside_media(first, min([length, *(span.start for span in differing)]))
+
+
+def outside_media(key: CacheKey, length: int) -> int:
+    """`length`, or the start of the media span that it would cut."""
+    return next((span.start for span in key.media if span.start < length < span.end), length)
+
+
+class PrefixCache:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._capabilities = engine.capabilities
+        self._free_ids = list(reversed(range(engine.capabilities.sequences)))
+        self._idle: list[CachedSequence] = []  # least recently used first
+        self._running: list[CachedSequence] = []
+
+    def match_prefix(self, request: EngineRequest) -> PrefixMatch:
+        """Find the longest reusable prefix. The last token is left out, as it must give logits."""
+        best, best_rank, longest = PrefixMatch(), (0, False), 0
+        for cached in self._idle + self._running:
+            common = min(common_length(cached, request), len(request.tokens) - 1)
+            longest = max(longest, common)
+            length = self._reusable(cached, common)
+            if length and (rank := (length, self._supersedes(request, cached))) > best_rank:
+                best, best_rank = PrefixMatch(cached, length), rank
+        return best._replace(common=longest)
+
+    def allocate(self, request: EngineRequest, match: PrefixMatch) -> CachedSequence:
+        """Start a sequence that holds the matched prefix."""
+        source = match.source
+        others = [idle for idle in self._idle if idle is not source]
+        if source and (self._supersedes(request, source) or not (self._free_ids or others)):
+            self._idle.remove(source)
+            cached = source
+        else:
+            if source in self._idle:
+                self._idle = [*others, source]
+            if not self._free_ids:
+                self._free(others[0])
+            cached = CachedSequence(self._free_ids.pop())
+        if source:
+            self._fork(source, cached, match.length)
+        cached.media, cached.cache_salt = request.media, request.cache_salt
+        cached.prompt_length = request.prompt_length
+        self._running.append(cached)
+        return cached
+
+    def release(self, cached: CachedSequence, keep: bool = True) -> None:
+        self._running.remove(cached)
+        self._idle.append(cached)
+        cached.before_draft = {}
+        if not keep or not cached.tokens:
+            self._free(cached)
+
+    def evict(self) -> bool:
+        """Free some memory, if any can be: first the tail of the least recently used prefix."""
+        if not self._idle:
+            return self._capabilities.checkpoint_bytes is None and self._evict_checkpoint()
+        cached = self._idle[0]
+        length = len(cached.tokens)
+        if kept := self._reusable(cached, max(0, length - max(_MIN_EVICTED, length // 8))):
+            self._fork(cached, cached, kept)
+        if not (kept and cached.tokens):
+            self._free(cached)
+        return True
+
+    def prepare_rollback(self, cached: CachedSequence) -> None:
+        """Draft tokens are about to follow."""
+        if self._capabilities.recurrent:
+            cached.before_draft = {len(cached.tokens): self._engine.checkpoint(cached.id)}
+
+    def roll_back(self, cached: CachedSequence, length: int) -> None:
+        """Take back rejected draft tokens. A recurrent state goes back to before all of them."""
+        if length < len(cached.tokens):
+            lasting = cached.checkpoints
+            cached.checkpoints = cached.before_draft | lasting
+            self._fork(cached, cached, self._reusable(cached, length))
+            cached.checkpoints = {n: kept for n, kept in lasting.items() if n <= len(cached.tokens)}
+        cached.before_draft = {}
+
+    def checkpoint(self, cached: CachedSequence) -> None:
+        """Make the sequence's present length one that it can be trimmed to."""
+        cached.checkpoints[len(cached.tokens)] = self._engine.checkpoint(cached.id)
+        if len(cached.checkpoints) > MAX_CHECKPOINTS:
+            del cached.checkpoints[sorted(cached.checkpoints)[KEPT_CHECKPOINTS]]
+        if (bound := self._capabilities.checkpoint_bytes) is not None:
+            while self._checkpoint_bytes() > bound:
+                self._evict_checkpoint()
+
+    def _evict_checkpoint(self) -> bool:
+        for cached in self._idle + self._running:
+            if cached.checkpoints:
+                del cached.checkpoints[min(cached.checkpoints)]
+                return True
+        return False
+
+    def _checkpoint_bytes(self) -> int:
+        holders = self._idle + self._running
+        return sum({id(c): c.nbytes for h in holders for c in h.checkpoints.values()}.values())
+
+    def _reusable(self, cached: CachedSequence, length: int) -> int:
+        length = outside_media(cached, length)
+        if length >= self._engine.min_length(cached.id, len(cached.tokens)):
+            return length
+        return max((saved for saved in cached.checkpoints if saved <= length), default=0)
+
+    def _supersedes(self, request: EngineRequest, cached: CachedSequence) -> bool:
+        """A prompt that holds all of an idle one is its next turn, and the old tail is dead."""
+        length = min(cached.prompt_length, len(cached.tokens))
+        return cached in self._idle and common_length(cached, request) >= length
+
+    def _fork(self, source: CachedSequence, target: CachedSequence, length: int) -> None:
+        """Make `target`, which may be `source`, hold its first `length` tokens, or else none."""
+        restores = 0 < length < self._engine.min_length(source.id, len(source.tokens))
+        checkpoint = source.checkpoints[length] if restores else None
+        if not self._engine.fork(source.id, target.id, length, checkpoint):
+            length = 0
+        if target is source:
+            del target.tokens[length:]
+        else:
+            target.tokens = source.tokens[:length]
+        target.checkpoints = {n: kept for n, kept in source.checkpoints.items() if n <= length}
+
+    def _free(self, cached: CachedSequence) -> None:
+        self._idle.remove(cached)
+        self._engine.free(cached.id)
+        self._free_ids.append(cached.id)

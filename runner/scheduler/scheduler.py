@@ -1,0 +1,279 @@
+"""Admission, preemption and the step loop. Requests join and leave between steps.
+
+A running request's sequence holds a prefix of its tokens. One that fits the context alone never
+fails for memory, and one that fails costs its neighbours nothing.
+"""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+from runner.engines.interface import (
+    CacheFull,
+    Chunk,
+    Engine,
+    EngineRequest,
+    Sample,
+    StepPlan,
+    check_tokens,
+)
+from runner.scheduler.cost_model import CostModel
+from runner.scheduler.planner import MAX_FORCED_TOKENS, Planner, Scheduled, Slot
+from runner.scheduler.prefix_cache import (
+    KEPT_CHECKPOINTS,
+    MAX_CHECKPOINTS,
+    PrefixCache,
+    PrefixMatch,
+    common_length,
+)
+from runner.scheduler.proposers import NgramProposer, Proposer
+
+# A shared prefix this long is worth waiting a step for, or a checkpoint.
+_WORTH_SHARING = 16
+# A request starts only if every running one would have room for this many more tokens.
+_HEADROOM = 32
+
+
+class StepReport(NamedTuple):
+    prefilled: int  # prompt tokens computed, recomputed ones too
+    decoded: int  # requests that had logits to sample from
+
+
+class Scheduler:
+    def __init__(
+        self,
+        engine: Engine,
+        proposer: Callable[[], Proposer] = NgramProposer,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._engine, self._proposer, self._clock = engine, proposer, clock
+        self._capabilities = engine.capabilities
+        self._cache = PrefixCache(engine)
+        self._costs = CostModel(engine.capabilities)
+        self._planner = Planner(engine.capabilities, self._costs)
+        self._requests: dict[EngineRequest, Slot | None] = {}  # by arrival; None while it waits
+        self._preempted: set[EngineRequest] = set()
+        self._full = False  # nothing more starts until a request leaves
+        self._ahead: list[Scheduled] = []  # executed in the last step, and not yet sampled from
+
+    @property
+    def prefill_backlog(self) -> int:
+        """Tokens that are still to be prefilled."""
+        backlog = 0
+        for request, slot in self._requests.items():
+            if slot is None or slot.prefilling:
+                backlog += slot.pending if slot else len(request.tokens)
+        return backlog
+
+    def add(self, request: EngineRequest) -> None:
+        if request.next.done:
+            return
+        try:
+            check_tokens(self._engine, request.tokens, "prompt")
+        except Exception as error:
+            return request.fail(error)
+        self._requests[request] = None
+
+    def drop(self, request: EngineRequest, keep: bool = True) -> None:
+        """Forget a request, if it is still there, and keep its prefix for reuse."""
+        if request in self._requests:
+            if slot := self._requests.pop(request):
+                self._cache.release(slot.cached, keep)
+            self._preempted.discard(request)
+            self._full = False
+
+    def step(self) -> StepReport:
+        """Do one short piece of work: a token or more for each stream, and some prefill."""
+        if any(self._runs(item.slot) for item in self._ahead):
+            return StepReport(0, self._sample(self._ahead, self._clock()))
+        self._ahead = []
+        if not self._full and None in self._requests.values():
+            self._admit()
+        prefilled = decoded = 0
+        for batch in self._planner.batches(self._running()):
+            began = self._clock()
+            if scheduled := self._execute(batch):
+                prefilled += sum(len(s.chunk.tokens) for s in scheduled if s.slot.prefilling)
+                decoded += self._sample(scheduled, began)
+        return StepReport(prefilled, decoded)
+
+    def _running(self) -> list[Slot]:
+        return [slot for slot in self._requests.values() if slot]
+
+    def _runs(self, slot: Slot) -> bool:
+        return self._requests.get(slot.request) is slot
+
+    def _admit(self) -> None:
+        for request in [request for request, slot in self._requests.items() if slot is None]:
+            if not self._has_room(request):
+                self._full = True
+                return
+            match = self._cache.match_prefix(request)
+            if not self._awaits_prefix(request, match):
+                self._start(request, match)
+
+    def _has_room(self, request: EngineRequest) -> bool:
+        capabilities = self._capabilities
+        requests = [slot.request for slot in self._running()] + [request]
+        if len(requests) > self._engine.slots:
+            return False
+        tokens = sum(len(other.tokens) + _HEADROOM for other in requests)
+        room = capabilities.cache_bytes - len(requests) * capabilities.sequence_bytes
+        if capabilities.shares_cells and tokens * capabilities.token_bytes > room:
+            requests.sort(key=lambda other: (other.cache_salt, other.tokens))
+            tokens -= sum(common_length(*pair) for pair in pairwise(requests))
+        return len(requests) == 1 or tokens * capabilities.token_bytes <= room
+
+    def _awaits_prefix(self, request: EngineRequest, match: PrefixMatch) -> bool:
+        """Whether a running request is about to compute much more of this prompt than is cached."""
+        for slot in self._running():
+            if slot.prefilling:
+                shared = min(common_length(slot.request, request), len(request.tokens) - 1)
+                if shared >= match.length + _WORTH_SHARING and shared > slot.computed:
+                    if not self._capabilities.trims_anywhere:
+                        slot.checkpoint_at.add(shared)
+                    return True
+        return False
+
+    def _start(self, request: EngineRequest, match: PrefixMatch) -> None:
+        cached = self._cache.allocate(request, match)
+        slot = Slot(request, cached, self._engine.sampler(request), self._proposer())
+        self._requests[request] = slot
+        if request not in self._preempted:
+            request.cached_tokens = min(slot.computed, request.prompt_length)
+        if not self._capabilities.trims_anywhere:
+            lengths = list(request.checkpoints)
+            if self._capabilities.pads or not lengths:  # a padded prefill stops there anyway
+                lengths.append(request.prompt_length - 1)
+            latest = lengths[KEPT_CHECKPOINTS - MAX_CHECKPOINTS :]
+            slot.checkpoint_at = {*lengths[:KEPT_CHECKPOINTS], *latest}
+            # Where one prompt has branched off, others will.
+            if match.common >= match.length + _WORTH_SHARING:
+                slot.checkpoint_at.add(match.common)
+
+    def _execute(self, batch: list[Slot]) -> list[Scheduled]:
+        """Run a batch. For room, give up cached prefixes, then drafts, then the newest requests."""
+        speculate = self._capabilities.max_draft_tokens > 0
+        while batch := [slot for slot in batch if self._runs(slot)]:
+            scheduled = self._planner.plan(batch, speculate)
+            for slot, chunk, _ in scheduled:
+                if chunk.outputs > 1:
+                    self._cache.prepare_rollback(slot.cached)
+            if (ruined := self._try(StepPlan([item.chunk for item in scheduled]))) is not None:
+                for slot, chunk, prefill in scheduled:
+                    slot.cached.tokens += chunk.tokens
+                    if chunk.sequence in ruined:
+                        self._fail(slot, ruined[chunk.sequence])
+                    elif prefill and slot.computed in slot.checkpoint_at:
+                        self._cache.checkpoint(slot.cached)
+                return scheduled
+            if any(item.chunk.outputs > 1 for item in scheduled):
+                speculate = False
+            elif len(scheduled) > 1 and scheduled[0].prefill and self._capabilities.pads:
+                batch = batch[:1]  # it may be the padding that does not fit
+            else:
+                self._preempt()
+        return []
+
+    def _try(self, plan: StepPlan) -> dict[int, Exception] | None:
+        while True:
+            try:
+                return dict(self._engine.execute(plan))
+            except CacheFull:
+                if not self._cache.evict():
+                    return None
+
+    def _preempt(self) -> None:
+        """The newest request waits again. Its sequence is idle, and loses only what is needed."""
+        *older, newest = self._running()
+        if not older:
+            return self._fail(newest, RuntimeError("the reply does not fit in the KV cache"))
+        self._cache.release(newest.cached)
+        self._requests[newest.request] = None
+        self._preempted.add(newest.request)
+        self._full = True
+
+    def _sample(self, scheduled: list[Scheduled], began: float) -> int:
+        """Give each request its tokens from an executed plan. Returns how many had logits."""
+        rows, row = [], 0  # each slot, its first output, and the length that this follows
+        for slot, chunk, _ in scheduled:
+            if chunk.outputs and self._runs(slot):
+                rows.append((slot, row, slot.computed - chunk.outputs + 1))
+            row += chunk.outputs
+        # A request may have forced tokens since a lookahead step was launched.
+        due = [(slot, row) for slot, row, length in rows if length == len(slot.request.tokens)]
+        lazy = self._engine.sample([(row, slot.sampler) for slot, row in due])
+        was_ahead, self._ahead = bool(self._ahead), self._look_ahead(scheduled, len(due))
+        samples = list(lazy)
+        if was_ahead == bool(self._ahead):  # otherwise the time is that of no pass, or of two
+            self._record(scheduled, self._clock() - began)
+        for (slot, _), sample in zip(due, samples, strict=True):
+            if self._ahead and not isinstance(sample, Exception):
+                slot.cached.tokens.append(sample[0])
+            self._accept(slot, sample)
+        for slot, row, length in rows:
+            if self._runs(slot):
+                if not self._ahead and length < slot.computed:
+                    self._verify_draft(slot, row, length)
+                slot.prefilling = slot.pending > MAX_FORCED_TOKENS
+                if slot.request.next.done:
+                    self.drop(slot.request)
+        return len(rows)
+
+    def _accept(self, slot: Slot, sample: Sample | Exception) -> None:
+        if isinstance(sample, Exception):
+            return self._fail(slot, sample)
+        try:
+            if forced := slot.request.accept(*sample).forced:
+                check_tokens(self._engine, forced, "prompt")
+        except Exception as error:
+            self._fail(slot, error)
+
+    def _verify_draft(self, slot: Slot, row: int, length: int) -> None:
+        """Sample on while the request's tokens are the drafted ones, and roll back the rest."""
+        request, held = slot.request, slot.cached.tokens
+        while length < len(held) and not request.next.done:
+            if request.tokens[length] != held[length]:
+                break
+            length, row = length + 1, row + 1
+            if length == len(request.tokens):  # otherwise the next token is forced
+                self._accept(slot, *self._engine.sample([(row, slot.sampler)]))
+                if not self._runs(slot):
+                    return
+        self._cache.roll_back(slot.cached, length)
+
+    def _look_ahead(self, scheduled: list[Scheduled], sampled: int) -> list[Scheduled]:
+        """Launch the next step on tokens that are still being sampled, to keep the device busy."""
+        if not self._capabilities.asynchronous or sampled != len(scheduled):
+            return []
+        slots = [item.slot for item in scheduled]
+        if slots != self._running() or (len(slots) < len(self._requests) and not self._full):
+            return []
+        for slot, chunk, _ in scheduled:
+            request = slot.request
+            # Neither a first token nor a last one should wait for another pass.
+            urgent = slot.prefilling or len(request.tokens) + 1 >= request.limit
+            if urgent or request.guided or chunk.outputs > 1:
+                return []
+        if any(self._planner.draft_lengths(slots, self._capabilities.max_draft_tokens)):
+            return []
+        ahead = [Scheduled(slot, Chunk(slot.cached.id, slot.computed, [0], 1)) for slot in slots]
+        try:
+            self._engine.execute(StepPlan([item.chunk for item in ahead], lookahead=True))
+        except CacheFull:
+            return []
+        return ahead
+
+    def _record(self, scheduled: list[Scheduled], seconds: float) -> None:
+        chunks = [item.chunk for item in scheduled]
+        terms = self._costs.terms(chunks, self._capabilities.pads)
+        if scheduled[-1].prefill:
+            self._costs.record_prefill(terms, seconds)
+        else:
+            drafted = sum([max(chunk.outputs - 1, 0) for chunk in chunks])
+            self._costs.record_decode(terms, len(chunks), drafted, seconds)
+
+    def _fail(self, slot: Slot, error: Exception) -> None:
+        self.drop(slot.request, keep=False)
+        slot.request.fail(error)

@@ -47,6 +47,7 @@ class Heartbeat(Struct, tag=True):
     running: int
     waiting: int
     steps: int
+    requests: int  # received so far, which shows those that ended between two heartbeats
     refusal: str  # why a coordinator refuses this worker, if one does
 
 

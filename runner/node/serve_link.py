@@ -35,13 +35,13 @@ class OutputQueue:
         self._closed = True
         self._queue.put([])
 
-    def reports(self, hello: WorkerHello, scheduler: EngineCore) -> Iterator[WorkerReport]:
-        reported = scheduler.load()
+    def reports(self, hello: WorkerHello, core: EngineCore) -> Iterator[WorkerReport]:
+        reported = core.load()
         yield WorkerReport(hello=hello, load=reported)
         due = time.monotonic() + HEARTBEAT_SECONDS
         while not (self._closed and self._queue.empty()):
             updates = self._take(due - time.monotonic())
-            load = scheduler.load()
+            load = core.load()
             changed = (load.running, load.waiting) != (reported.running, reported.waiting)
             if changed or not updates or time.monotonic() >= due:
                 reported, due = load, time.monotonic() + HEARTBEAT_SECONDS
@@ -62,11 +62,12 @@ class OutputQueue:
 class ServeLink:
     """Dials until it is closed."""
 
-    def __init__(self, endpoint: Endpoint, hello: WorkerHello, scheduler: EngineCore) -> None:
+    def __init__(self, endpoint: Endpoint, hello: WorkerHello, core: EngineCore) -> None:
         self.refusal = ""
+        self.requests = 0  # received so far
         self._endpoint = endpoint
         self._hello = hello
-        self._scheduler = scheduler
+        self._core = core
         self._output = OutputQueue()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._dial, daemon=True)
@@ -95,21 +96,22 @@ class ServeLink:
             self._closed.wait(_REFUSED_SECONDS if refusal else _REDIAL_SECONDS)
 
     def _serve(self, output: OutputQueue) -> str:
-        scheduler = self._scheduler
+        core = self._core
         try:
             with self._endpoint.channel() as channel:
                 commands = ClusterStub(channel).Serve(
-                    output.reports(self._hello, scheduler), metadata=self._endpoint.metadata
+                    output.reports(self._hello, core), metadata=self._endpoint.metadata
                 )
                 for command in commands:
                     self.refusal = ""
+                    self.requests += len(command.requests)
                     for request in command.requests:
-                        scheduler.submit(request, output)
+                        core.submit(request, output)
                     for request_id in command.cancels:
-                        scheduler.cancel(output, request_id)
+                        core.cancel(output, request_id)
         except grpc.RpcError as error:
             return refusal_in(error) or ""
         finally:
             output.close()
-            scheduler.cancel_all(output)
+            core.cancel_all(output)
         return ""

@@ -40,9 +40,9 @@ class ForwardingHandler(logging.Handler):
 class Connections:
     """Keeps the worker's streams in the state that the supervisor wants, and sends heartbeats."""
 
-    def __init__(self, parent: Parent, scheduler: EngineCore, hello: WorkerHello) -> None:
+    def __init__(self, parent: Parent, core: EngineCore, hello: WorkerHello) -> None:
         self._parent = parent
-        self._scheduler = scheduler
+        self._core = core
         self._hello = hello
         self._links: dict[Endpoint, ServeLink] = {}
 
@@ -50,9 +50,12 @@ class Connections:
         desired: messages.DesiredState = self._parent.receive()
         while True:
             self._apply(desired)
-            load = self._scheduler.load()
+            load = self._core.load()
             refusal = next((link.refusal for link in self._links.values() if link.refusal), "")
-            self._parent.send(messages.Heartbeat(load.running, load.waiting, load.steps, refusal))
+            requests = sum(link.requests for link in self._links.values())
+            self._parent.send(
+                messages.Heartbeat(load.running, load.waiting, load.steps, requests, refusal)
+            )
             if desired.stopping and not load.running and not load.waiting:
                 self._exit()
             with suppress(Empty):
@@ -60,14 +63,14 @@ class Connections:
                 desired = self._parent.receive(wait)
 
     def _apply(self, desired: messages.DesiredState) -> None:
-        if self._scheduler.draining != (draining := desired.draining or desired.stopping):
-            self._scheduler.draining = draining
+        if self._core.draining != (draining := desired.draining or desired.stopping):
+            self._core.draining = draining
             for link in self._links.values():
                 link.report_load()
         for endpoint in self._links.keys() - desired.coordinators:
             self._links.pop(endpoint).close()
         for endpoint in desired.coordinators - self._links.keys():
-            self._links[endpoint] = ServeLink(endpoint, self._hello, self._scheduler)
+            self._links[endpoint] = ServeLink(endpoint, self._hello, self._core)
 
     def _exit(self) -> NoReturn:
         time.sleep(0.05)  # the step that emptied the engine may not have posted its updates yet
@@ -82,7 +85,7 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> None:
     profile = resolve_profile(config.files)
     settings = within_card(config.settings, config.files)
     engine = load_engine(config.engine, config.files.path, settings)
-    scheduler = EngineCore(engine, profile)
+    core = EngineCore(engine, profile)
     model = config.files.describe(profile)
     model.context = engine.context
     model.vocabulary_hash = engine.tokenizer.vocabulary_hash
@@ -95,8 +98,8 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> None:
     )
     gc.freeze()  # a full collection over the vocabulary would pause every stream
     parent.send(messages.Ready(model.SerializeToString(), engine.device, engine.slots))
-    threading.Thread(target=Connections(parent, scheduler, hello).run, daemon=True).start()
-    scheduler.run()
+    threading.Thread(target=Connections(parent, core, hello).run, daemon=True).start()
+    core.run()
 
 
 def main(parent: Parent) -> NoReturn:

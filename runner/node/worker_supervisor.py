@@ -124,8 +124,8 @@ class WorkerSupervisor:
                 self.ready, self.error, self.last_used = message, "", time.monotonic()
                 self._has_served.set()
                 self._changed()
-            case messages.Heartbeat(active, waiting, steps, refusal):
-                if active or waiting or steps != (self._heartbeat or message).steps:
+            case messages.Heartbeat(active, waiting, _, requests, refusal):
+                if active or waiting or requests != (self._heartbeat or message).requests:
                     self.last_used = time.monotonic()
                 self._heartbeat = message
                 if refusal != self.error:

@@ -218,7 +218,8 @@ class TemplateProbe:
     def _choose(self, name: str, messages: list[Json], word: str, **inputs: Any) -> None:
         """Switch a capability off if the word is shown only in the other form of messages."""
         if word not in self._render(messages, **inputs):
-            self._set(**{name: word not in self._render(messages, **inputs | {name: False})})
+            inputs[name] = False
+            self._set(**{name: word not in self._render(messages, **inputs)})
 
     def _set(self, **found: Any) -> None:
         self._caps = replace(self._caps, **found)

@@ -67,8 +67,6 @@ class InputProcessor:
                 return accepted, self._start(request, accepted, prompt, optional)
         return accepted, self._start(request, accepted, prompt, set())
 
-    job = generation
-
     def _start(
         self, request: pb.Request, accepted: pb.Accepted, prompt: Prompt | None, optional: set[str]
     ) -> RequestState:

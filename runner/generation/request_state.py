@@ -100,10 +100,6 @@ class RequestState:
         unsent, self._sent = self.tokens[self._sent : end], max(self._sent, end)
         return self._output.buffer.take(unsent)
 
-    take_news = take_updates
-    news = property(lambda self: self)
-    steers = property(lambda self: self.guided)
-
     def _append(self, token: int, logprobs: Logprobs | None) -> None:
         output = self._output
         self.tokens.append(token)

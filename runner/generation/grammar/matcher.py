@@ -36,9 +36,6 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def consume(self, token: int) -> None:
-        self.take(token)
-
-    def take(self, token: int) -> None:
         if self._forced and self._forced.popleft() != token:
             self._forced.clear()
         if not self._matcher.consume_token(token):

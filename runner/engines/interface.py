@@ -6,6 +6,7 @@ What to run, keep, evict or speculate on is decided in `runner.scheduler`.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -30,15 +31,34 @@ class EngineSettings:
     cpu_moe: int | None = None  # how many layers keep their experts on the CPU; -1 is all
     shards: tuple[str, ...] = ()  # ggml RPC addresses that hold part of the model
     pooling: Literal["mean", "cls", "last"] | None = None  # in place of the GGUF's
+    projector: Path | None = None  # the GGUF of a vision encoder
     wired_bytes: int | None = None  # MLX's wired limit
 
 
-class MediaSpan(NamedTuple):
-    """Prompt tokens that stand for an image. A span is computed and cached whole, or not at all."""
+@dataclass(frozen=True)
+class MediaSpan:
+    """Prompt tokens that stand for an image or a tile of one: computed and cached only whole."""
 
     start: int
     end: int
     digest: bytes  # of the content, since every image has the same placeholder tokens
+    data: Any = field(default=None, compare=False, repr=False)  # what the engine's encoder takes
+
+
+class Image(NamedTuple):
+    pixels: NDArray[np.uint8]  # height, width, RGB; upright and opaque
+    digest: bytes  # equal only for equal pixels and detail
+    low_detail: bool = False  # one tile
+
+
+class Vision(Protocol):
+    """A model's image input. Safe to use from any thread."""
+
+    def tokenize(self, image: Image) -> tuple[list[int], list[MediaSpan]]:
+        """All tokens that take the image's place in a prompt, and the spans within them.
+
+        Nothing is encoded yet. Raises InvalidRequest for an image that the model cannot take.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +128,7 @@ class Chunk(NamedTuple):
     start: int  # an index into the sequence's tokens; with M-RoPE, the engine derives positions
     tokens: list[int]
     outputs: int  # how many of the last tokens get logits
-    media: tuple[MediaSpan, ...] = ()
+    media: MediaSpan | None = None  # the tokens are this span, and the chunk is alone in its plan
 
 
 class StepPlan(NamedTuple):
@@ -170,6 +190,7 @@ class Engine(Protocol):
     slots: int  # requests that run at once
     context: int  # the limit of one request
     capabilities: Capabilities
+    vision: Vision | None  # None reads only text
 
     def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
         """Run a forward pass, and return the sequences that it has ruined. Raises CacheFull."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from runner.engines.interface import Capabilities, Chunk, EngineRequest
+from runner.engines.interface import Capabilities, Chunk, EngineRequest, MediaSpan
 from runner.scheduler.cost_model import CostModel
-from runner.scheduler.prefix_cache import CachedSequence, common_length, outside_media
+from runner.scheduler.prefix_cache import CachedSequence, common_length
 from runner.scheduler.proposers import Proposer, draft_lengths
 
 # Forced tokens up to this many are decoded. More count as prefill.
@@ -58,17 +58,24 @@ class Planner:
         self._capabilities = capabilities
         self._costs = costs
         self._pauses = 0  # prompts that this step prefills, if a stream waits on it
-        self._prefill_steps = 0
+        self._prefill_steps = self._media_steps = 0
         self._grouped: tuple[list[Slot], list[list[Slot]]] = [], []
 
     def batches(self, slots: list[Slot]) -> Iterator[list[Slot]]:
         """Divide the slots among forward passes. Run each batch before asking for the next."""
         prefilling = [slot for slot in slots if slot.prefilling]
+        if at_media := [slot for slot in prefilling if _media_at(slot)]:
+            # Encoding takes long, so a step does one span, and prompts with images take turns.
+            yield [at_media[self._media_steps % len(at_media)]]
+            self._media_steps += 1
+            slots = [slot for slot in slots if not _media_at(slot)]
+            prefilling = [slot for slot in slots if slot.prefilling]
         self._prefill_steps += bool(prefilling)
         self._pauses = min(len(prefilling), _MAX_PAUSES) if len(prefilling) < len(slots) else 0
         if self._capabilities.pads:
             yield [slot for slot in prefilling if slot.pending > 1]
-            yield from self._by_length([s for s in slots if not s.prefilling or s.pending == 1])
+            ready = [s for s in slots if not s.prefilling or (s.pending == 1 and not _media_at(s))]
+            yield from self._by_length(ready)
         elif self._pauses:
             decoding = [slot for slot in slots if not slot.prefilling]
             prompt = prefilling[0].cached
@@ -79,6 +86,8 @@ class Planner:
 
     def plan(self, batch: list[Slot], speculate: bool) -> list[Scheduled]:
         """`batch` is in order of arrival."""
+        if batch[0].prefilling and (span := _media_at(batch[0])):
+            return [Scheduled(batch[0], _chunk(batch[0], span.end - span.start, span), True)]
         scheduled: list[Scheduled] = []
         prefilling: list[Slot] = []
         spare = self._capabilities.batch_size - len(batch)
@@ -147,7 +156,7 @@ class Planner:
         """The oldest prompt and the shortest take turns, and short chunks share the pass."""
         budget = self._token_budget(slots)
         first = slots[0] if self._prefill_steps % 2 else min(slots, key=lambda slot: slot.pending)
-        wanted = {slot: min(_until_checkpoint(slot), slot.pending - 1) for slot in slots}
+        wanted = {slot: min(_until_break(slot), slot.pending - 1) for slot in slots}
         counts = {first: min(wanted[first], budget)}
         # Some recurrent layers would take padding for text.
         padding = 0 if self._capabilities.recurrent else _MAX_PADDING
@@ -195,27 +204,28 @@ def _share_prefill(slots: list[Slot], budget: int) -> list[Scheduled]:
     """Shortest first, so that a short prompt passes a long one. The oldest always gets a part."""
     scheduled = []
     oldest = slots[0]
-    reserved = min(_until_checkpoint(oldest), budget // 4)
+    reserved = min(_until_break(oldest), budget // 4)
     for slot in sorted(slots, key=lambda slot: slot.pending):
         if slot is oldest:
             reserved = 0
-        if (count := min(_until_checkpoint(slot), budget - reserved)) > 0:
+        if count := min(_until_break(slot), budget - reserved):
             scheduled.append(Scheduled(slot, _chunk(slot, count), prefill=True))
-            budget -= len(scheduled[-1].chunk.tokens)
+            budget -= count
     return scheduled
 
 
-def _until_checkpoint(slot: Slot) -> int:
+def _until_break(slot: Slot) -> int:
+    """The tokens of text before the next checkpoint or media span."""
     start = slot.computed
-    return min([slot.pending, *(at - start for at in slot.checkpoint_at if at > start)])
+    breaks = [*slot.checkpoint_at, *(span.start for span in slot.request.media)]
+    return min([slot.pending, *(at - start for at in breaks if at > start)])
 
 
-def _chunk(slot: Slot, count: int) -> Chunk:
-    """Up to `count` more tokens, or a whole media span if that comes first."""
-    request, start = slot.request, len(slot.cached.tokens)
-    end, media = start + count, tuple(span for span in request.media if span.end > start)
-    if media:
-        end = cut if (cut := outside_media(request, end)) > start else media[0].end
-        media = tuple(span for span in media if span.end <= end)
-    outputs = int(end == len(request.tokens))
-    return Chunk(slot.cached.id, start, request.tokens[start:end], outputs, media)
+def _media_at(slot: Slot) -> MediaSpan | None:
+    return next((span for span in slot.request.media if span.start == slot.computed), None)
+
+
+def _chunk(slot: Slot, count: int, media: MediaSpan | None = None) -> Chunk:
+    tokens, start = slot.request.tokens, len(slot.cached.tokens)
+    end = start + count
+    return Chunk(slot.cached.id, start, tokens[start:end], int(end == len(tokens)), media)

@@ -5,7 +5,7 @@ media span. An idle sequence stays until its memory or its id is needed.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from runner.engines.interface import Checkpoint, Engine, EngineRequest, MediaSpan
@@ -90,7 +90,8 @@ class PrefixCache:
             cached = CachedSequence(self._free_ids.pop())
         if source:
             self._fork(source, cached, match.length)
-        cached.media, cached.cache_salt = request.media, request.cache_salt
+        cached.media = [replace(span, data=None) for span in request.media]
+        cached.cache_salt = request.cache_salt
         cached.prompt_length = request.prompt_length
         self._running.append(cached)
         return cached

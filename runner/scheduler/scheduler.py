@@ -268,6 +268,8 @@ class Scheduler:
     def _record(self, scheduled: list[Scheduled], seconds: float) -> None:
         chunks = [item.chunk for item in scheduled]
         terms = self._costs.terms(chunks, self._capabilities.pads)
+        if chunks[0].media:
+            return  # most of the time was the encoder's
         if scheduled[-1].prefill:
             self._costs.record_prefill(terms, seconds)
         else:

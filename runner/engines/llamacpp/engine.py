@@ -19,6 +19,7 @@ from runner.engines.interface import (
     EngineSettings,
     Sample,
     StepPlan,
+    Vision,
     check_tokens,
 )
 from runner.engines.llamacpp import device, group, native
@@ -85,6 +86,7 @@ def is_mapped(model: Footprint, memory: MemoryBudget, placement: Placement, free
 
 class LlamaEngine:
     lexing: Literal["tokens", "text"] = "text"
+    vision: Vision | None = None
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from runner.engines.interface import (
     EngineSettings,
     Sample,
     StepPlan,
+    Vision,
 )
 from runner.engines.mlx.device import on_cpu, probe, set_wired_limit, use_threads
 from runner.engines.mlx.kv_cache import SequenceCaches
@@ -50,6 +51,7 @@ def load(
 
 class MlxEngine:
     lexing: Literal["tokens", "text"] = "tokens"
+    vision: Vision | None = None
 
     def __init__(self, model: MlxModel, tokenizer: Tokenizer, settings: EngineSettings) -> None:
         device, size, empty = probe(), model.cache_size, model.new_state()

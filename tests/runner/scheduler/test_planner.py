@@ -149,7 +149,8 @@ def test_a_media_span_is_computed_and_reused_whole_or_not_at_all(capabilities):
 
     assert ask(b"cat") == 0
     chunks = [plan.chunks[0] for plan in scheduler.plans]
-    assert [(c.start, len(c.tokens), len(c.media)) for c in chunks[:2]] == [(0, 10, 0), (10, 40, 1)]
+    assert [(c.start, len(c.tokens)) for c in chunks[:3]] == [(0, 10), (10, 40), (50, 16)]
+    assert [c.media for c in chunks[:3]] == [None, MediaSpan(10, 50, b"cat"), None]
     assert (ask(b"dog"), ask(b"cat"), ask(b"dog", [*prompt[:50], 9])) == (10, 79, 50)
     run(scheduler, plain := PlainRequest(prompt, 1))
     assert plain.cached_tokens == 10

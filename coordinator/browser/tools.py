@@ -12,6 +12,7 @@ from tutti_proto.generation_pb2 import Tool
 PART_CHARACTERS = 6000
 _DEFAULT_RESULTS = 5
 _MAX_TEXT = 4000
+_MAX_ARGUMENTS = 200_000
 _HALF_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _WHOLE_NUMBER = re.compile(r"\s*(-?[0-9]{1,12})(?:\.0*)?\s*")
 
@@ -66,6 +67,8 @@ class Arguments:
     """Read leniently: unknown fields are ignored, and gpt-oss mixes up its tools' field names."""
 
     def __init__(self, text: str) -> None:
+        if len(text) > _MAX_ARGUMENTS:  # they are parsed on the event loop
+            raise BrowseError(f"The arguments are over {_MAX_ARGUMENTS} characters. Shorten them.")
         try:
             values = json.loads(text) if text.strip() else {}
         except (ValueError, RecursionError):

@@ -156,7 +156,7 @@ class Cluster:
             if state.only_node:
                 self.registry.check_serves(state.only_node, state.model)
             request.cache_salt = "" if self.settings.share_cache else state.caller.id
-            check_size(request, MAX_REQUEST_BYTES)
+            check_size(state.size, MAX_REQUEST_BYTES)
             wanted = await self._scan(without_reasoning, state)
             await self._shared.reasoning.restore(wanted, state.caller, state.model)
             if request.task == TASK_GENERATE:

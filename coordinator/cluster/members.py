@@ -123,7 +123,7 @@ class Worker(Member[pb.WorkerCommand]):
 
     def assign(self, state: ClusterRequest) -> None:
         """Raises ApiError if the request has grown too large to send."""
-        size = check_size(state.request, MAX_ITEM_BYTES)
+        check_size(size := state.request.ByteSize(), MAX_ITEM_BYTES)
         state.request.id = next(_ids)
         state.worker = self.hello
         self.assigned[state.request.id] = state

@@ -25,11 +25,10 @@ def copy_of(request: Request) -> Request:
     return copy
 
 
-def check_size(request: Request, limit: int) -> int:
-    if (size := request.ByteSize()) > limit:
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
         message = f"The request takes over {limit >> 20} MiB once expanded. Send less."
         raise ApiError(413, message, code="request_too_large")
-    return size
 
 
 class ClusterRequest(ABC):

@@ -72,6 +72,7 @@ def test_only_the_allowed_host_is_reached(call):
         ("web_search", '{"query": "a", "max_results": "many"}', "whole number"),
         ("web_search", json.dumps({"query": "a" * 5000}), "Shorten it"),
         ("open_url", '{"url": ', "valid JSON"),
+        pytest.param("open_url", json.dumps({"n": [1] * 99_999}), "Shorten them", id="huge"),
         ("open_url", "[]", "not a JSON object"),
         ("open_url", "[" * 9999, "not a JSON object"),
         ("open_url", '{"url": "ftp://\\ud800"}', "not a valid URL"),

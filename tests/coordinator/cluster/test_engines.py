@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import signal
 from contextlib import ExitStack, asynccontextmanager
 
@@ -22,6 +23,13 @@ CUT_EVERYWHERE = [
     if case["id"]
     in ("h-preamble-call", "h-multibyte", "h-schema-is-enforced", "h-stop-skips-reasoning")
 ]
+LONG_ARGUMENTS = json.dumps({"text": " ".join(f"é{n * n}" for n in range(70))}, ensure_ascii=False)
+LONG_CALL = {
+    "id": "long-call",
+    "format": "harmony",
+    "say": f"<|channel|>commentary to=functions.write<|message|>{LONG_ARGUMENTS}<|call|>",
+}
+SCRIPTS = [*CUT_EVERYWHERE, *LONG, LONG_CALL]
 DIRECTIONS = list(itertools.permutations(ENGINES))
 both_ways = pytest.mark.parametrize(("source", "target"), DIRECTIONS)
 
@@ -52,7 +60,7 @@ class Pair(ExitStack):
 
 @pytest.fixture(scope="module")
 def pair():
-    with Pair(lambda engine: scripted_model("harmony", engine, CUT_EVERYWHERE + LONG)) as running:
+    with Pair(lambda engine: scripted_model("harmony", engine, SCRIPTS)) as running:
         yield running
 
 
@@ -115,6 +123,37 @@ async def test_a_cut_after_any_token_changes_nothing(pair, source, target):
                 assert ((await chat).error, chat.nodes) == (None, ["fake", target])
                 assert summary(chat) == summary(unbroken), case["id"]
             await send_command(cluster, source, "resume")
+
+
+@both_ways
+@in_loop
+async def test_a_streamed_call_adds_up_across_engines(pair, source, target):
+    """A fake worker repeats what `source` sent up to the call's first piece, and dies."""
+    async with pair.cluster() as cluster:
+        vocabulary = (await joined(cluster, source)).hello.model.vocabulary_hash
+        for node in ENGINES:
+            await send_command(cluster, node, "drain")
+        fake = await cluster.worker("fake", vocabulary_hash=vocabulary)
+        tools = [{"type": "function", "function": {"name": "write"}}]
+        chat = cluster.chat("long-call", tools=tools, temperature=0)
+        request = await fake.requests.get()
+        await send_command(cluster, source, "resume")
+        first, *rest = await record(cluster, source, request)
+        tokens = [token for update in rest for token in update.tokens][:-20]
+        request.resume.CopyFrom(pb.Resume(accepted=first.accepted, generated=tokens))
+        piece = next(
+            u.call_piece for u in await record(cluster, source, request) if u.call_piece.name
+        )
+        fake.say(request, accepted=first.accepted, tokens=tokens, call_piece=piece)
+        await send_command(cluster, source, "drain")
+        await send_command(cluster, target, "resume")
+        await fake.die()
+        await chat
+    assert (chat.error, chat.nodes, chat.finish) == (None, ["fake", target], "tool_calls")
+    opening, *pieces = chat.calls
+    assert opening["function"] == {"name": "write", "arguments": piece.arguments}
+    assert not any("id" in each or each["index"] for each in pieces)
+    assert "".join(each["function"]["arguments"] for each in chat.calls) == LONG_ARGUMENTS
 
 
 async def begin_on(cluster, source, target, **body):

@@ -31,7 +31,7 @@ class Metrics:
         self.failovers = self._counter("failovers", "Requests taken from a worker.", "cause")
         self.loops = self._counter("loops", "Loops that the guard broke.")
         self.malformed = self._counter("malformed_output", "Format errors that parsers repaired.")
-        self.repaired_calls = self._counter("repaired_calls", "Calls delivered after a repair.")
+        self.call_repairs = self._counter("call_repairs", "Slips in calls that parsers repaired.")
 
         self.first_token = self._histogram(
             "first_token", "From a request's arrival to its first token.", _FIRST_TOKEN_BUCKETS
@@ -58,7 +58,7 @@ class Metrics:
             self.generated_tokens,
             self.loops,
             self.malformed,
-            self.repaired_calls,
+            self.call_repairs,
             self.first_token,
             self.per_token,
             self.queue_wait,
@@ -75,7 +75,7 @@ class Metrics:
             (self.cache_hits, int(usage.cached_tokens > 0)),
             (self.loops, finish.loops),
             (self.malformed, finish.malformed),
-            (self.repaired_calls, finish.repaired_calls),
+            (self.call_repairs, finish.call_repairs),
         ):
             if amount:
                 counter.labels(model).inc(amount)

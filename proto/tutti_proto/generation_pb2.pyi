@@ -873,7 +873,7 @@ class Finish(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     LOOPS_FIELD_NUMBER: _builtins.int
     MALFORMED_FIELD_NUMBER: _builtins.int
-    REPAIRED_CALLS_FIELD_NUMBER: _builtins.int
+    CALL_REPAIRS_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     stop_string: _builtins.str
@@ -888,8 +888,8 @@ class Finish(_message.Message):
     """Loops that the guard broke, in reasoning or content."""
     malformed: _builtins.int
     """Departures from the model's format that the parser had to repair."""
-    repaired_calls: _builtins.int
-    """Calls that were delivered after a repair."""
+    call_repairs: _builtins.int
+    """Those of them that were slips in a call."""
     def __init__(
         self,
         *,
@@ -900,11 +900,11 @@ class Finish(_message.Message):
         cached_tokens: _builtins.int = ...,
         loops: _builtins.int = ...,
         malformed: _builtins.int = ...,
-        repaired_calls: _builtins.int = ...,
+        call_repairs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "loops", b"loops", "malformed", b"malformed", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "repaired_calls", b"repaired_calls", "stop_string", b"stop_string"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "call_repairs", b"call_repairs", "completion_tokens", b"completion_tokens", "loops", b"loops", "malformed", b"malformed", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "stop_string", b"stop_string"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -168,7 +168,7 @@ class OutputProcessor:
             stop_string=self._stops.matched,
             reasoning_tokens=self.reasoning_tokens,
             malformed=self._malformed + self.parser.malformed,
-            repaired_calls=self._repairs + self.parser.repairs,
+            call_repairs=self._repairs + self.parser.repairs,
         )
 
     def _emit_call(self, call: Call) -> None:

@@ -42,7 +42,7 @@ async def test_a_reply_is_counted_and_logged_without_its_text(cluster, caplog):
     request = await worker.accept()
     worker.say(request, tokens=[1, 2], content="a private answer")
     worker.finish(
-        request, completion_tokens=2, cached_tokens=2, loops=1, malformed=3, repaired_calls=2
+        request, completion_tokens=2, cached_tokens=2, loops=1, malformed=3, call_repairs=2
     )
     await chat
 
@@ -56,7 +56,7 @@ async def test_a_reply_is_counted_and_logged_without_its_text(cluster, caplog):
         "generated_tokens_total": 2,
         "loops_total": 1,
         "malformed_output_total": 3,
-        "repaired_calls_total": 2,
+        "call_repairs_total": 2,
         "requests_total": 1,
         "running_requests": 0,
     }

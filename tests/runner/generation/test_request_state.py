@@ -172,7 +172,7 @@ def test_repairs_are_counted():
     text = '<|tool_call>call:f{city:<|"|>Oslo<|"|>days:2}<tool_call|>'
     answer = play(fake_model(None, "gemma"), text, tools=[tool("f", TRIP)])
     assert answer.seen["tool_calls"] == [{"name": "f", "arguments": {"city": "Oslo", "days": 2}}]
-    assert answer.finish.repaired_calls == 1
+    assert answer.finish.call_repairs == 1
 
 
 def test_a_long_forced_run_is_spread_over_steps():

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict, deque
 from statistics import median
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,11 +60,10 @@ class LinearCost:
         return [*map(float, factors * scale * self._prior)]
 
 
-def _positive_fit(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[np.float64]:
+def _positive_fit(rows: NDArray[Any], targets: NDArray[Any]) -> NDArray[Any]:
     """Least squares, leaving out the terms that would be negative."""
     while True:
-        factors: NDArray[np.float64]
-        factors = np.linalg.solve(rows.T @ rows + 1e-9 * np.eye(4), rows.T @ targets)
+        factors: NDArray[Any] = np.linalg.solve(rows.T @ rows + 1e-9 * np.eye(4), rows.T @ targets)
         if factors.min() >= 0:
             return factors.clip(min=1e-3)
         rows[:, factors.argmin()] = 0

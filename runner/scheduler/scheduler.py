@@ -18,6 +18,7 @@ from runner.engines.interface import (
     StepPlan,
     check_tokens,
 )
+from runner.errors import InvalidRequest
 from runner.scheduler.cost_model import CostModel
 from runner.scheduler.planner import MAX_FORCED_TOKENS, Planner, Scheduled, Slot
 from runner.scheduler.prefix_cache import (
@@ -71,6 +72,8 @@ class Scheduler:
             return
         try:
             check_tokens(self._engine, request.tokens, "prompt")
+            if request.media and request.media[-1].end == len(request.tokens):
+                raise InvalidRequest("the prompt ends in an image; add text after it", "messages")
         except Exception as error:
             return request.fail(error)
         self._requests[request] = None

@@ -17,7 +17,6 @@ MAX_DRAFT_TOKENS = 63
 
 State = NDArray[np.uint8]
 
-_KV_FULL = 1
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _FIRST_CELLS = 2048
 
@@ -39,6 +38,9 @@ class Context:
         self.window: int = llama_cpp.llama_model_n_swa(model)
         hybrid = llama_cpp.llama_model_is_hybrid(model)
         self.recurrent: bool = hybrid or llama_cpp.llama_model_is_recurrent(model)
+
+        # By sequence, the index and the position at which the text after each image starts.
+        self._positions: dict[int, list[tuple[int, int]]] = {}
 
         params = self._params = llama_cpp.llama_context_default_params()
         params.n_seq_max = limits.sequences
@@ -63,6 +65,10 @@ class Context:
             native.free_thread_pool(self._threads)
             raise
         self.batch_size: int = llama_cpp.llama_n_ubatch(self.pointer)
+
+    @property
+    def trims_anywhere(self) -> bool:
+        return not (self.recurrent or self.window)
 
     def _open(self, cells: int) -> None:
         self._params.n_ctx = cells
@@ -103,14 +109,14 @@ class Context:
         batch, position = self._batch, ctypes.c_int32()
         native.batch_clear(batch)
         for chunk in chunks:
-            row = 0
-            for position.value, token in enumerate(chunk.tokens, chunk.start):
+            row, start = 0, self.position(chunk.sequence, chunk.start)
+            for position.value, token in enumerate(chunk.tokens, start):
                 row = native.batch_add(batch, chunk.sequence, token)
                 native.batch_set_position(batch, row, position)
             for output in range(chunk.outputs):
                 native.batch_set_output(batch, row - output, True)
         status = native.process(self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
-        if status not in (0, _KV_FULL):
+        if status not in (0, native.KV_FULL):
             raise RuntimeError(f"llama.cpp failed with status {status}: {native.last_failure()}")
         return bool(status == 0)
 
@@ -119,18 +125,36 @@ class Context:
         return _floats_at(native.get_logits(self.pointer) or 0, outputs, self.vocabulary)
 
     def truncate(self, sequence: int, length: int) -> None:
-        native.sequence_remove(self._memory, sequence, length, -1)
+        native.sequence_remove(self._memory, sequence, self.position(sequence, length), -1)
+        self._copy_positions(sequence, sequence, length)
 
     def share(self, source: int, target: int, length: int) -> None:
         """Give `target` the first cells of `source`. Nothing is copied."""
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        llama_cpp.llama_memory_seq_cp(
+            self._memory, source, target, 0, self.position(source, length)
+        )
+        self._copy_positions(source, target, length)
+
+    def position(self, sequence: int, index: int) -> int:
+        """With M-RoPE, an image takes fewer positions than cells."""
+        for start, position in reversed(self._positions.get(sequence, ())):
+            if start <= index:
+                return position + index - start
+        return index
+
+    def set_position(self, sequence: int, index: int, position: int) -> None:
+        self._positions.setdefault(sequence, []).append((index, position))
+
+    def _copy_positions(self, source: int, target: int, length: int) -> None:
+        self._positions[target] = [p for p in self._positions.get(source, ()) if p[0] <= length]
 
     def min_length(self, sequence: int, length: int) -> int:
         """llama.cpp trims a sliding window anywhere without complaint, and gives wrong logits."""
         if self.recurrent:
             return length
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence) if self.window else 0
-        return min(length, oldest + self.window - 1) if oldest else 0
+        skipped = length - self.position(sequence, length)
+        return min(length, oldest + skipped + self.window - 1) if oldest else 0
 
     def save(self, sequence: int) -> State:
         """Copy out a sequence's window or recurrent state."""

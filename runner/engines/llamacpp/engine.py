@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import llama_cpp
 import numpy as np
@@ -34,6 +35,9 @@ from runner.engines.sampling import Sampler
 from runner.engines.tokenizer import Tokenizer
 from runner.errors import InvalidRequest, RunnerError
 
+if TYPE_CHECKING:
+    from runner.engines.llamacpp.vision import LlamaVision
+
 log = logging.getLogger(__name__)
 
 Progress = Callable[[float], None]
@@ -43,6 +47,7 @@ _MEMORY_SHARES = (1.0, 0.85, 0.7, 0.5, 0.25)
 # The CPU's fast attention kernel needs 64 tokens. From 32, a GPU uploads the host's weights.
 _CPU_TILE, _GPU_TILE = 64, 32
 _CPU_OVERHEAD, _GPU_OVERHEAD, _UPLOAD_OVERHEAD = 4, 128, 4096
+_ENCODER_BUFFERS = 256 << 20
 
 
 def load(path: Path, settings: EngineSettings, progress: Progress | None = None) -> Engine:
@@ -55,6 +60,8 @@ def load(path: Path, settings: EngineSettings, progress: Progress | None = None)
         )
     remote, local = group.connect(settings.shards), device.gpus()
     memory = device.memory_budget(local, remote, settings.memory_bytes)
+    if settings.projector:
+        memory = memory.shrunk(1, settings.projector.stat().st_size + _ENCODER_BUFFERS)
     failures: dict[tuple[Limits, Placement], str] = {}
     for share in _MEMORY_SHARES:
         limits, placement = plan_memory(settings, model, memory.shrunk(share))
@@ -86,7 +93,6 @@ def is_mapped(model: Footprint, memory: MemoryBudget, placement: Placement, free
 
 class LlamaEngine:
     lexing: Literal["tokens", "text"] = "text"
-    vision: Vision | None = None
 
     def __init__(
         self,
@@ -118,6 +124,10 @@ class LlamaEngine:
             context.warm_up()
             stack.enter_context(group.watched(settings.shards))
             self.tokenizer: Tokenizer = LlamaTokenizer(self._model)
+            self._vision = self._load_vision(settings.projector, memory)
+            if self._vision:
+                stack.callback(self._vision.close)
+            self.vision: Vision | None = self._vision
             self._resources = stack.pop_all()
 
         uploads = uploads_experts(model, memory, placement)
@@ -134,7 +144,7 @@ class LlamaEngine:
             token_bytes=token_bytes,
             checkpoint_bytes=limits.checkpoint_bytes,
             shares_cells=True,
-            trims_anywhere=not (context.recurrent or context.window),
+            trims_anywhere=context.trims_anywhere,
             recurrent=context.recurrent,
             batch_size=context.batch_size,
             max_draft_tokens=drafts if settings.speculate else 0,
@@ -143,15 +153,40 @@ class LlamaEngine:
             weight_bytes=model.weights,
         )
 
+    def _load_vision(self, projector: Path | None, memory: MemoryBudget) -> "LlamaVision | None":
+        """A model whose projector cannot be used still serves text."""
+        if not projector:
+            return None
+        try:
+            from runner.engines.llamacpp.vision import LlamaVision
+
+            sizes = self._context.batch_size, self._threads, bool(memory.local)
+            return LlamaVision(projector, self._model, self.tokenizer.markers, *sizes)
+        except FileNotFoundError:
+            cure = "this build of llama.cpp lacks libmtmd, so run `make setup`"
+        except native.LoadError as error:
+            cure = f"llama.cpp cannot load {projector} ({error}), so download it again"
+        log.warning("images are off: %s", cure)
+        return None
+
     def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
         if self._embedding:
             error = InvalidRequest("this model only makes embeddings: name a chat model", "model")
             return {chunk.sequence: error for chunk in plan.chunks}
-        while not self._context.evaluate(plan.chunks):
-            if not self._context.grow():
-                raise CacheFull
+        if (first := plan.chunks[0]).media and self._vision:
+            try:
+                self._grow_until(partial(self._vision.evaluate, self._context, first, first.media))
+            except (RuntimeError, InvalidRequest) as error:
+                return {first.sequence: error}
+            return {}
+        self._grow_until(partial(self._context.evaluate, plan.chunks))
         self._logits = self._context.logits(sum([chunk.outputs for chunk in plan.chunks]))
         return {}
+
+    def _grow_until(self, fits: Callable[[], bool]) -> None:
+        while not fits():
+            if not self._context.grow():
+                raise CacheFull
 
     def sampler(self, request: EngineRequest) -> Sampler:
         return Sampler(request)

@@ -21,6 +21,7 @@ _LIBRARY = ctypes.CDLL(str(_PATH))  # it also finds the symbols of the ggml libr
 # Each ordinary ctypes call gives up the GIL, and may wait 5 ms for it while another thread renders
 # a prompt. Calls that are made for every token, and return at once, keep it.
 _KEEPING_GIL = ctypes.PyDLL(str(_PATH))
+KV_FULL = 1  # a status of `process`
 _ERROR_LEVEL = 4
 _GGUF_ARRAY = 9
 _GGUF_INTEGERS: dict[int, Any] = {4: ctypes.c_uint32, 5: c_int32, 7: c_bool, 10: ctypes.c_uint64}
@@ -157,14 +158,14 @@ def _on_log(level: int, text: bytes, _: object) -> None:
         log.debug("%s", line)
 
 
-_log_callback = llama_cpp.llama_log_callback(_on_log)
+log_callback = llama_cpp.llama_log_callback(_on_log)
 
 
 def start() -> None:
     """Set the library up, and keep its log off the terminal."""
     # Or else an abort, as when a shard is lost, attaches a debugger and holds up the failover.
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
-    llama_cpp.llama_log_set(_log_callback, None)
+    llama_cpp.llama_log_set(log_callback, None)
     _errors.clear()
     _start_backends()
 

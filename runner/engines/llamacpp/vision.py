@@ -1,0 +1,147 @@
+"""Images through libmtmd: their tokens in a prompt, and their embeddings in a sequence."""
+
+import ctypes
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from llama_cpp import mtmd_cpp as mtmd
+
+from runner.engines.interface import Chunk, Image, MediaSpan
+from runner.engines.llamacpp import native
+from runner.engines.llamacpp.context import Context
+from runner.errors import InvalidRequest
+
+_LOW_DETAIL_SIDE = 512
+_OVERVIEW = "<global-img>"  # Idefics3 tiles even a small image, and puts all of it after this
+
+
+class _Chunks:
+    """An image as libmtmd lays it out: chunks of text, and tiles."""
+
+    def __init__(self, context: int, image: Image, counting: bool) -> None:
+        """If only `counting` tokens, no pixel is resized, and nothing can be encoded."""
+        height, width, _ = image.pixels.shape
+        scale = min(1, _LOW_DETAIL_SIDE / max(height, width)) if image.low_detail else 1
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+        data = None
+        if not counting:
+            pixels = np.array(PIL.Image.fromarray(image.pixels).resize(size))
+            data = pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        self._chunks = mtmd.mtmd_input_chunks_init()
+        bitmap, marker = mtmd.mtmd_bitmap_init(*size, data), mtmd.mtmd_default_marker()
+        text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+        status = mtmd.mtmd_tokenize(context, self._chunks, text, (ctypes.c_void_p * 1)(bitmap), 1)
+        mtmd.mtmd_bitmap_free(bitmap)
+        if status:
+            raise InvalidRequest(
+                f"Could not process image: the model cannot take {width} by {height} pixels "
+                f"({native.last_failure()}). Send it in another size.",
+                "messages",
+            )
+
+    def __iter__(self) -> Iterator[int]:
+        count = mtmd.mtmd_input_chunks_size(self._chunks)
+        return (mtmd.mtmd_input_chunks_get(self._chunks, index) for index in range(count))
+
+    def __del__(self) -> None:
+        mtmd.mtmd_input_chunks_free(self._chunks)
+
+
+class LlamaVision:
+    def __init__(
+        self,
+        projector: Path,
+        model: int,
+        markers: Mapping[str, int],
+        batch_size: int,
+        threads: int,
+        on_gpu: bool,
+    ) -> None:
+        """Raises LoadError."""
+        mtmd.mtmd_helper_log_set(native.log_callback, None)
+        params = mtmd.mtmd_context_params_default()
+        params.n_threads, params.print_timings = threads, False
+        params.use_gpu = params.warmup = on_gpu  # a card's lack of memory should show at load
+        self._context = _open(projector, model, params)
+        self._non_causal = mtmd.mtmd_decode_use_non_causal(self._context, None)
+        if self._non_causal:  # such an image must fit one batch, or llama.cpp aborts
+            mtmd.mtmd_free(self._context)
+            params.image_max_tokens = batch_size
+            self._context = _open(projector, model, params)
+        self._batch_size = batch_size
+        self._overview = markers.get(_OVERVIEW)
+        self._preprocessed: tuple[bytes, _Chunks] | None = None
+        self._encoded = b""
+
+    def tokenize(self, image: Image) -> tuple[list[int], list[MediaSpan]]:
+        tokens: list[int] = []
+        spans: list[MediaSpan] = []
+        chunks = _Chunks(self._context, image, counting=True)
+        for index, chunk in enumerate(chunks):
+            count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+            if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+                text = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.c_size_t())[:count]
+                if image.low_detail and self._overview in text:
+                    tokens, spans, text = [], [], text[text.index(self._overview) - 1 :]
+                tokens += text
+                continue
+            if self._non_causal and count > self._batch_size:
+                raise InvalidRequest(
+                    f"Could not process image: its {count} tokens must fit in one batch. "
+                    "Raise the node's --batch-size.",
+                    "messages",
+                )
+            digest = hashlib.sha256(b"%b %d" % (image.digest, index)).digest()
+            spans.append(MediaSpan(len(tokens), len(tokens) + count, digest, (image, index)))
+            tokens += [0] * count
+        return tokens, spans
+
+    def evaluate(self, context: Context, chunk: Chunk, span: MediaSpan) -> bool:
+        """Encode a span into its sequence. False means that the KV cache is full, and unchanged."""
+        image, index = span.data
+        if not self._preprocessed or self._preprocessed[0] != image.digest:
+            self._preprocessed = image.digest, _Chunks(self._context, image, counting=False)
+        tile = list(self._preprocessed[1])[index]
+        if self._encoded != span.digest:  # the same span comes again once room has been made
+            self._encoded = b""
+            if mtmd.mtmd_encode_chunk(self._context, tile):
+                raise RuntimeError(f"the image's encoder failed: {native.last_failure()}")
+            self._encoded = span.digest
+
+        # A large image takes several batches, and the cache may fill between them.
+        undoable = len(chunk.tokens) <= self._batch_size or context.trims_anywhere
+        before = None if undoable or not chunk.start else context.save(chunk.sequence)
+        start, end = context.position(chunk.sequence, chunk.start), ctypes.c_int32()
+        status = mtmd.mtmd_helper_decode_image_chunk(
+            *(self._context, context.pointer, tile, mtmd.mtmd_get_output_embd(self._context)),
+            *(start, chunk.sequence, self._batch_size, end),
+            *(mtmd.mtmd_helper_post_decode_callback(), None),
+        )
+        if status == 0:
+            context.set_position(chunk.sequence, span.end, end.value)
+            return True
+        reason = native.last_failure()
+        if status != native.KV_FULL or not (
+            before is None or context.restore(chunk.sequence, before)
+        ):
+            raise RuntimeError(f"llama.cpp failed on an image: {reason}")
+        context.truncate(chunk.sequence, chunk.start)
+        return False
+
+    def close(self) -> None:
+        mtmd.mtmd_free(self._context)
+
+
+def _open(projector: Path, model: int, params: Any) -> int:
+    context: int | None = mtmd.mtmd_init_from_file(os.fsencode(projector), model, params)
+    if not context:
+        raise native.LoadError(native.last_failure())
+    if not mtmd.mtmd_support_vision(context):
+        mtmd.mtmd_free(context)
+        raise native.LoadError("it has no vision encoder")
+    return context

@@ -29,7 +29,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 def _rows(_: click.Context, __: click.Parameter, text: str | None) -> list[str]:
-    groups = [named(wanted.strip()) for wanted in text.split(",")] if text else [list(ROWS)]
+    groups = [named(wanted.strip()) for wanted in text.split(",")] if text else []
     if not all(groups):
         raise click.BadParameter(f"choose from {', '.join(ROWS)}")
     return list(dict.fromkeys(name for group in groups for name in group))
@@ -37,6 +37,7 @@ def _rows(_: click.Context, __: click.Parameter, text: str | None) -> list[str]:
 
 @click.command(help=__doc__, context_settings={"show_default": True, "max_content_width": 100})
 @click.option("--only", metavar="ROW[,ROW]", callback=_rows, help=f"Of {', '.join(ROWS)}.")
+@click.option("--large", is_flag=True, help="Add the rows on 3B and 20B weights (20 GB of disk).")
 @click.option("--rounds", type=click.IntRange(1), help="[default: each row's own]")
 @click.option("--threads", type=click.IntRange(1), default=usable_cores(), help="For each server.")
 @click.option("--quant", default="Q8_0", help="The GGUF's type.")
@@ -52,7 +53,9 @@ def _rows(_: click.Context, __: click.Parameter, text: str | None) -> list[str]:
 @click.option("--redraw", is_flag=True, help="Measure nothing: draw what --out holds.")
 @click.option("--smoke", is_flag=True, help="One round at a tenth of the size, to try the tools.")
 @click.option("--isolate/--no-isolate", default=True, help="Keep the servers off the network.")
-def main(only: list[str], out: Path, redraw: bool, **flags: Any) -> None:
+def main(only: list[str], large: bool, out: Path, redraw: bool, **flags: Any) -> None:
+    only = only or [name for name in ROWS if name not in named("large")]
+    only += [name for name in named("large") if large and name not in only]
     try:
         results = Results.load(out / "results.json")
         out.mkdir(parents=True, exist_ok=True)

@@ -24,7 +24,7 @@ _SMALL_POOL = 2048
 def prose(setup: Setup, rounds: int, requests: int) -> Rounds:
     work = partial(workloads.prose, requests=requests, tokens=setup.size(64))
     with _on_llamacpp(setup, setup.gguf) as contenders:
-        return _timed(setup, contenders, rounds, work, rehearse=True)
+        return _timed(setup, contenders, rounds, work, warm_up=True)
 
 
 def mlx_prose(setup: Setup, rounds: int, requests: int) -> Rounds:
@@ -33,12 +33,12 @@ def mlx_prose(setup: Setup, rounds: int, requests: int) -> Rounds:
         servers.tutti("mlx", setup.mlx_weights, setup.threads) as ours,
         servers.mlx_lm_server(setup.mlx_weights, setup.threads) as theirs,
     ):
-        return _timed(setup, {TUTTI: ours, MLX_LM: theirs}, rounds, work, rehearse=True)
+        return _timed(setup, {TUTTI: ours, MLX_LM: theirs}, rounds, work, warm_up=True)
 
 
 def edit(setup: Setup, rounds: int) -> Rounds:
     with _on_llamacpp(setup, setup.gguf) as contenders:
-        return _timed(setup, contenders, rounds, workloads.edit, rehearse=True)
+        return _timed(setup, contenders, rounds, workloads.edit, warm_up=True)
 
 
 def agents(setup: Setup, rounds: int) -> Rounds:
@@ -70,11 +70,11 @@ def long_reply(setup: Setup, rounds: int) -> Rounds:
         return workloads.totals([reply])
 
     with _on_llamacpp(setup, setup.scripted) as contenders:
-        return _timed(setup, contenders, rounds, work, rehearse=True)
+        return _timed(setup, contenders, rounds, work, warm_up=True)
 
 
 def worker_memory(setup: Setup, rounds: int) -> Rounds:
-    """The pool is small enough to be filled, since Tutti's is not resident until it is used."""
+    """The pool is small enough to be filled, since Tutti's grows as it is used."""
 
     def measure(served: Served, number: int) -> Figures:
         for half in (2 * number, 2 * number + 1):
@@ -112,9 +112,9 @@ def _llama_server(
 
 
 def _timed(
-    setup: Setup, contenders: dict[str, Served], rounds: int, work: Work, rehearse: bool = False
+    setup: Setup, contenders: dict[str, Served], rounds: int, work: Work, warm_up: bool = False
 ) -> Rounds:
-    """Short work is rehearsed once, as a first pass compiles kernels and touches buffers."""
+    """Short work gets a warm-up round, as a first pass compiles kernels and touches buffers."""
 
     def measure(served: Served, number: int) -> Figures:
         before = served.cpu_seconds()
@@ -125,7 +125,7 @@ def _timed(
             "cpu_ms_per_prompt_token": spent * 1e3 / figures["prompt_tokens"],
         }
 
-    if rehearse:
+    if warm_up:
         for served in contenders.values():
             measure(served, -1)
     return interleave(contenders, rounds, measure)

@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from benchmarks.peers.gpt_oss_shapes import write
 from runner.engines.machine import is_apple_silicon, usable_cores
 from runner.errors import RunnerError
 from runner.models.catalog import Catalog
@@ -51,6 +52,20 @@ def sglang_python() -> Path:
 
 def gguf(quant: str) -> Path:
     return fetch(parse_spec(f"{SMOLLM}:{quant}", Catalog.load(), "llamacpp")).path
+
+
+def smollm3() -> Path:
+    return fetch(parse_spec("HuggingFaceTB/SmolLM3-3B:Q4_K_M", Catalog.load(), "llamacpp")).path
+
+
+def gpt_oss_shapes() -> Path:
+    path = _PEERS / "gpt-oss-20b-shapes.gguf"
+    if not path.exists():
+        _say("Writing 12 GB of random weights, once.")
+        templates = llama_server().parents[2] / "source/vendor/llama.cpp/models/templates"
+        write(path.with_suffix(".draft"), templates / "openai-gpt-oss-120b.jinja")
+        path.with_suffix(".draft").rename(path)
+    return path
 
 
 def safetensors() -> Path:

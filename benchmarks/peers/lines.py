@@ -27,6 +27,7 @@ class Line:
     at_least: float = -math.inf
     at_most: float = math.inf
     cpu: str | None = "cpu_ms_per_token"
+    allowance: float = 1.0  # an excess is counted over the peer's figure times this
 
     @property
     def is_ratio(self) -> bool:
@@ -59,6 +60,6 @@ class Line:
             case Score.COST:
                 return theirs / ours
             case Score.EXCESS:
-                return ours - theirs
+                return ours - self.allowance * theirs
             case Score.OURS:
                 return ours

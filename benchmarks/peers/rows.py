@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.peers import engines, routers
+from benchmarks.peers import engines, large, routers
 from benchmarks.peers.pairing import Rounds
 from benchmarks.peers.setup import Setup
 
@@ -36,6 +36,10 @@ ROWS = {
     "first-token": Row(routers.first_token, 6, _SGLANG),
     "memory-worker": Row(engines.worker_memory, 2, _LLAMA),
     "memory-growth": Row(routers.endurance, 1, ()),
+    "large-smollm3": Row(partial(large.measure, model="smollm3"), 3, ("llama_server", "smollm3")),
+    "large-gpt-oss": Row(
+        partial(large.measure, model="gpt_oss_shapes"), 2, ("llama_server", "gpt_oss_shapes")
+    ),
 }
 
 

@@ -31,6 +31,14 @@ class Setup:
         return install.gguf(self.quant)
 
     @cached_property
+    def smollm3(self) -> Path:
+        return install.smollm3()
+
+    @cached_property
+    def gpt_oss_shapes(self) -> Path:
+        return install.gpt_oss_shapes()
+
+    @cached_property
     def scripted(self) -> Path:
         return Path(scripted_model(LONG[0]["format"], "llamacpp", LONG))
 

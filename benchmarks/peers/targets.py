@@ -7,8 +7,9 @@ from benchmarks.peers.routers import DIRECT, SGLANG
 from benchmarks.peers.servers import LLAMA, LLAMA_SPECULATING, MLX_LM
 
 _RATE = ("tokens_per_second", "tokens/s")
-_READING = "cpu_ms_per_prompt_token"
+_PREFILL = "cpu_ms_per_prompt_token"
 _NONE = -math.inf
+_LARGE = {"large-smollm3": "SmolLM3-3B", "large-gpt-oss": "gpt-oss-20b's shapes"}
 
 
 def _llama_servers(
@@ -34,7 +35,7 @@ LINES = [
     Line("pause", "Longest pause beside a long prompt", "pause_ms", "ms", LLAMA, Score.COST,
          at_least=1, cpu=None),
     Line("pause", "That prompt's first token", "first_token_ms", "ms", LLAMA, Score.COST,
-         cpu=_READING),
+         cpu=_PREFILL),
     *_llama_servers("long", "One fast stream (scripted model)", *_RATE, Score.RATE, 0.9, _NONE),
     *(line for n in (256, 1000) for line in (
         Line(f"relay-{n}", f"Coordinator CPU per token, {n:,} streams", "cpu_us_per_token", "µs",
@@ -57,5 +58,13 @@ LINES = [
          at_most=100, cpu=None),
     Line("memory-growth", "Its growth over 100,000 requests", "grown_mb", "MB", None, Score.OURS,
          at_most=5, cpu=None),
+    *(line for row, name in _LARGE.items() for line in (
+        Line(row, f"{name}: start to first token, over 1.2× the peer's", "start_s", "s", LLAMA,
+             Score.EXCESS, at_most=2, cpu=None, allowance=1.2),
+        Line(row, f"{name}: prefill", "prefill", "tokens/s", LLAMA, Score.RATE, 0.97, cpu=None),
+        Line(row, f"{name}: decoding", "decode", "tokens/s", LLAMA, Score.RATE, 0.97, cpu=None),
+        Line(row, f"{name}: worker's memory", "worker_mb", "MB", LLAMA, Score.EXCESS,
+             at_most=250, cpu=None),
+    )),
 ]
 # fmt: on

@@ -10,7 +10,8 @@ import click
 from coordinator.flags import option
 from coordinator.logs import printable
 from runner.cli.table import print_table
-from runner.engines import ENGINES, choose_engine, probe_device
+from runner.engines import ENGINES, choose_engines
+from runner.engines.machine import Device
 from runner.errors import RunnerError
 from runner.models.card import Card
 from runner.models.catalog import Catalog
@@ -21,6 +22,7 @@ from runner.models.profile import Profile
 from runner.models.progress import format_size
 from runner.models.resolve import profile_of, resolve_profile
 from runner.models.spec import ModelSpec, catalog_specs, parse_spec
+from runner.node.launcher import probe_device
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ engine_option = option(
     "--engine",
     type=click.Choice(["auto", *ENGINES]),
     default="auto",
-    help="auto is MLX on Apple silicon, and llama.cpp elsewhere.",
+    help="auto chooses for each model, and prefers MLX on Apple silicon.",
 )
 cards_option = option(
     "--cards",
@@ -43,8 +45,8 @@ cards_option = option(
 @cards_option
 def models(engine: str, cards: Path | None) -> None:
     """List the catalog, with what fits this machine and what is on disk."""
-    engine = choose_engine(engine)
-    specs, device = catalog_specs(_catalog(cards), engine), probe_device(engine)
+    specs = catalog_specs(load_catalog(cards), *choose_engines(engine))
+    devices = _devices(specs)
     rows = [("NAME", "MEMORY", "FITS", "ON DISK", "ABOUT")]
     for spec in specs:
         need = known_need(spec)
@@ -52,13 +54,15 @@ def models(engine: str, cards: Path | None) -> None:
             (
                 spec.name,
                 format_size(need) if need else "?",
-                _word(need <= device.memory_total) if need else "?",
+                _word(need <= devices[spec.engine].memory_total) if need else "?",
                 _word(path_on_disk(spec) is not None),
                 spec.card.description if spec.card else "",
             )
         )
     print_table(rows)
-    click.echo(f"\n{engine} on {device.name}, with {format_size(device.memory_total)} of memory")
+    click.echo()
+    for name, device in devices.items():
+        click.echo(f"{name} on {device.name}, with {format_size(device.memory_total)} of memory")
 
 
 @click.command()
@@ -71,15 +75,15 @@ def pull(
     sources: tuple[str, ...], engine: str, cards: Path | None, ignore_fit: bool, refresh: bool
 ) -> None:
     """Download each MODEL, and convert it if the engine needs that."""
-    engine, catalog = choose_engine(engine), _catalog(cards)
-    specs = [parse_spec(text, catalog, engine) for text in sources]
+    engines, catalog = choose_engines(engine), load_catalog(cards)
+    specs = [parse_spec(text, catalog, *engines) for text in sources]
     if not ignore_fit and (missing := [spec for spec in specs if not path_on_disk(spec)]):
-        device = probe_device(engine)
+        devices = _devices(missing)
         for spec in missing:
-            check_fit(spec, device)
+            check_fit(spec, devices[spec.engine])
     for spec in specs:
         files = fetch(spec, refresh=refresh)
-        click.echo(printable(f"{spec.name} is ready for {engine}: {files.path}"))
+        click.echo(printable(f"{spec.name} is ready for {spec.engine}: {files.path}"))
 
 
 @click.command()
@@ -88,7 +92,7 @@ def pull(
 @cards_option
 def show(model: str, engine: str, cards: Path | None) -> None:
     """Print MODEL's profile, and where each value came from. Downloads nothing."""
-    spec = parse_spec(model, _catalog(cards), choose_engine(engine))
+    spec = parse_spec(model, load_catalog(cards), *choose_engines(engine), offline=True)
     heading = [("name", spec.name), ("engine", spec.engine), ("source", str(spec.source))]
     # `stored_path` says what is wrong with a folder that is there.
     if path := path_on_disk(spec) or stored_path(spec):
@@ -107,11 +111,15 @@ def show(model: str, engine: str, cards: Path | None) -> None:
     print_table([("SETTING", "VALUE", "FROM"), *_settings(profile)])
 
 
-def _catalog(folder: Path | None) -> Catalog:
+def load_catalog(folder: Path | None) -> Catalog:
     catalog = Catalog.load(folder)
     for problem in catalog.problems:
         log.warning("%s", problem)
     return catalog
+
+
+def _devices(specs: list[ModelSpec]) -> dict[str, Device]:
+    return {engine: probe_device(engine) for engine in dict.fromkeys(s.engine for s in specs)}
 
 
 def _card_of(spec: ModelSpec) -> Card:
@@ -124,7 +132,8 @@ def _settings(profile: Profile) -> Iterator[tuple[str, str, str]]:
     values = dataclasses.asdict(profile)
     origins = values.pop("origins")
     values |= {f"sampling.{name}": value for name, value in values.pop("sampling").items()}
-    values["template"] = f"{len(profile.template):,} characters" if profile.template else None
+    for name in ("template", "tool_template"):
+        values[name] = f"{len(values[name]):,} characters" if values[name] else None
     for name, value in values.items():
         yield name, _word(value), origins.get(name, "default")
 

@@ -1,5 +1,6 @@
 """The `runner` command."""
 
+from contextlib import closing
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -9,8 +10,9 @@ import click
 from coordinator.errors import StartupError
 from coordinator.logs import configure_logs, printable
 from coordinator.options import coordinator_options
-from runner.cli.options import node_options
+from runner.cli.options import engines_from, node_options
 from runner.errors import RunnerError
+from runner.node.launcher import WorkerLauncher
 
 # Each subcommand's module in this package, imported when it is wanted.
 _COMMANDS = {
@@ -68,7 +70,11 @@ def main(context: click.Context, /, **flags: Any) -> None:
                 raise click.UsageError(f"put flags after the command: runner {command} {flag} ...")
         return
 
-    from coordinator.lifecycle import run_until_stopped
-    from runner.cli.serve import serve
+    engines = engines_from(flags)
+    with closing(WorkerLauncher()) as launcher:
+        launcher.prestart(engines[0])  # before the slow imports below
 
-    run_until_stopped(partial(serve, flags))
+        from coordinator.lifecycle import run_until_stopped
+        from runner.cli.serve import serve
+
+        run_until_stopped(partial(serve, flags, engines, launcher))

@@ -7,6 +7,7 @@ import click
 
 from coordinator.flags import Command, option
 from runner.cli.catalog import cards_option, engine_option
+from runner.engines import choose_engines
 from runner.engines.interface import EngineSettings
 from tutti_proto.joining import JoinToken, join_address, split_address
 
@@ -20,6 +21,10 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
     if not (match := _SIZE.fullmatch(text.strip())) or not float(match[1]):
         raise click.BadParameter("write a size with its unit, such as 512M or 12G")
     return int(float(match[1]) * 1024 ** (1 + "KMGT".index(match[2].upper())))
+
+
+def _size_or_zero(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    return 0 if text and text.strip() == "0" else _size(context, option, text)
 
 
 def _addresses(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, ...]:
@@ -63,7 +68,10 @@ _OPTIONS = [
            help="Answer /health and /ready for this node, on --host."),
     option("--slots", type=_COUNT, help="Requests that each model decodes at once."),
     option("--context", type=_COUNT, help="The most tokens in one request."),
-    option("--threads", type=_COUNT, help="Compute threads for each model."),
+    option("--batch-size", type=click.IntRange(1, 65536),
+           help="The most prompt tokens in one step.  [default: by the measured cost]"),
+    option("--threads", type=_COUNT,
+           help="Compute threads for each model.  [default: the cores, divided among busy models]"),
     option("--memory", metavar="SIZE", callback=_size,
            help="What loaded models may need in all, such as 24G."),
     option("--cache-memory", metavar="SIZE", callback=_size,
@@ -76,6 +84,10 @@ _OPTIONS = [
            help="llama.cpp: keep the experts of this many layers, or all, on the CPU."),
     option("--shards", metavar="ADDRESS[,ADDRESS]", callback=_addresses,
            help="llama.cpp: split the model with these `runner shard` processes."),
+    option("--wired-memory", metavar="SIZE", callback=_size_or_zero,
+           help="MLX on a Mac: what each model may keep from being paged out; 0 is none."),
+    option("--keep-awake/--no-keep-awake", default=True,
+           help="Keep a Mac from idle sleep while it has work."),
     option("--ask", metavar="TEXT", help="Once serving, ask this and print the reply."),
 ]
 # fmt: on
@@ -87,16 +99,23 @@ def node_options(command: Command) -> Command:
     return command
 
 
-def engine_settings_from(flags: dict[str, Any], engine: str) -> EngineSettings:
-    for name in ("gpu_layers", "cpu_moe", "shards"):
-        if engine != "llamacpp" and flags[name] not in (None, ()):
-            raise click.UsageError(f"--{name.replace('_', '-')} needs --engine llamacpp")
+def engines_from(flags: dict[str, Any]) -> tuple[str, ...]:
+    """A flag that only llama.cpp has makes `auto` choose that."""
+    given = [name for name in ("gpu_layers", "cpu_moe", "shards") if flags[name] not in (None, ())]
+    if given and flags["engine"] == "mlx":
+        raise click.UsageError(f"--{given[0].replace('_', '-')} needs --engine llamacpp")
     if flags["shards"] and len(flags["models"]) != 1:
         raise click.UsageError("--shards needs exactly one --model, the one to split")
+    return choose_engines("llamacpp" if given else flags["engine"])
+
+
+def engine_settings_from(flags: dict[str, Any]) -> EngineSettings:
     return EngineSettings(
         slots=flags["slots"],
         context=flags["context"],
+        batch_size=flags["batch_size"],
         threads=flags["threads"],
+        wired_bytes=flags["wired_memory"],
         cache_bytes=flags["cache_memory"],
         speculate=flags["speculate"],
         gpu_layers=flags["gpu_layers"],

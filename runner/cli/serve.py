@@ -3,8 +3,10 @@
 import asyncio
 import itertools
 import logging
+import platform
 import socket
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -17,16 +19,16 @@ from coordinator.errors import StartupError
 from coordinator.lifecycle import print_lines, reach_lines
 from coordinator.options import settings_from
 from coordinator.security.secrets import read_secrets
+from runner.cli.catalog import load_catalog
 from runner.cli.chat import print_reply
 from runner.cli.client import Client
 from runner.cli.options import engine_settings_from
-from runner.engines import choose_engine, probe_device
-from runner.engines.machine import Device
 from runner.errors import RunnerError
-from runner.models.catalog import Catalog
 from runner.models.fit import check_fit, default_spec
 from runner.models.spec import ModelSpec, catalog_specs, parse_spec
+from runner.node.awake import keep_awake
 from runner.node.health import serve_health
+from runner.node.launcher import WorkerLauncher
 from runner.node.membership import JoinConfig
 from runner.node.messages import Ready
 from runner.node.model_store import ModelStore
@@ -37,10 +39,10 @@ from tutti_proto.joining import is_loopback, split_address
 log = logging.getLogger(__name__)
 
 
-async def serve(flags: dict[str, Any], stopping: asyncio.Event) -> None:
+async def serve(
+    flags: dict[str, Any], engines: Sequence[str], launcher: WorkerLauncher, stopping: asyncio.Event
+) -> None:
     async with AsyncExitStack() as stack:
-        engine = choose_engine(flags["engine"])
-        engine_settings = engine_settings_from(flags, engine)
         node: Node | None = None
         if port := flags["probe_port"]:
             probes = serve_health(flags["host"], port, lambda: bool(node and node.is_ready))
@@ -49,31 +51,24 @@ async def serve(flags: dict[str, Any], stopping: asyncio.Event) -> None:
         if not flags["join"]:
             coordinator = await stack.enter_async_context(run_coordinator(settings_from(flags)))
         join = _join_config(flags, coordinator)
-        device = await in_background(probe_device, engine)
         settings = NodeSettings(
-            name=flags["name"] or _default_name(engine, flags["home"], stack),
-            engine=engine,
-            device=device,
-            engine_settings=engine_settings,
-            memory=flags["memory"] or device.memory_total,
+            name=flags["name"] or _default_name(engines[0], flags["home"], stack),
+            engine=engines[0],
+            engine_settings=engine_settings_from(flags),
+            memory=flags["memory"],
             stall_timeout=flags["stall_timeout"],
             drain_timeout=flags["drain_timeout"],
         )
-        catalog = Catalog.load(flags["cards"])
-        for problem in [*catalog.problems, *filter(None, [device.warning])]:
-            log.warning("%s", problem)
-        specs, hint = await in_background(_choose_models, flags, catalog, engine, device)
-        # A split model has its shards to itself.
-        store = ModelStore([] if flags["shards"] else catalog_specs(catalog, engine))
-        for spec in specs:
-            if not await finish_unless(stopping, asyncio.create_task(store.add(spec))):
-                return
-        node = Node(settings, store, join)
+        store, specs, hint = await in_background(_prepare_models, flags, engines, launcher)
+        node = Node(settings, launcher, store, join)
         stack.push_async_callback(node.close)
+        if flags["keep_awake"] and platform.system() == "Darwin":
+            await stack.enter_async_context(running(keep_awake(node.has_work)))
 
         async def announce() -> None:
-            loaded = [ready for spec in specs if (ready := await node.start(spec.name))]
-            await _announce(settings, loaded, hint, coordinator, flags)
+            loaded = [(spec, ready) for spec in specs if (ready := await node.start(spec.name))]
+            launcher.close()
+            await _announce(settings.name, loaded, hint, coordinator, flags)
 
         joined = await stack.enter_async_context(running(node.run()))
         starting = await stack.enter_async_context(running(announce()))
@@ -117,39 +112,54 @@ def _join_config(flags: dict[str, Any], coordinator: Coordinator | None) -> Join
     return JoinConfig(flags["join"])
 
 
-def _choose_models(
-    flags: dict[str, Any], catalog: Catalog, engine: str, device: Device
-) -> tuple[list[ModelSpec], str]:
-    if not flags["models"]:
-        spec, hint = default_spec(catalog, engine, device)
-        return [spec], hint
-    specs = [parse_spec(text, catalog, engine) for text in flags["models"]]
+def _prepare_models(
+    flags: dict[str, Any], engines: Sequence[str], launcher: WorkerLauncher
+) -> tuple[ModelStore, list[ModelSpec], str]:
+    """The node's models, those to load now, and a hint of a better one."""
+    catalog, device = load_catalog(flags["cards"]), launcher.device(engines[0])
+    specs, hint = [parse_spec(text, catalog, *engines) for text in flags["models"]], ""
+    if not specs:
+        spec, hint = default_spec(catalog, engines[0], device)
+        specs = [spec]
     name, count = Counter(spec.name for spec in specs).most_common(1)[0]
     if count > 1:
         raise RunnerError(f"{count} models are named {name}: write --model NAME=SOURCE for each")
-    if not flags["ignore_fit"] and not flags["shards"]:
+    for engine in {spec.engine for spec in specs}:
+        if warning := launcher.device(engine).warning:
+            log.warning("%s", warning)
+    if flags["models"] and not flags["ignore_fit"] and not flags["shards"]:
         for spec in specs:
-            check_fit(spec, device)
-    return specs, ""
+            check_fit(spec, launcher.device(spec.engine))
+    # A split model has its shards to itself.
+    store = ModelStore([] if flags["shards"] else catalog_specs(catalog, *engines))
+    for spec in specs:
+        store.add(spec)
+    return store, specs, hint
 
 
 async def _announce(
-    settings: NodeSettings,
-    loaded: list[Ready],
+    node: str,
+    loaded: list[tuple[ModelSpec, Ready]],
     hint: str,
     coordinator: Coordinator | None,
     flags: dict[str, Any],
 ) -> None:
-    lines = [
-        *(("Model", f"{r.info.name}, {r.info.context:,} tokens, {r.slots} slots") for r in loaded),
-        ("Engine", f"{settings.engine} on {loaded[0].device if loaded else settings.device.name}"),
-        *([("Next", hint)] if hint else []),
-    ]
+    by_engine: dict[str, list[Ready]] = {}
+    for spec, ready in loaded:
+        by_engine.setdefault(f"{spec.engine} on {ready.device}", []).append(ready)
+    lines = []
+    for engine, models in by_engine.items():
+        for ready in models:
+            limits = f"{ready.info.context:,} tokens, {ready.slots} slots"
+            lines.append(("Model", f"{ready.info.name}, {limits}"))
+        lines.append(("Engine", engine))
+    lines += [("Next", hint)] if hint else []
     if not coordinator:
-        return print_lines([*lines, ("Node", f"{settings.name}, for {', '.join(flags['join'])}")])
-    while not {ready.info.name for ready in loaded} <= coordinator.cluster.loaded():
+        return print_lines([*lines, ("Node", f"{node}, for {', '.join(flags['join'])}")])
+    # Requests may already have made the models take turns, so only the last is waited for.
+    while loaded and loaded[-1][0].name not in coordinator.cluster.loaded():
         await asyncio.sleep(0.02)
-    model = next((r.info.name for r in loaded if not r.info.embedding_size), None)
+    model = next((spec.name for spec, ready in loaded if not ready.info.embedding_size), None)
     print_lines([*lines, *reach_lines(coordinator, model)])
     if flags["ask"] and model:
         await in_background(_ask, coordinator, model, flags["ask"])

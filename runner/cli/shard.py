@@ -6,7 +6,7 @@ import signal
 import click
 
 from coordinator.flags import option
-from runner.engines import choose_engine
+from runner.engines import choose_engines
 
 
 @click.command()
@@ -27,7 +27,7 @@ from runner.engines import choose_engine
 @option("--threads", type=click.IntRange(1, 512), help="Compute threads.  [default: one per core]")
 def shard(host: str, port: int, threads: int | None) -> None:
     """Hold part of a model for a `runner --shards` elsewhere."""
-    choose_engine("llamacpp")
+    choose_engines("llamacpp")
     from runner.engines.llamacpp.shard import serve_shard
 
     # A shard keeps nothing, and Python cannot wind down a thread that is computing in ggml.

@@ -34,24 +34,30 @@ def status(client: Client, as_json: bool) -> None:
 
 def _rows(node: Any) -> Iterator[tuple[str, ...]]:
     memory = f"{node['memory_free'] / _GIB:.1f} of {node['memory_total'] / _GIB:.1f}"
-    lead = (node["name"], node["engine"], node["device"], memory)
-    for model in list(_models(node)) or [("-", "draining" if node["draining"] else "idle", "", "")]:
-        yield (*lead, *model)
-        lead = ("", "", "", "")
+    name, device = node["name"], node["device"]
+    idle = ("", "-", "draining" if node["draining"] else "idle", "", "")
+    for engine, *model in list(_models(node)) or [idle]:
+        yield (name, engine or node["engine"], device, memory, *model)
+        name = device = memory = ""
 
 
-def _models(node: Any) -> Iterator[tuple[str, str, str, str]]:
+def _models(node: Any) -> Iterator[tuple[str, str, str, str, str]]:
     for worker in node["workers"]:
         waiting = f" +{worker['waiting']} waiting" if worker["waiting"] else ""
         speed = f"{worker['decode_speed']:.0f}" if worker["decode_speed"] else "-"
         requests = f"{worker['running']} of {worker['slots']}{waiting}"
-        yield worker["model"], worker["state"], requests, speed
+        yield worker.get("engine"), worker["model"], worker["state"], requests, speed
     for offer in node["offers"] + node["catalog"]:
-        state = offer["state"].replace("_", " ")
-        if offer["pull_total_bytes"] and state == "pulling":
-            state += f" {offer['pulled_bytes'] / offer['pull_total_bytes']:.0%}"
-        if offer["model"] not in node["models"] and state != "absent":
-            yield offer["model"], state, "", ""
+        if offer["model"] not in node["models"] and offer["state"] != "absent":
+            yield offer.get("engine"), offer["model"], _state(offer), "", ""
+
+
+def _state(offer: Any) -> str:
+    """An older node or coordinator tells only the bytes of a pull."""
+    state, fraction = offer.get("load_stage") or offer["state"], offer.get("load_fraction")
+    if fraction is None and offer["pull_total_bytes"]:
+        fraction = offer["pulled_bytes"] / offer["pull_total_bytes"]
+    return str(state).replace("_", " ") + ("" if fraction is None else f" {fraction:.0%}")
 
 
 def _notes(cluster: Any) -> Iterator[str]:
@@ -64,6 +70,8 @@ def _notes(cluster: Any) -> Iterator[str]:
                 yield f"{offer['model']} on {node['name']}: {offer['error']}"
     for refusal in cluster["refusals"]:
         yield f"Refused {refusal['node'] or 'a node'} at {refusal['address']}: {refusal['reason']}"
+    for warning in cluster.get("warnings", ()):
+        yield f"Warning: {warning}"
     coordinator = cluster["coordinator"]
     if coordinator["store"] != "embedded":
         redis = "up" if coordinator["store"] == "redis" else "down"

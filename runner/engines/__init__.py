@@ -1,7 +1,7 @@
 """The engines, behind one interface. Importing this package imports neither library."""
 
 import sys
-from contextlib import closing
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from runner.engines.machine import Device, is_apple_silicon
 from runner.errors import RunnerError
-from tutti_proto.ipc import JobError, child_environment
-from tutti_proto.ipc.pool import Pool
+from tutti_proto.ipc import child_environment
 
 if TYPE_CHECKING:
     from runner.engines.interface import Engine, EngineSettings
@@ -25,33 +24,22 @@ _ENGINE_VARIABLES = (
 )
 
 
-def choose_engine(name: str) -> str:
-    """Resolve `auto`, and make sure that the engine is installed."""
+def choose_engines(name: str) -> tuple[str, ...]:
+    """The installed engines that `--engine NAME` allows, the best for this machine first."""
     suited = ("mlx", "llamacpp") if is_apple_silicon() else ("llamacpp", "mlx")
     candidates = suited if name == "auto" else (name,)
-    for engine in candidates:
-        if all(find_spec(package) for package in _PACKAGES[engine]):
-            return engine
+    if installed := tuple(e for e in candidates if all(map(find_spec, _PACKAGES[e]))):
+        return installed
     raise RunnerError(
         f"the {candidates[0]} engine is not installed: in Tutti's folder, run `make setup` or "
         f"`pip install '.[{candidates[0]}]'`"
     )
 
 
-def probe_device(engine: str) -> Device:
-    """Ask in a process of its own, so that the caller holds no GPU context."""
-    with closing(Pool(__name__, 1, environment=worker_environment(engine), quiet=True)) as pool:
-        try:
-            return pool.call("_probe", engine, gives=Device)
-        except JobError as error:
-            raise RunnerError(f"the {engine} engine cannot start ({error}): reinstall it") from None
-
-
-def _probe(engine: str) -> object:
-    try:
-        return import_module(f"runner.engines.{engine}.device").probe()
-    except Exception as error:
-        raise JobError(" ".join(str(error).split())) from None
+def probe_engine(engine: str) -> Device:
+    """Sets up the GPU in this process, so only a worker calls it."""
+    device: Device = import_module(f"runner.engines.{engine}.device").probe()
+    return device
 
 
 def worker_environment(engine: str) -> dict[str, str]:
@@ -66,6 +54,12 @@ def worker_environment(engine: str) -> dict[str, str]:
     return environment
 
 
-def load_engine(engine: str, path: Path, settings: "EngineSettings") -> "Engine":
-    loaded: Engine = import_module(f"runner.engines.{engine}.engine").load(path, settings)
+def load_engine(
+    engine: str,
+    path: Path,
+    settings: "EngineSettings",
+    progress: Callable[[float], None] | None = None,
+) -> "Engine":
+    """`progress` is given the fraction of the weights that is loaded."""
+    loaded: Engine = import_module(f"runner.engines.{engine}.engine").load(path, settings, progress)
     return loaded

@@ -1,13 +1,19 @@
 """What a supervisor and its worker send each other."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from runner.engines.interface import EngineSettings
-from runner.models.files import ModelFiles
-from runner.node.endpoint import Endpoint
+from runner.engines.machine import Device
 from tutti_proto.cluster_pb2 import ModelInfo
+
+if TYPE_CHECKING:  # slow imports, which a worker's first message does not wait for
+    from runner.engines.interface import EngineSettings
+    from runner.models.files import ModelFiles
+    from runner.node.endpoint import Endpoint
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -20,6 +26,7 @@ class WorkerConfig:
     instance: str
     engine: str
     files: ModelFiles
+    size_bytes: int
     settings: EngineSettings
     log_level: int
 
@@ -31,6 +38,17 @@ class DesiredState:
     coordinators: frozenset[Endpoint] = frozenset()
     draining: bool = False
     stopping: bool = False  # exit once idle
+
+
+class Probed(Struct, tag=True):
+    """The worker's first message."""
+
+    device: Device
+
+
+class LoadProgress(Struct, tag=True):
+    done: int  # bytes of weights
+    total: int
 
 
 class Ready(Struct, tag=True):
@@ -59,5 +77,10 @@ class LogEntry(Struct, tag=True):
 class Failed(Struct, tag=True):
     reason: str
 
+    @classmethod
+    def because(cls, reason: str) -> Failed:
+        """It may hold a path that is not UTF-8."""
+        return cls(reason.encode(errors="backslashreplace").decode())
 
-WorkerMessage = Ready | Heartbeat | LogEntry | Failed
+
+WorkerMessage = Probed | LoadProgress | Ready | Heartbeat | LogEntry | Failed

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from runner.errors import RunnerError
 from runner.models.files import ModelFiles, fetch, local_files
 from runner.models.fit import known_need, memory_need
+from runner.models.progress import show_progress
 from runner.models.resolve import resolve_profile
 from runner.models.spec import ModelSpec
 from runner.node.tasks import in_background
@@ -27,7 +28,17 @@ class StoredModel:
     files: ModelFiles | None = None
     error: str = ""
     pulling: asyncio.Task[None] | None = None
-    progress: tuple[int, int] = (0, 0)
+    progress: tuple[int, int, str] = (0, 0, "")  # while pulling: bytes done, in all, and the stage
+
+    def fetch(self) -> None:
+        """Download and convert whatever is missing. Blocks."""
+        with show_progress(self.spec.name) as show:
+
+            def report(done: int, total: int, stage: str) -> None:
+                self.progress = (done, total, stage)
+                show(done, total, stage)
+
+            self.set_files(fetch(self.spec, report))
 
     def set_files(self, files: ModelFiles) -> None:
         """Reads the model's metadata, so it belongs off the event loop."""
@@ -42,10 +53,14 @@ class ModelStore:
             for spec in catalog
         }
 
-    async def add(self, spec: ModelSpec) -> None:
-        """Fetch a model that the operator named. It replaces the catalog's of that name."""
-        model = StoredModel(spec, ModelInfo(name=spec.name), named=True)
-        await in_background(lambda: model.set_files(fetch(spec, None)))
+    def add(self, spec: ModelSpec) -> None:
+        """Add a model that the operator named, in place of the catalog's of that name. Blocks.
+
+        One that must be pulled first is left for later, when the cluster can see its progress.
+        """
+        model = StoredModel(spec, ModelInfo(name=spec.name), memory_need(spec), named=True)
+        if local_files(spec):
+            model.fetch()
         self.models[spec.name] = model
 
     def get(self, name: str) -> StoredModel:
@@ -61,8 +76,8 @@ class ModelStore:
     async def watch(self, changed: Callable[[], None]) -> None:
         """Notice what is on disk, also after a `runner pull` in another terminal."""
         while True:
-            for model in [m for m in self.models.values() if not (m.files or m.pulling)]:
-                if await in_background(self._find, model):
+            for model in [m for m in self.models.values() if not (m.files or m.named)]:
+                if not model.pulling and await in_background(self._find, model):
                     changed()
             await asyncio.sleep(_RESCAN_SECONDS)
 
@@ -77,14 +92,12 @@ class ModelStore:
 
     @staticmethod
     async def _pull(model: StoredModel, changed: Callable[[], None]) -> None:
-        def report(done: int, total: int, stage: str = "downloading") -> None:
-            model.progress = (done, total)
-
         try:
-            await in_background(lambda: model.set_files(fetch(model.spec, report)))
+            await in_background(model.fetch)
         except (RunnerError, OSError) as error:
             model.error = str(error)
-            log.error("cannot pull %s: %s", model.spec.name, error)
+            if not model.named:  # that ends the node, with the same words
+                log.error("cannot pull %s: %s", model.spec.name, error)
         finally:
-            model.pulling, model.progress = None, (0, 0)
+            model.pulling, model.progress = None, (0, 0, "")
             changed()

@@ -3,45 +3,56 @@
 import asyncio
 import logging
 import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from runner.engines.interface import EngineSettings
-from runner.engines.machine import Device
 from runner.errors import RunnerError
-from runner.models.progress import format_size
 from runner.node.control import NoRoomYet
 from runner.node.endpoint import Endpoint
+from runner.node.launcher import WorkerLauncher
 from runner.node.membership import JoinConfig, Membership
+from runner.node.memory import MemoryBudget
 from runner.node.messages import DesiredState, Ready, WorkerConfig
 from runner.node.model_store import ModelStore, StoredModel
+from runner.node.tasks import running
 from runner.node.worker_supervisor import WorkerSupervisor
 from tutti_proto import cluster_pb2 as wire
+from tutti_proto.transport import TURN_SECONDS
 
 log = logging.getLogger(__name__)
+
+_TURN_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class NodeSettings:
     name: str
-    engine: str
-    device: Device
+    engine: str  # the one that it prefers
     engine_settings: EngineSettings
-    memory: int  # what loaded models may need in all
+    memory: int | None  # what loaded models may need in all, if not the device's total
     stall_timeout: float
     drain_timeout: float
 
 
 class Node:
-    def __init__(self, settings: NodeSettings, store: ModelStore, join: JoinConfig) -> None:
+    def __init__(
+        self, settings: NodeSettings, launcher: WorkerLauncher, store: ModelStore, join: JoinConfig
+    ) -> None:
         self._settings = settings
+        self._launcher = launcher
         self._store = store
         self._instance = secrets.token_hex(8)
         self._version = version("tutti-runner")
         self._membership = Membership(join, self, self._joined)
         self._desired = DesiredState()
         self._workers: dict[str, WorkerSupervisor] = {}
-        self._making_room = asyncio.Lock()
+        self._memory = MemoryBudget(settings.memory, launcher.devices, store.models, self._workers)
+        self._making_room = asyncio.Lock()  # first come, first served
+        self._awaiting_turn: list[str] = []
 
     @property
     def is_ready(self) -> bool:
@@ -49,21 +60,28 @@ class Node:
         loaded = any(worker.ready for worker in self._workers.values())
         return loaded and self._membership.is_joined and not self._desired.draining
 
+    def has_work(self) -> bool:
+        pulling = any(model.pulling for model in self._store.models.values())
+        return pulling or not all(worker.is_idle for worker in self._workers.values())
+
     async def run(self) -> None:
         """Stay in the cluster until cancelled. Raises RunnerError if it is refused."""
-        watching = asyncio.create_task(self._store.watch(self._membership.report_soon))
-        try:
+        async with running(self._store.watch(self._membership.report_soon)):
             await self._membership.run()
-        finally:
-            watching.cancel()
 
     async def close(self) -> None:
         """End every worker at once."""
         await asyncio.gather(*(worker.stop(0) for worker in self._workers.values()))
 
     async def start(self, name: str) -> Ready | None:
-        """Load a model whatever it needs. Raises RunnerError if that fails."""
-        return await self._loaded(name, self._workers.get(name) or self._launch(name))
+        """Pull and load a model, whatever it needs. Raises RunnerError if that fails."""
+        model = self._store.get(name)
+        self._store.pull(model, self._membership.report_soon)
+        if model.pulling:
+            await model.pulling
+        if not model.files:
+            raise RunnerError(model.error)
+        return await self._loaded(name, self._workers.get(name) or self._launch(model))
 
     async def drain(self) -> None:
         """Hand running replies to other nodes, or finish them if there are none."""
@@ -73,12 +91,12 @@ class Node:
     async def execute(self, command: wire.NodeCommand) -> None:
         match command.WhichOneof("command"):
             case "load":
-                await self._load_on_request(self._store.get(command.load))
+                await self._load_on_request(self._store.get(command.load), command.preempt)
             case "unload":
                 await self._unload(self._store.get(command.unload).spec.name)
             case "pull":
                 model = self._store.get(command.pull)
-                self._check_fit(model)
+                self._memory.check_fit(model)
                 self._store.pull(model, self._membership.report_soon)
             case "drain":
                 draining = command.drain or self._desired.stopping
@@ -94,71 +112,112 @@ class Node:
             name=settings.name,
             instance=self._instance,
             engine=settings.engine,
-            device=settings.device.name,
-            memory_total=settings.memory,
-            memory_free=max(self._room(), 0),
+            device=self._launcher.devices[settings.engine].name,
+            memory_total=self._memory.total,
+            memory_free=max(self._memory.free, 0),
             offers=[offer for offer in offers if offer.state not in remote],
             catalog=[offer for offer in offers if offer.state in remote],
             draining=self._desired.draining,
             version=self._version,
+            honors_cache_salt=True,
         )
 
     def _offer(self, model: StoredModel) -> wire.Offer:
         worker = self._workers.get(model.spec.name)
-        if worker:
-            state = wire.OFFER_STATE_LOADED if worker.ready else wire.OFFER_STATE_LOADING
-        elif model.pulling:
-            state = wire.OFFER_STATE_PULLING
-        else:
-            state = wire.OFFER_STATE_ON_DISK if model.files else wire.OFFER_STATE_ABSENT
-        return wire.Offer(
+        offer = wire.Offer(
             model=model.info,
-            state=state,
+            engine=model.spec.engine,
+            state=wire.OFFER_STATE_LOADING,
             memory_need=model.need,
-            fits=self._fits(model),
+            fits=self._memory.fits(model),
             error=worker.error if worker else model.error,
-            pulled_bytes=model.progress[0],
-            pull_total_bytes=model.progress[1],
         )
+        if model.spec.name in self._awaiting_turn:
+            offer.load_stage = "waiting for its turn"
+        elif worker and worker.ready:
+            offer.state = wire.OFFER_STATE_LOADED
+        elif worker:
+            offer.MergeFrom(wire.Offer(load_stage="loading", load_fraction=worker.load_fraction))
+        elif model.pulling:
+            done, total, offer.load_stage = model.progress
+            offer.state, offer.pulled_bytes = wire.OFFER_STATE_PULLING, done
+            if total:
+                offer.pull_total_bytes, offer.load_fraction = total, done / total
+        else:
+            offer.state = wire.OFFER_STATE_ON_DISK if model.files else wire.OFFER_STATE_ABSENT
+        return offer
 
-    async def _load_on_request(self, model: StoredModel) -> None:
+    async def _load_on_request(self, model: StoredModel, preempt: bool) -> None:
         name = model.spec.name
-        async with self._making_room:
-            if not (worker := self._workers.get(name)):
-                if self._desired.draining:
-                    raise RunnerError("this node is draining: resume it first")
-                self._check_fit(model)
-                await self._make_room(model)
-                worker = self._launch(name)
+        worker = self._workers.get(name)
+        if not worker or worker.is_stopping:
+            self._memory.check_fit(model)
+            if not model.files:
+                cure = f"run `runner pull {name}` there"
+                raise RunnerError(f"{name} is not on this node's disk: {cure}")
+            if not preempt and self._awaiting_turn:
+                raise NoRoomYet(f"{self._awaiting_turn[0]} is waiting for its turn")
+            with self._queued(name) if preempt else nullcontext():
+                async with self._making_room:
+                    worker = await self._launch_when_room(model, preempt)
         await self._loaded(name, worker)
 
-    async def _make_room(self, model: StoredModel) -> None:
-        # A model that the operator named may need all of the memory, and more.
-        need = min(model.need, self._settings.memory)
-        idle = [name for name, worker in self._workers.items() if worker.is_idle]
-        if self._room() + sum(self._store.models[name].need for name in idle) < need:
-            raise NoRoomYet(f"{model.spec.name} fits only once a model that is in use is idle")
-        for name in sorted(idle, key=lambda name: self._workers[name].last_used):
-            if self._room() < need:
-                log.info("unloading %s to make room for %s", name, model.spec.name)
-                await self._unload(name)
+    @contextmanager
+    def _queued(self, name: str) -> Iterator[None]:
+        self._awaiting_turn.append(name)
+        self._membership.report_soon()
+        try:
+            yield
+        finally:
+            self._awaiting_turn.remove(name)
+            self._membership.report_soon()
 
-    def _launch(self, name: str) -> WorkerSupervisor:
-        settings, model = self._settings, self._store.get(name)
-        if not model.files:
-            raise RunnerError(f"{name} is not on this node's disk: run `runner pull {name}` there")
+    async def _launch_when_room(self, model: StoredModel, preempt: bool) -> WorkerSupervisor:
+        if worker := self._workers.get(model.spec.name):
+            if not worker.is_stopping:
+                return worker
+            await self._unload(model.spec.name)
+        # A model that the operator named may need all of the memory, and more.
+        need = min(model.need, self._memory.total)
+        while not self._desired.draining:
+            if self._memory.free >= need:
+                return self._launch(model)
+            evictable = self._evictable(preempt)
+            if self._memory.free + sum(self._store.get(name).need for name in evictable) >= need:
+                log.info("unloading %s to make room for %s", evictable[0], model.spec.name)
+                await self._unload(evictable[0])
+            elif preempt:
+                await asyncio.sleep(_TURN_POLL_SECONDS)
+            else:
+                raise NoRoomYet(f"{model.spec.name} fits only once a model that is in use is idle")
+        raise RunnerError("this node is draining: resume it first")
+
+    def _evictable(self, preempt: bool) -> list[str]:
+        """Least recently used first: the idle, and with `preempt` those that had their turn."""
+        workers, turn_began = self._workers, time.monotonic() - TURN_SECONDS
+        names = [
+            name
+            for name, worker in workers.items()
+            if worker.is_idle or (preempt and worker.first_ready <= turn_began)
+        ]
+        return sorted(names, key=lambda name: workers[name].last_used)
+
+    def _launch(self, model: StoredModel) -> WorkerSupervisor:
+        settings, changed = self._settings, self._membership.report_soon
+        assert model.files
         config = WorkerConfig(
             settings.name,
             self._instance,
-            settings.engine,
+            model.spec.engine,
             model.files,
-            replace(settings.engine_settings, memory_bytes=self._share(model)),
+            model.info.size_bytes,
+            replace(settings.engine_settings, memory_bytes=self._memory.share(model)),
             log.getEffectiveLevel(),
         )
-        changed = self._membership.report_soon
         # The coordinator gives up on a hung worker first, and moves its replies.
-        worker = WorkerSupervisor(config, self._desired, settings.stall_timeout + 5, changed)
-        self._workers[name], model.error = worker, ""
+        stall_timeout = settings.stall_timeout + 5
+        worker = WorkerSupervisor(self._launcher, config, self._desired, stall_timeout, changed)
+        self._workers[model.spec.name], model.error = worker, ""
         changed()
         return worker
 
@@ -184,30 +243,6 @@ class Node:
         if self._workers.get(name) is worker:
             del self._workers[name]
         self._membership.report_soon()
-
-    def _share(self, model: StoredModel) -> int:
-        """Its need, and an even part of what the named and the loaded models leave.
-
-        Free memory plays no part, so that a model gets the same context at every start.
-        """
-        memory, models = self._settings.memory, self._store.models.items()
-        needs = [m.need for name, m in models if m is model or m.named or name in self._workers]
-        share = model.need + max(memory - sum(needs), 0) // len(needs)
-        # The operator may name a model whose weights alone are larger.
-        return min(share, memory) if model.info.size_bytes < memory else share
-
-    def _room(self) -> int:
-        return self._settings.memory - sum(self._store.models[name].need for name in self._workers)
-
-    def _fits(self, model: StoredModel) -> bool:
-        return model.named or model.need <= self._settings.memory
-
-    def _check_fit(self, model: StoredModel) -> None:
-        if not self._fits(model):
-            raise RunnerError(
-                f"{model.spec.name} needs {format_size(model.need)} and this node has "
-                f"{format_size(self._settings.memory)}: use a larger node, or raise --memory"
-            )
 
     def _joined(self, coordinators: frozenset[Endpoint]) -> None:
         self._update(replace(self._desired, coordinators=coordinators))

@@ -1,5 +1,6 @@
 """A worker's stream to one coordinator, which carries all requests between them."""
 
+import itertools
 import logging
 import threading
 import time
@@ -13,7 +14,7 @@ from runner.node.endpoint import Endpoint, refusal_in
 from tutti_proto.cluster_pb2 import WorkerHello, WorkerReport
 from tutti_proto.cluster_pb2_grpc import ClusterStub
 from tutti_proto.generation_pb2 import Update
-from tutti_proto.transport import HEARTBEAT_SECONDS
+from tutti_proto.transport import HEARTBEAT_SECONDS, batches
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,11 @@ class OutputQueue:
         yield WorkerReport(hello=hello, load=reported)
         due = time.monotonic() + HEARTBEAT_SECONDS
         while not (self._closed and self._queue.empty()):
-            updates = self._take(due - time.monotonic())
+            *full, updates = batches(self._take(due - time.monotonic()))
+            for update in itertools.chain(*full, updates):
+                if update.HasField("failure"):  # perhaps in place of one that was too large
+                    core.cancel(self, update.id)
+            yield from (WorkerReport(updates=batch) for batch in full)
             load = core.load()
             changed = (load.running, load.waiting) != (reported.running, reported.waiting)
             if changed or not updates or time.monotonic() >= due:

@@ -7,6 +7,8 @@ import os
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty
 from typing import NoReturn
@@ -16,10 +18,13 @@ from runner.errors import RunnerError
 from runner.generation.engine_core import EngineCore
 from runner.models.resolve import resolve_profile, within_card
 from runner.node import messages
+from runner.node.cores import share_cores
 from runner.node.endpoint import Endpoint
 from runner.node.serve_link import ServeLink
 from tutti_proto.cluster_pb2 import WorkerHello
 from tutti_proto.ipc import Parent
+
+_QUIET_SECONDS, _PROGRESS_SECONDS = 1.0, 0.25
 
 
 class ForwardingHandler(logging.Handler):
@@ -82,9 +87,12 @@ class Connections:
 
 
 def serve(parent: Parent, config: messages.WorkerConfig) -> None:
-    profile = resolve_profile(config.files)
     settings = within_card(config.settings, config.files)
-    engine = load_engine(config.engine, config.files.path, settings)
+    with ThreadPoolExecutor(1) as beside_the_load:
+        resolving = beside_the_load.submit(resolve_profile, config.files)
+        progress = _progress_reporter(parent, config.size_bytes)
+        engine = load_engine(config.engine, config.files.path, settings, progress)
+    profile = resolving.result()
     core = EngineCore(engine, profile)
     model = config.files.describe(profile)
     model.context = engine.context
@@ -95,11 +103,33 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> None:
         engine=config.engine,
         model=model,
         slots=engine.slots,
+        vocabulary_size=engine.tokenizer.vocabulary_size,
+        vocabulary_prefix_hashes=engine.tokenizer.vocabulary_prefix_hashes,
     )
     gc.freeze()  # a full collection over the vocabulary would pause every stream
     parent.send(messages.Ready(model.SerializeToString(), engine.device, engine.slots))
     threading.Thread(target=Connections(parent, core, hello).run, daemon=True).start()
+    if "CPU" in engine.device:
+
+        def use_threads(count: int) -> None:
+            core.threads = settings.threads or count
+
+        arguments = (lambda: core.load().running > 0, use_threads)
+        threading.Thread(target=share_cores, args=arguments, daemon=True).start()
     core.run()
+
+
+def _progress_reporter(parent: Parent, size: int) -> Callable[[float], None]:
+    """A quick load stays silent."""
+    due, shown = time.monotonic() + _QUIET_SECONDS, False
+
+    def report(fraction: float) -> None:
+        nonlocal due, shown
+        if time.monotonic() >= due or (shown and fraction >= 1):
+            due, shown = time.monotonic() + _PROGRESS_SECONDS, True
+            parent.send(messages.LoadProgress(round(fraction * size), size))
+
+    return report
 
 
 def main(parent: Parent) -> NoReturn:
@@ -113,5 +143,5 @@ def main(parent: Parent) -> NoReturn:
         if not isinstance(error, RunnerError):
             logging.getLogger(__name__).exception("the worker failed")
             reason = f"{type(error).__name__}: {error}"
-        parent.send(messages.Failed(reason.encode(errors="backslashreplace").decode()))
+        parent.send(messages.Failed.because(reason))
     os._exit(1)  # native libraries may hang or abort in their exit handlers

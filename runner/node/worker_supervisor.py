@@ -3,16 +3,18 @@
 import asyncio
 import json
 import logging
+import math
 import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from runner.engines import worker_environment
 from runner.errors import RunnerError
+from runner.models.progress import Progress, show_progress
 from runner.node import messages
+from runner.node.launcher import WorkerLauncher
 from runner.node.messages import HEARTBEAT_SECONDS, DesiredState, WorkerConfig
 from runner.node.tasks import in_background, running
 from tutti_proto.ipc import Child
@@ -26,6 +28,7 @@ _HEALTHY_SECONDS = 60.0  # a worker that ran this long is not in a crash loop
 class WorkerSupervisor:
     def __init__(
         self,
+        launcher: WorkerLauncher,
         config: WorkerConfig,
         desired: DesiredState,
         stall_timeout: float,
@@ -35,15 +38,24 @@ class WorkerSupervisor:
         self.ready: messages.Ready | None = None  # None while the worker starts or restarts
         self.error = ""
         self.last_used = time.monotonic()
+        self.first_ready = math.inf
+        self.load_fraction: float | None = None
+        self._launcher = launcher
         self._desired = desired
         self._stall_timeout = stall_timeout
         self._changed = changed
         self._child: Child | None = None
         self._heartbeat: messages.Heartbeat | None = None
         self._failure = ""
+        self._progress: Progress | None = None
+        self._progress_bar = ExitStack()
         self._sender = ThreadPoolExecutor(1)  # a frozen worker must not block the event loop
         self._has_served = asyncio.Event()
         self._task = asyncio.create_task(self._supervise())
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._desired.stopping
 
     @property
     def is_idle(self) -> bool:
@@ -95,8 +107,7 @@ class WorkerSupervisor:
 
     async def _run_worker(self) -> str:
         """Returns why it ended."""
-        environment = worker_environment(self.config.engine)
-        child = self._child = Child("runner.node", environment=environment)
+        child = self._child = self._launcher.take(self.config.engine)
         try:
             self._sender.submit(child.send, self.config)
             self.update(self._desired)
@@ -105,6 +116,7 @@ class WorkerSupervisor:
                     while True:
                         self._handle(await in_background(child.receive, messages.WorkerMessage))
         finally:
+            self._end_progress()
             status = await in_background(child.kill)
         if self._failure:
             return self._failure
@@ -120,7 +132,15 @@ class WorkerSupervisor:
                 log.log(level, text, extra={"fields": {"model": self.config.files.name} | fields})
             case messages.Failed(reason):
                 self._failure = reason
+            case messages.LoadProgress(done, total):
+                bar = show_progress(self.config.files.name)
+                self._progress = self._progress or self._progress_bar.enter_context(bar)
+                self._progress(done, total, "loading")
+                self.load_fraction = done / total
+                self._changed()
             case messages.Ready():
+                self._end_progress()
+                self.first_ready = min(self.first_ready, time.monotonic())
                 self.ready, self.error, self.last_used = message, "", time.monotonic()
                 self._has_served.set()
                 self._changed()
@@ -131,6 +151,10 @@ class WorkerSupervisor:
                 if refusal != self.error:
                     self.error = refusal
                     self._changed()
+
+    def _end_progress(self) -> None:
+        self._progress_bar.close()
+        self._progress = self.load_fraction = None
 
     async def _kill_if_hung(self, child: Child) -> None:
         """Counts ticks rather than reading a clock, so that a machine's sleep is no hang."""

@@ -9,8 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from runner.engines import choose_engine, probe_device
+from runner.engines import choose_engines
 from runner.errors import RunnerError
+from runner.node.launcher import probe_device
 
 _GIB = 1 << 30
 
@@ -26,7 +27,7 @@ def check_install(engine: str, home: Path) -> Iterator[Finding]:
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     yield Finding("ok", "install", f"Tutti {version('tutti-runner')}, {system}")
     yield _check_home(home)
-    yield from _check_engine(engine)
+    yield from _check_engines(engine)
 
 
 def _check_home(home: Path) -> Finding:
@@ -41,15 +42,20 @@ def _check_home(home: Path) -> Finding:
     return Finding("ok", "home", f"{home}, {free:.0f} GiB free")
 
 
-def _check_engine(name: str) -> Iterator[Finding]:
+def _check_engines(name: str) -> Iterator[Finding]:
     try:
-        engine = choose_engine(name)
+        engines = choose_engines(name)
     except RunnerError as error:
         if name == "auto":
             yield Finding("warn", "engine", f"{error}. A coordinator or a client needs none")
         else:
             yield Finding("FAIL", "engine", str(error))
         return
+    for engine in engines:
+        yield from _check_device(engine)
+
+
+def _check_device(engine: str) -> Iterator[Finding]:
     try:
         device = probe_device(engine)
     except RunnerError as error:
@@ -74,6 +80,8 @@ def check_cluster(url: str, cluster: Any) -> Iterator[Finding]:
     for refusal in cluster["refusals"]:
         node = refusal["node"] or "a node"
         yield Finding("warn", node, f"was refused at {refusal['address']}: {refusal['reason']}")
+    for warning in cluster.get("warnings", ()):
+        yield Finding("warn", "cluster", warning)
     for node in cluster["nodes"]:
         yield from _check_node(node)
 

@@ -16,12 +16,11 @@ from coordinator.flags import option
 from coordinator.lifecycle import print_lines
 from coordinator.options import settings_from
 from coordinator.security.access import Access
-from runner.cli.options import engine_settings_from
+from runner.cli.options import engines_from
 from runner.cli.service.flags import ServiceFlags
 from runner.cli.service.launchd import Launchd
 from runner.cli.service.manager import Manager
 from runner.cli.service.systemd import Systemd
-from runner.engines import choose_engine
 from runner.errors import RunnerError
 from tutti_proto.joining import is_loopback, split_address
 
@@ -54,7 +53,7 @@ def install(context: click.Context, /, service: str, now: bool, alone: bool, **f
     """Write a service that runs `runner` with these flags, replacing an earlier one."""
     if alone:
         _FLAGS.refuse_node_flags(context)
-    definition = _FLAGS.definition(context, None if alone else _checked_engine(flags))
+    definition = _FLAGS.definition(context, () if alone else _checked_engines(flags))
     lines = _keys(flags) if alone or not flags["join"] else []
     manager = _manager(service)
     try:
@@ -98,14 +97,13 @@ def _manager(service: str) -> Manager:
     return Launchd(service) if sys.platform == "darwin" else Systemd(service)
 
 
-def _checked_engine(flags: dict[str, Any]) -> str:
+def _checked_engines(flags: dict[str, Any]) -> tuple[str, ...]:
     """Flags that cannot work are refused here, where someone is reading."""
-    engine = choose_engine(flags["engine"])
-    engine_settings_from(flags, engine)
+    engines = engines_from(flags)
     remote = [address for address in flags["join"] if not is_loopback(split_address(address)[0])]
     if remote and not flags["join_token"]:
         raise RunnerError(f"joining {remote[0]} needs --join-token: `runner keys` there prints it")
-    return engine
+    return engines
 
 
 def _keys(flags: dict[str, Any]) -> list[tuple[str, str]]:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,19 +52,19 @@ class ServiceFlags:
             if context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE:
                 raise click.UsageError(f"{option.opts[0]} is for a node: leave out --coordinator")
 
-    def definition(self, context: click.Context, engine: str | None) -> ServiceDefinition:
-        """A node's service, or without an engine a coordinator's."""
-        command = [_program("runner" if engine else "coordinator")]
+    def definition(self, context: click.Context, engines: Sequence[str]) -> ServiceDefinition:
+        """A node's service, or without engines a coordinator's."""
+        command = [_program("runner" if engines else "coordinator")]
         environment = {n: v for n, v in sorted(os.environ.items()) if _INHERITED.fullmatch(n)}
-        for option in self.options if engine else self._coordinator:
+        for option in self.options if engines else self._coordinator:
             name = str(option.name)
             if context.get_parameter_source(name) is ParameterSource.DEFAULT:
                 continue
             given = context.meta[f"given.{name}"]
             values = list(given) if option.multiple else [given]
-            if name == "models" and engine:
+            if name == "models" and engines:
                 catalog = Catalog.load(context.params["cards"])
-                values = [_absolute_model(text, catalog, engine) for text in values]
+                values = [_absolute_model(text, catalog, engines) for text in values]
             if name in _SECRETS:
                 environment[str(option.envvar)] = " ".join(values)
             else:
@@ -101,9 +101,9 @@ def _arguments(option: click.Parameter, values: list[Any]) -> Iterator[str]:
             yield f"{option.opts[0]}={value}"
 
 
-def _absolute_model(text: str, catalog: Catalog, engine: str) -> str:
+def _absolute_model(text: str, catalog: Catalog, engines: Sequence[str]) -> str:
     """The same model from any working directory."""
-    source = parse_spec(text, catalog, engine).source
+    source = parse_spec(text, catalog, *engines, offline=True).source
     named = "=" in text and not os.path.exists(text)
     name, equals, wanted = text.strip().partition("=") if named else ("", "", text.strip())
     if source.is_repo or catalog.named(wanted) or catalog.named(split_quant(wanted)[0]):

@@ -65,6 +65,8 @@ def test_a_missing_engine_gets_one_line():
     ("arguments", "cure"),
     [
         ("--slots 0", "--slots"),
+        ("--batch-size 0", "--batch-size"),
+        ("--wired-memory 12", "such as 512M or 12G"),
         ("--memory 12", "such as 512M or 12G"),
         ("--join http://box:1", "HOST:PORT"),
         ("--join box:99999", "HOST:PORT"),

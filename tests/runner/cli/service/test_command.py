@@ -85,6 +85,7 @@ def flags_of(agent, monkeypatch):
         "--model gpt-oss-20b --model small=Qwen3-8B:Q8_0 --model owner/repo:Q4_K_M --slots 3",
         "--engine llamacpp --cpu-moe --gpu-layers 0 --no-speculate --ignore-fit --memory 1.5G",
         '--engine llamacpp --cpu-moe 5 --speculate --name "Zoë\'s Mac" --probe-port 8001',
+        "--batch-size 4096 --wired-memory 0 --no-keep-awake --share-cache --read-timeout 7",
         f"--join a:1,[::1]:2 --join-token {TOKEN} --drain-timeout inf",
         "--host :: --api-key -one --api-key two:60 --admin-key '$x\"' --redis redis://:p@r",
         "--alias '-a *=b' --alias '<c>&=d' --cors https://a.example --hosted-search --port 0",

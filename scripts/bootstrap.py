@@ -38,7 +38,7 @@ def cuda_compiler() -> str | None:
 
 
 def cmake_flags() -> list[str]:
-    flags = ["-DGGML_RPC=ON", "-DLLAVA_BUILD=OFF"]
+    flags = ["-DGGML_RPC=ON"]
     if "GPU " in output_of("nvidia-smi", "-L"):
         if compiler := cuda_compiler():
             flags += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={compiler}"]

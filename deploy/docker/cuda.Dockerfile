@@ -13,7 +13,7 @@ ARG CPU_FLAGS="-DGGML_SSE42=ON -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_BMI2=ON -DGGM
 ARG CUDA_ARCHITECTURES=""
 # llama.cpp is compiled before the source is copied, so that a change to Tutti reuses the layer.
 COPY pyproject.toml scripts/llamacpp.cmake ./
-RUN CMAKE_ARGS="-DGGML_NATIVE=OFF $CPU_FLAGS -DGGML_RPC=ON -DLLAVA_BUILD=OFF \
+RUN CMAKE_ARGS="-DGGML_NATIVE=OFF $CPU_FLAGS -DGGML_RPC=ON \
         -DGGML_CUDA=ON ${CUDA_ARCHITECTURES:+-DCMAKE_CUDA_ARCHITECTURES=$CUDA_ARCHITECTURES} \
         -DCMAKE_PROJECT_llama.cpp_INCLUDE=/src/llamacpp.cmake" \
     /opt/tutti/bin/pip install --no-cache-dir --no-binary=llama-cpp-python \

@@ -41,10 +41,10 @@ def _bodies(server: Any) -> Iterator[tuple[str, str, Body | bytes]]:
     yield "30 MB of half surrogates", _CHAT, chat_body(text="\ud800" * 5_000_000)
     yield "20,000 messages", _CHAT, {"messages": [{"role": "user", "content": "Hi"}] * 20_000}
     yield "20,000 items", _RESPONSES, {"input": [{"role": "user", "content": "Hi"}] * 20_000}
-    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 240_000}]
-    yield "240,000 parts", "/v1/messages", {"messages": parts, "max_tokens": 1}
-    keys = {"type": "object", "default": dict.fromkeys(range(490_000), 0)}
-    yield "490,000 keys in a schema", _CHAT, chat_body(tools=[_tool("f", keys)])
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 140_000}]
+    yield "140,000 parts", "/v1/messages", {"messages": parts, "max_tokens": 1}
+    keys = {"type": "object", "default": dict.fromkeys(range(240_000), [[1.5, "a"]] + ["b"] * 5)}
+    yield "1.9 million values in a schema", _CHAT, chat_body(tools=[_tool("f", keys)])
     yield "1.9 million token ids", "/v1/completions", {"prompt": [5] * 1_900_000}
 
 

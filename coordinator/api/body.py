@@ -18,7 +18,7 @@ T = TypeVar("T")
 _MAX_DISCARDED_BYTES = 8 * MAX_BODY_BYTES
 # A larger body is parsed in a child process: one `json.loads` can hold the GIL for seconds.
 _INLINE_BYTES = 512 * 1024
-_PARSERS = Pool(__name__, 2)
+_PARSERS = Pool(__name__, 2, idle_seconds=300)  # which outlasts most turns of an agent
 
 
 class _Refusal(msgspec.Struct):

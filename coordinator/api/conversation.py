@@ -1,12 +1,15 @@
 """Normalises a conversation once, for every dialect."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from coordinator.api.errors import invalid, unsupported
 from coordinator.api.limits import MAX_CALLS, MAX_MESSAGES, ByteBudget
 from coordinator.api.parsing import parse_json
-from coordinator.api.wire import json_text
+from coordinator.api.wire import encode, json_text
 from coordinator.errors import ApiError
 from tutti_proto.generation_pb2 import (
     ROLE_ASSISTANT,
@@ -38,7 +41,8 @@ def not_text(field: str, kind: str) -> ApiError:
 def past_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
     """Arguments may be an object, or text that need not be JSON: models write invalid JSON too."""
     if isinstance(arguments, dict) and arguments.keys() == {"_raw"}:
-        arguments = arguments["_raw"] if isinstance(arguments["_raw"], str) else arguments
+        with suppress(msgspec.ValidationError):
+            arguments = msgspec.json.decode(encode(arguments["_raw"]), type=str)
     text = arguments if isinstance(arguments, str) else json_text(arguments or {})
     return ToolCall(id=call_id or "", name=name, arguments=text if text.strip() else "{}")
 

@@ -11,6 +11,7 @@ from coordinator.api.limits import MAX_CONTAINERS, MAX_KEYS, MAX_NESTING, MAX_VA
 from coordinator.errors import ApiError
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")  # the parser has joined whole pairs
 _COUNTED = (
     (b"[{", MAX_CONTAINERS, "arrays and objects"),
     (b":", MAX_KEYS, "keys"),
@@ -81,9 +82,7 @@ def _checked(value: Any, levels: int) -> Any:
 
 def _whole_characters(text: str) -> str:
     """Half a surrogate pair, as JavaScript leaves when it cuts an emoji, becomes U+FFFD."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def _bad_body(problem: str) -> ApiError:

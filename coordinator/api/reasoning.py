@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, get_args
 
+import msgspec
 from msgspec import Struct
 
 from coordinator.api.errors import invalid
@@ -33,14 +34,9 @@ def set_reasoning(
 ) -> None:
     """The dialect's own fields win over the same control in `template_kwargs`."""
     kwargs = dict(template_kwargs or {})
-    level = kwargs.pop("reasoning_effort", None)
-    if level is not None and level not in get_args(Effort):
-        problem = f"{level!r:.80} is not one of {', '.join(get_args(Effort))}."
-        raise invalid("chat_template_kwargs.reasoning_effort", problem)
+    level = _pop(kwargs, "reasoning_effort", Effort, f"one of {', '.join(get_args(Effort))}")
     for name in ("enable_thinking", "thinking"):
-        switch = kwargs.pop(name, None)
-        if not isinstance(switch, bool | None):
-            raise invalid(f"chat_template_kwargs.{name}", "expected true or false.")
+        switch = _pop(kwargs, name, bool, "true or false")
         thinking = switch if thinking is None else thinking
 
     # Given both, each model follows the control that it has: the switch, or else the level.
@@ -51,3 +47,12 @@ def set_reasoning(
         chat.thinking = thinking
     if kwargs:
         chat.template_kwargs = json_text(kwargs)
+
+
+def _pop(kwargs: dict[str, Any], name: str, kind: Any, expected: str) -> Any:
+    text = json_text(kwargs.pop(name, None))
+    try:
+        return msgspec.json.decode(text, type=kind | None)
+    except msgspec.ValidationError:
+        problem = f"expected {expected}, got {text:.80}."
+        raise invalid(f"chat_template_kwargs.{name}", problem) from None

@@ -1,6 +1,6 @@
 """A request's tools, the choice among them, and its response schema."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -16,18 +16,17 @@ from tutti_proto.generation_pb2 import (
     Tool,
 )
 
-Schema = dict[str, Any]
 ToolName = Annotated[str, Meta(min_length=1, max_length=MAX_TOOL_NAME)]
 ToolMode = Literal["auto", "none", "required"]
 
-ANY_OBJECT: Schema = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 
 _MODES = {"auto": TOOL_CHOICE_AUTO, "none": TOOL_CHOICE_NONE, "required": TOOL_CHOICE_REQUIRED}
 
 
 def set_response_schema(
     request: Request,
-    schema: Schema,
+    schema: Mapping[str, Any],
     strict: bool | None = None,
     name: str | None = None,
     description: str | None = None,
@@ -40,7 +39,7 @@ def set_response_schema(
 
 
 def function_tool(
-    name: str, description: str | None, parameters: Schema | None, strict: bool | None
+    name: str, description: str | None, parameters: Mapping[str, Any] | None, strict: bool | None
 ) -> Tool:
     return Tool(
         name=name,

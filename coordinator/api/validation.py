@@ -28,8 +28,8 @@ def validate(value: Any, kind: type[T]) -> T:
     _refuse_unsupported(value, getattr(kind, "unsupported_options", {}))
     repairs = 0
     while True:
-        try:
-            return msgspec.convert(value, kind)
+        try:  # not `convert`, which cannot fill a Raw field
+            return msgspec.json.decode(msgspec.json.encode(value), type=kind)
         except msgspec.ValidationError as error:
             problem, at, path = str(error).rpartition(" - at `$")
             problem, path = (problem, path.rstrip("`")) if at else (path, "")

@@ -10,6 +10,11 @@ from starlette.responses import Response
 SSE = "text/event-stream"
 NDJSON = "application/x-ndjson"
 
+# JSON that is only passed on, such as a schema, stays text below its top level. Building it would
+# hold up the event loop.
+RawObject = dict[str, msgspec.Raw]
+RawValue = RawObject | list[msgspec.Raw] | str | bool | int | float | None
+
 encode = msgspec.json.Encoder().encode
 
 

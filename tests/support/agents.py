@@ -1,6 +1,7 @@
 """A model that writes a long call, a client that keeps asking for it, and bodies at the limits."""
 
 import json
+import math
 import threading
 import time
 
@@ -48,16 +49,16 @@ class Bystander(threading.Thread):
 
     def _ask(self):
         body, arguments = long_call_body(self._model, stream=True), ""
-        last = time.monotonic()
+        last = math.inf  # pauses count from the call's first piece
         with self._server.http.stream("POST", "/v1/chat/completions", json=body) as response:
             for line in response.iter_lines():
-                self.longest_pause = max(self.longest_pause, time.monotonic() - last)
-                last = time.monotonic()
                 if line.startswith("data: {"):
                     chunk = json.loads(line[6:])
                     assert "error" not in chunk, chunk
                     for call in chunk["choices"][0]["delta"].get("tool_calls", ()):
                         arguments += call["function"]["arguments"]
+                        self.longest_pause = max(self.longest_pause, time.monotonic() - last)
+                        last = time.monotonic()
         return json.loads(arguments), chunk["choices"][0]["finish_reason"], chunk["tutti"]["moves"]
 
     def __enter__(self):

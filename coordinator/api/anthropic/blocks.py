@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from coordinator.api.conversation import ROLES, join_parts, not_text, past_call
 from coordinator.api.errors import invalid, required
+from coordinator.api.wire import RawObject, RawValue
 from tutti_proto.generation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_TOOL, Message
 
 # Claude Code starts each system prompt with a line that always differs, which defeats the cache.
@@ -29,10 +30,10 @@ class Block(Struct):
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
-    input: Any = None
+    input: RawValue = None
     tool_use_id: str | None = None
     tool_name: str | None = None
-    content: "str | list[Block] | dict[str, Any] | None" = None
+    content: "str | list[Block] | RawObject | None" = None
     is_error: bool | None = None
     title: str | None = None
     context: str | None = None
@@ -64,7 +65,7 @@ def plain_messages(
             yield Message(role=ROLES[role], content=text)
 
 
-def _with_paths(content: str | list[Block] | dict[str, Any] | None, field: str) -> list[_BlockAt]:
+def _with_paths(content: str | list[Block] | RawObject | None, field: str) -> list[_BlockAt]:
     if isinstance(content, dict):
         raise invalid(field, "expected a string or an array of blocks, got an object.")
     if isinstance(content, list):
@@ -94,7 +95,7 @@ def _result(field: str, block: Block) -> Message:
     return Message(role=ROLE_TOOL, content=text, call_id=call_id)
 
 
-def _text_of(content: str | list[Block] | dict[str, Any] | None, field: str) -> str:
+def _text_of(content: str | list[Block] | RawObject | None, field: str) -> str:
     return join_parts(_text(*pair) for pair in _with_paths(content, field))
 
 

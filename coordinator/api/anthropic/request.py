@@ -10,7 +10,6 @@ from coordinator.api.errors import required, unsupported
 from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
 from coordinator.api.sampling import Positive, SamplingOptions, Stops, new_request
 from coordinator.api.tools import (
-    Schema,
     ToolMode,
     ToolName,
     function_tool,
@@ -18,6 +17,7 @@ from coordinator.api.tools import (
     set_response_schema,
 )
 from coordinator.api.validation import UnsupportedOptions
+from coordinator.api.wire import RawObject
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Request, Tool
 
@@ -28,7 +28,7 @@ class MessageTool(Struct):
     type: str | None = None
     name: ToolName | None = None
     description: str | None = None
-    input_schema: Schema | None = None
+    input_schema: RawObject | None = None
     strict: bool | None = None
 
 
@@ -40,7 +40,7 @@ class MessageToolChoice(Struct):
 
 class OutputFormat(Struct):
     type: Literal["json_schema"]
-    schema: Schema
+    schema: RawObject
     strict: bool | None = None
 
 

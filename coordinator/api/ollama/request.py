@@ -14,8 +14,9 @@ from coordinator.api.sampling import (
     ask_for_logprobs,
     new_request,
 )
-from coordinator.api.tools import ANY_OBJECT, Schema, offer_tools, set_response_schema
+from coordinator.api.tools import ANY_OBJECT, offer_tools, set_response_schema
 from coordinator.api.validation import UnsupportedOptions
+from coordinator.api.wire import RawObject
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import ROLE_SYSTEM, ROLE_USER, Message, Request
 
@@ -28,7 +29,7 @@ class OllamaOptions(SamplingOptions, kw_only=True):
 class OllamaRequest(Struct, kw_only=True):
     model: str | None = None
     stream: bool | None = None
-    format: Literal["", "json"] | Schema | None = None
+    format: Literal["", "json"] | RawObject | None = None
     options: OllamaOptions | None = None
     think: bool | Effort | None = None
     logprobs: bool | None = None

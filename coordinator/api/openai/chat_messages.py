@@ -1,12 +1,13 @@
 """Chat Completions' messages and tools, which Ollama's API shares."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from coordinator.api.conversation import ROLES, join_parts, not_text, past_call
 from coordinator.api.errors import invalid, required, unsupported
-from coordinator.api.tools import Schema, ToolName, function_tool
+from coordinator.api.tools import ToolName, function_tool
+from coordinator.api.wire import RawObject, RawValue
 from tutti_proto.generation_pb2 import Message, Tool
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -22,7 +23,7 @@ class ContentPart(Struct):
 
 class PastFunction(Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: str | RawObject | None = None
 
 
 class PastCall(Struct):
@@ -41,15 +42,15 @@ class ChatMessage(Struct):
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     tool_name: str | None = None  # Ollama's name for a result's `name`
-    images: Any = None
-    audio: Any = None
-    function_call: Any = None
+    images: RawValue = None
+    audio: RawValue = None
+    function_call: RawValue = None
 
 
 class Function(Struct):
     name: ToolName
     description: str | None = None
-    parameters: Schema | None = None
+    parameters: RawObject | None = None
     strict: bool | None = None
 
 

@@ -1,6 +1,6 @@
 """A Chat Completions body, and the request that it means."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -33,6 +33,7 @@ from coordinator.api.tools import (
     require_offered,
 )
 from coordinator.api.validation import UnsupportedOptions
+from coordinator.api.wire import RawObject
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Request
 
@@ -72,7 +73,7 @@ class ChatRequest(CompletionOptions, kw_only=True):
     reasoning_budget_tokens: TokenBudget | None = None
     thinking_budget_tokens: TokenBudget | None = None
     add_generation_prompt: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: RawObject | None = None
 
     unsupported_options: ClassVar[UnsupportedOptions] = {
         **OTHER_SERVERS_OPTIONS,

@@ -7,8 +7,9 @@ from msgspec import Meta, Struct
 from coordinator.api.errors import invalid
 from coordinator.api.limits import MAX_CHOICES
 from coordinator.api.sampling import Positive, SamplingOptions, Stops
-from coordinator.api.tools import ANY_OBJECT, Schema, set_response_schema
+from coordinator.api.tools import ANY_OBJECT, set_response_schema
 from coordinator.api.validation import UnsupportedOptions
+from coordinator.api.wire import RawObject
 from tutti_proto.generation_pb2 import Request
 
 # Options of vLLM and llama-server that would change the reply, so ignoring them would mislead.
@@ -27,7 +28,7 @@ OTHER_SERVERS_OPTIONS: UnsupportedOptions = {
 
 
 class JsonSchema(Struct):
-    schema: Schema
+    schema: RawObject
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
@@ -36,7 +37,7 @@ class JsonSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    schema: Schema | None = None  # where llama-server takes it
+    schema: RawObject | None = None  # where llama-server takes it
     strict: bool | None = None
 
 

@@ -1,6 +1,6 @@
 """Reads a request's `input`, in all of its spellings, into items."""
 
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 from msgspec import UNSET, Struct
 
@@ -8,6 +8,7 @@ from coordinator.api.conversation import join_parts, not_text, past_call
 from coordinator.api.errors import invalid, required, unsupported
 from coordinator.api.responses import items
 from coordinator.api.responses.items import ToolSpec
+from coordinator.api.wire import RawValue
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
@@ -29,12 +30,12 @@ class InputItem(Struct):
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    arguments: Any = None
+    arguments: RawValue = None
     input: str | None = None
     output: str | list[InputPart] | None = None
     action: items.WebAction | None = None
     tools: list[ToolSpec] | None = None
-    tool_calls: list[Any] | None = None  # read only to be refused
+    tool_calls: RawValue = None  # read only to be refused
 
     @property
     def kind(self) -> str:

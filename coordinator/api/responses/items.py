@@ -1,13 +1,13 @@
 """A conversation's items and tools, as they are sent and as they are stored."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from coordinator.api.limits import MAX_TOOLS
-from coordinator.api.tools import Schema, ToolName
-from coordinator.api.wire import new_id
+from coordinator.api.tools import ToolName
+from coordinator.api.wire import RawObject, RawValue, new_id
 from coordinator.api.writer import Logprob
 
 Status = Literal["in_progress", "completed", "incomplete"]
@@ -41,7 +41,7 @@ class ToolSpec(Struct, omit_defaults=True):
     type: str
     name: ToolName | None = None
     description: str | None = None
-    parameters: Schema | None = None
+    parameters: RawObject | None = None
     strict: bool | None = None
     format: InputFormat | None = None
     tools: "list[ToolSpec] | None" = None
@@ -129,7 +129,7 @@ class ToolSearchCall(_Item, tag="tool_search_call", kw_only=True):
 
     call_id: str
     execution: Literal["client"] = "client"
-    arguments: Any
+    arguments: RawValue
 
 
 class ToolSearchOutput(_Item, tag="tool_search_output", kw_only=True):

@@ -1,6 +1,6 @@
 """A Responses body, and the request that it means."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -10,8 +10,9 @@ from coordinator.api.reasoning import Effort, set_reasoning
 from coordinator.api.responses.inputs import InputItem
 from coordinator.api.responses.items import ToolChoice, ToolSpec
 from coordinator.api.sampling import Positive, SamplingOptions, Stops, TopLogprobs, new_request
-from coordinator.api.tools import ANY_OBJECT, Schema, ToolMode, set_response_schema
+from coordinator.api.tools import ANY_OBJECT, ToolMode, set_response_schema
 from coordinator.api.validation import UnsupportedOptions
+from coordinator.api.wire import RawObject
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Message, Request
 
@@ -22,7 +23,7 @@ class TextFormat(Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
-    schema: Schema | None = None
+    schema: RawObject | None = None
     strict: bool | None = None
 
 
@@ -53,7 +54,7 @@ class ResponseRequest(SamplingOptions, kw_only=True):
     stream: bool | None = None
     metadata: Metadata | None = None
     stop: Stops | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: RawObject | None = None
 
     unsupported_options: ClassVar[UnsupportedOptions] = {
         **dict.fromkeys(("conversation", "prompt", "context_management", "moderation"), ()),

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import UNSET
 
@@ -11,7 +12,7 @@ from coordinator.api.conversation import arguments_object, parsed_arguments
 from coordinator.api.errors import required, unsupported
 from coordinator.api.responses import items
 from coordinator.api.responses.items import Ids, ToolSpec
-from coordinator.api.tools import Schema, function_tool
+from coordinator.api.tools import function_tool
 from coordinator.errors import ApiError
 from tutti_proto.generation_pb2 import Tool, ToolCall
 
@@ -66,7 +67,8 @@ def _client_tool(
         raise cannot_run(spec.type, field)
     name = required(spec.name, f"{field}.name")
     description = "\n\n".join(text for text in (about, spec.description) if text)
-    parameters, strict = spec.parameters, spec.strict
+    parameters: dict[str, Any] | None = spec.parameters
+    strict = spec.strict
     if spec.type == "custom":
         parameters, strict = _text_parameter(spec, field)
     function = function_tool(flat_name(namespace, name), description, parameters, strict)
@@ -79,7 +81,7 @@ def cannot_run(kind: str, field: str) -> ApiError:
     return unsupported(f"{field}.type", f"the hosted tool {kind!r:.60}", cure)
 
 
-def _text_parameter(spec: ToolSpec, field: str) -> tuple[Schema, bool]:
+def _text_parameter(spec: ToolSpec, field: str) -> tuple[dict[str, Any], bool]:
     """A custom tool's free text is the one argument of a function. Only a regex is enforced."""
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
     if spec.format and spec.format.type == "grammar":

@@ -64,7 +64,7 @@ def test_a_namespace_that_its_tools_would_repeat(api):
         ({"n": 64, "messages": [user("a" * 3_000_000)]}, "would take over 128 MiB"),
         ({"model": "claude-" + "m" * 2000}, "model: expected at most 1024 characters"),
         ({"unknown": [0] * (MAX_VALUES + 1)}, "holds over 2,000,000 values"),
-        ({"unknown": dict.fromkeys(range(MAX_KEYS), 0)}, "holds over 500,000 keys"),
+        ({"unknown": dict.fromkeys(range(MAX_KEYS), 0)}, "holds over 300,000 keys"),
         (
             {
                 "messages": [

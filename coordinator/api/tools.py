@@ -28,13 +28,11 @@ def set_response_schema(
     request: Request,
     schema: Mapping[str, Any],
     strict: bool | None = None,
-    name: str | None = None,
     description: str | None = None,
 ) -> None:
     """Unless `strict`, the worker drops the keywords that it cannot enforce, with a warning."""
     request.response_schema = json_text(schema)
     request.lenient_schema = not strict
-    request.response_schema_name = name or ""
     request.response_schema_description = description or ""
 
 

@@ -262,7 +262,8 @@ class Responses(Chat):
         if effort := body.pop("reasoning_effort", None):
             body["reasoning"] = {"effort": effort}
         if "tools" in body:
-            body["tools"] = [{"type": "function", **tool["function"]} for tool in body["tools"]]
+            plain = {"type": "function", "strict": False}  # which is Chat Completions' default
+            body["tools"] = [plain | tool["function"] for tool in body["tools"]]
         if isinstance(choice := body.get("tool_choice"), dict):
             body["tool_choice"] = {"type": "function", **choice["function"]}
         return body

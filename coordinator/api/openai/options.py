@@ -29,7 +29,6 @@ OTHER_SERVERS_OPTIONS: UnsupportedOptions = {
 
 class JsonSchema(Struct):
     schema: RawObject
-    name: str | None = None
     description: str | None = None
     strict: bool | None = None
 
@@ -63,7 +62,7 @@ def set_response_format(request: Request, wanted: ResponseFormat | None) -> None
     if wanted is None or wanted.type == "text":
         return
     if given := wanted.json_schema:
-        set_response_schema(request, given.schema, given.strict, given.name, given.description)
+        set_response_schema(request, given.schema, given.strict, given.description)
     elif wanted.schema is not None:
         set_response_schema(request, wanted.schema, wanted.strict)
     elif wanted.type == "json_schema":

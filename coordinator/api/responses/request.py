@@ -89,7 +89,7 @@ def request_for(
     wanted = body.text_format
     if wanted.type == "json_schema":
         schema = required(wanted.schema, "text.format.schema")
-        set_response_schema(request, schema, wanted.strict, wanted.name, wanted.description)
+        set_response_schema(request, schema, wanted.strict, wanted.description)
     elif wanted.type == "json_object":
         set_response_schema(request, ANY_OBJECT)
     return request

@@ -414,6 +414,7 @@ class ModelInfo(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     MODIFIED_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
+    VISION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The served name, which spans engines."""
     vocabulary_hash: _builtins.str
@@ -438,6 +439,8 @@ class ModelInfo(_message.Message):
     """When they were last changed, in Unix seconds."""
     quantization: _builtins.str
     """Such as Q8_0, or empty if unknown."""
+    vision: _builtins.bool
+    """It reads images. In a WorkerHello, only if this worker's engine has loaded what that takes."""
     @_builtins.property
     def efforts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The effort levels that it tells apart, lowest first."""
@@ -463,10 +466,11 @@ class ModelInfo(_message.Message):
         size_bytes: _builtins.int = ...,
         modified: _builtins.int = ...,
         quantization: _builtins.str = ...,
+        vision: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "builtin_tools", b"builtin_tools", "calls_tools", b"calls_tools", "context", b"context", "default_effort", b"default_effort", "efforts", b"efforts", "embedding_size", b"embedding_size", "modified", b"modified", "name", b"name", "quantization", b"quantization", "reasons", b"reasons", "size_bytes", b"size_bytes", "toggleable", b"toggleable", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "builtin_tools", b"builtin_tools", "calls_tools", b"calls_tools", "context", b"context", "default_effort", b"default_effort", "efforts", b"efforts", "embedding_size", b"embedding_size", "modified", b"modified", "name", b"name", "quantization", b"quantization", "reasons", b"reasons", "size_bytes", b"size_bytes", "toggleable", b"toggleable", "vision", b"vision", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -341,6 +341,7 @@ class Message(_message.Message):
     CALLS_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     """Who speaks."""
     content: _builtins.str
@@ -355,6 +356,10 @@ class Message(_message.Message):
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """An assistant's calls."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """In the order of their offsets. Older workers would ignore them, so they are never sent any."""
+
     def __init__(
         self,
         *,
@@ -364,14 +369,51 @@ class Message(_message.Message):
         calls: _abc.Iterable[Global___ToolCall] | None = ...,
         call_id: _builtins.str = ...,
         name: _builtins.str = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "calls", b"calls", "content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "calls", b"calls", "content", b"content", "images", b"images", "name", b"name", "reasoning", b"reasoning", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Message: _TypeAlias = Message  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    LOW_DETAIL_FIELD_NUMBER: _builtins.int
+    REQUIRED_FIELD_NUMBER: _builtins.int
+    FROM_PDF_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """A PNG, JPEG, WebP or GIF file, not yet checked."""
+    offset: _builtins.int
+    """Its place in the message's `content`: the number of code points before it."""
+    low_detail: _builtins.bool
+    """Read it as one tile."""
+    required: _builtins.bool
+    """If it cannot be used, refuse the request. Otherwise a short note takes its place."""
+    from_pdf: _builtins.bool
+    """It is a scanned page of a PDF, which a refusal or a note then speaks of."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        offset: _builtins.int = ...,
+        low_detail: _builtins.bool = ...,
+        required: _builtins.bool = ...,
+        from_pdf: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "from_pdf", b"from_pdf", "low_detail", b"low_detail", "offset", b"offset", "required", b"required"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Tool(_message.Message):
@@ -532,6 +574,7 @@ class Resume(_message.Message):
 
     ACCEPTED_FIELD_NUMBER: _builtins.int
     GENERATED_FIELD_NUMBER: _builtins.int
+    CHAT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def accepted(self) -> Global___Accepted:
         """As the first worker sent it."""
@@ -540,15 +583,22 @@ class Resume(_message.Message):
     def generated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every token generated so far."""
 
+    @_builtins.property
+    def chat(self) -> Global___Chat:
+        """Set if the prompt holds images, which engines lay out differently. The worker renders it again
+        instead of using `accepted.prompt`, and its own Accepted has that prompt.
+        """
+
     def __init__(
         self,
         *,
         accepted: Global___Accepted | None = ...,
         generated: _abc.Iterable[_builtins.int] | None = ...,
+        chat: Global___Chat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "chat", b"chat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "generated", b"generated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "chat", b"chat", "generated", b"generated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

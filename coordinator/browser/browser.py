@@ -16,6 +16,7 @@ class Browser:
 
     def __init__(self, settings: Settings) -> None:
         self._web = Web(settings)
+        self.download = self._web.download
 
     async def run(self, name: str, arguments: str, visits: Sequence[Visit] = ()) -> CallResult:
         """Never raises: a failure is a result, whose text tells the model what to try next."""

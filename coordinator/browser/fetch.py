@@ -31,6 +31,7 @@ class FetchLimits:
     size: int = 4 * 1024 * 1024  # after decompression
     redirects: int = 5
     seconds: float = 20.0
+    only_text: bool = True
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Fetcher:
             if response.status_code in _REDIRECTS and "location" in response.headers:
                 return response.headers.get_list("location")[0]
             kind, charset = _content_type(response)
-            body = await _read(response, self.limits.size) if _is_text(kind) else None
+            wanted = _is_text(kind) or not self.limits.only_text
+            body = await _read(response, self.limits.size) if wanted else None
         truncated = body is not None and len(body) > self.limits.size
         body = body and body[: self.limits.size]
         return Download(str(url), response.status_code, kind, charset, body, truncated)

@@ -3,10 +3,10 @@
 import asyncio
 
 from coordinator.browser.extraction import extract
-from coordinator.browser.fetch import Fetcher
+from coordinator.browser.fetch import Fetcher, FetchLimits
 from coordinator.browser.guard import AddressGuard
 from coordinator.browser.hosts import AllowedHosts
-from coordinator.browser.results import Page, PageRef
+from coordinator.browser.results import BrowseError, Page, PageRef
 from coordinator.browser.search import search_ddgs, search_searxng
 
 
@@ -14,6 +14,19 @@ def read(url: str, allowed_hosts: list[str], as_source: bool) -> Page:
     return extract(
         asyncio.run(Fetcher(AddressGuard(AllowedHosts(allowed_hosts))).get(url)), as_source
     )
+
+
+def download(url: str, allowed_hosts: list[str], max_bytes: int) -> tuple[str, bytes]:
+    guard, limits = (
+        AddressGuard(AllowedHosts(allowed_hosts)),
+        FetchLimits(max_bytes, only_text=False),
+    )
+    file = asyncio.run(Fetcher(guard, limits).get(url))
+    if not 200 <= file.status < 300:
+        raise BrowseError(f"{file.url:.200} answered HTTP {file.status}.")
+    if file.truncated:
+        raise BrowseError(f"{file.url:.200} is over {max_bytes:,} bytes.")
+    return file.content_type, file.body or b""
 
 
 def search(query: str, count: int, searxng: str | None) -> list[PageRef]:

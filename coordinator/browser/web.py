@@ -57,6 +57,11 @@ class Web:
             return page, page.text
         raise BrowseError(f"{page.url:.200} {problem}. Try another source.")
 
+    async def download(self, url: str, max_bytes: int) -> tuple[str, bytes]:
+        """Any file's content type and bytes, behind the same guards. Raises JobError."""
+        arguments = (url, self._settings.browse_hosts, max_bytes)
+        return await self._call("download", *arguments, gives=tuple[str, bytes])
+
     async def _call(self, function: str, *arguments: Any, gives: type[T]) -> T:
         try:
             return await self._pool.call_async(

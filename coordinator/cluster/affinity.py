@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from coordinator.store import CacheLimits, Store
-from tutti_proto.generation_pb2 import ROLE_ASSISTANT, Request
+from tutti_proto.generation_pb2 import ROLE_ASSISTANT, Image, Request
 
 _LIMITS = CacheLimits(max_bytes=6 << 20, lifetime=3600, timeout=0.05)
 _BYTES_PER_TOKEN = 4
+_IMAGE_TOKENS, _LOW_DETAIL_TOKENS = 1024, 256  # typical; it depends on the model
 _FIRST_MARK = 1024
 _TURNS = 2  # one back for a follow-up, two for an edited or retried one
 _HOLDERS = 8
@@ -79,6 +80,13 @@ def _flatten(request: Request) -> tuple[bytes, list[int]]:
         if message.role == ROLE_ASSISTANT:
             turns.append(length)
         calls = "".join(call.name + call.arguments for call in message.calls)
-        parts.append(f"{message.role}{message.content}{calls}\0".encode())
+        images = b"".join(map(_placeholder, message.images))
+        parts.append(images + f"{message.role}{message.content}{calls}\0".encode())
         length += len(parts[-1])
     return b"".join(parts), [turn for turn in turns[-_TURNS:] if turn]
+
+
+def _placeholder(image: Image) -> bytes:
+    """Its hash, at the length of a text of as many tokens."""
+    tokens = _LOW_DETAIL_TOKENS if image.low_detail else _IMAGE_TOKENS
+    return hashlib.sha256(image.data).digest().ljust(tokens * _BYTES_PER_TOKEN)

@@ -16,7 +16,7 @@ from coordinator.cluster.membership import Membership
 from coordinator.cluster.output_queue import FlushScheduler
 from coordinator.cluster.reasoning import ReasoningCache, without_reasoning
 from coordinator.cluster.registry import Registry
-from coordinator.cluster.request_state import ClusterRequest, UnaryRequest, check_size
+from coordinator.cluster.request_state import ClusterRequest, UnaryRequest, check_size, holds_images
 from coordinator.cluster.service import Service
 from coordinator.cluster.watchdog import Watchdog
 from coordinator.errors import ApiError, StartupError
@@ -157,6 +157,7 @@ class Cluster:
                 self.registry.check_serves(state.only_node, state.model)
             request.cache_salt = "" if self.settings.share_cache else state.caller.id
             check_size(state.size, MAX_REQUEST_BYTES)
+            state.has_images = await self._scan(holds_images, state)
             wanted = await self._scan(without_reasoning, state)
             await self._shared.reasoning.restore(wanted, state.caller, state.model)
             if request.task == TASK_GENERATE:

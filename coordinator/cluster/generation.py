@@ -37,6 +37,7 @@ class GenerationStream(ClusterRequest):
         self._queue = OutputQueue(shared.flusher)
         self._transcript = Transcript()
         self._accepted: bytes | None = None  # serialized, as a message would pin its whole report
+        self._chat = b""
         self._accepted_on: list[str] = []
         self._warnings: Sequence[str] = ()
         self._max_tokens = 0
@@ -107,9 +108,11 @@ class GenerationStream(ClusterRequest):
             return
         self._accepted = accepted.SerializeToString()
         self._max_tokens, self._warnings = accepted.max_tokens, list(accepted.warnings)
-        # From here on the prompt travels as tokens. Only a copy gives its text's memory back.
+        # From here on the prompt travels as tokens, unless this worker has read images in it.
+        self.has_images &= self.worker.model.vision
+        self._chat = self.request.chat.SerializeToString() if self.has_images else b""
         self.request.ClearField("input")
-        self.request = copy_of(self.request)
+        self.request = copy_of(self.request)  # only a copy gives the input's memory back
         self.usage.prompt_tokens = len(accepted.prompt)
         self._queue.put(Started(self.worker.node, self.usage.prompt_tokens))
 
@@ -131,6 +134,8 @@ class GenerationStream(ClusterRequest):
             self.request.ClearField("input")
             self.request.resume.accepted.ParseFromString(self._accepted)
             self.request.resume.generated.extend(self._tokens)
+            if self._chat:
+                self.request.resume.chat.ParseFromString(self._chat)
 
     def context_wanted(self) -> int:
         if self._accepted is None:

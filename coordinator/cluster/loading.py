@@ -114,6 +114,8 @@ class Loader:
         cure = reasons or "Start a node that serves it, or resume a drained one."
         if state.only_node:
             cure = "The request was pinned to that node by X-Tutti-Node."
+        elif pool.serving() and state.has_images:
+            cure = "Those that run cannot see images, or have too small a --context for it."
         elif pool.serving():
             cure = "Those that run have too small a --context for it, or other weights."
         message = f"{lost}No worker of {model!r} was available within {timeout:g} s. {cure}"

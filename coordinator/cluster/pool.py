@@ -17,10 +17,18 @@ _SAMPLE = 16
 _SMOOTHING = 0.05
 
 
+def combined(models: list[ModelInfo]) -> ModelInfo:
+    """The best that any node gives a model: the largest context, and images if one sees them."""
+    best = ModelInfo()
+    best.CopyFrom(max(models, key=lambda model: model.context))
+    best.vision = any(model.vision for model in models)
+    return best
+
+
 class WorkerPool:
     def __init__(self, model: str) -> None:
         self.model = model
-        self.info = ModelInfo(name=model)  # from the worker with the largest context
+        self.info = ModelInfo(name=model)
         self.workers: dict[str, Worker] = {}  # by node
         self.free: dict[Worker, None] = {}  # those that have room
         self.draining: dict[Worker, None] = {}
@@ -41,7 +49,7 @@ class WorkerPool:
 
     def _changed(self, worker: Worker) -> None:
         self.review(worker)
-        self.info = max(self.workers.values(), key=lambda w: w.context, default=worker).hello.model
+        self.info = combined([w.hello.model for w in self.workers.values() or [worker]])
 
     def serving(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.serving]
@@ -55,6 +63,11 @@ class WorkerPool:
             return False
         if worker.context < state.min_context:
             return False
+        if state.has_images and not worker.hello.model.vision:
+            # If no worker sees, one may still refuse the images or put notes in their place.
+            # An older one, which sends no vocabulary size, would drop them in silence.
+            unstarted = not state.vocabulary
+            return unstarted and not self.info.vision and worker.hello.vocabulary_size > 0
         theirs = worker.hello.model.vocabulary_hash
         if state.vocabulary in ("", theirs):
             return True

@@ -4,7 +4,7 @@ import time
 from fnmatch import fnmatchcase
 
 from coordinator.cluster.members import Node, Worker
-from coordinator.cluster.pool import WorkerPool
+from coordinator.cluster.pool import WorkerPool, combined
 from coordinator.errors import ApiError
 from coordinator.settings import Settings
 from tutti_proto import cluster_pb2 as pb
@@ -59,12 +59,12 @@ class Registry:
         return [(node, offer) for node, offer in offers if offer and _has_weights(offer)]
 
     def find(self, name: str) -> ModelInfo | None:
-        """The loaded or offered model, with the largest context that any node gives it."""
+        """The model as its workers serve it or, with none loaded, as nodes offer it."""
         pool = self.pools.get(name)
         if pool is not None and pool.workers:
             return pool.info
-        offered = (offer.model for _, offer in self.offers(name))
-        return max(offered, key=lambda model: model.context, default=None)
+        offered = [offer.model for _, offer in self.offers(name)]
+        return combined(offered) if offered else None
 
     def models(self) -> list[ModelInfo]:
         names = {name for node in self.nodes.values() for name in node.offers}

@@ -25,6 +25,10 @@ def copy_of(request: Request) -> Request:
     return copy
 
 
+def holds_images(request: Request) -> bool:
+    return any(message.images for message in request.chat.messages)
+
+
 def check_size(size: int, limit: int) -> None:
     if size > limit:
         message = f"The request takes over {limit >> 20} MiB once expanded. Send less."
@@ -48,6 +52,7 @@ class ClusterRequest(ABC):
         self.only_node = only_node
         self.min_context = 0
         self.vocabulary = ""  # once it holds tokens, the hash of the vocabulary that they are in
+        self.has_images = False
         self.avoid: set[int] = set()  # the ids of workers that have failed on it
         self.retries = 0
         self.retries_without_progress = 0
@@ -55,7 +60,9 @@ class ClusterRequest(ABC):
 
     @property
     def constrained(self) -> bool:
-        return bool(self.only_node or self.min_context or self.vocabulary or self.avoid)
+        return bool(
+            self.only_node or self.min_context or self.vocabulary or self.has_images or self.avoid
+        )
 
     @property
     def maybe_poison(self) -> bool:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,18 @@ def site():
 
 
 @pytest.fixture(scope="module")
-def browser(site):
-    """`browser(name, arguments, visits)` runs a call, in real children that may reach `site`."""
+def run_in_browser(site):
+    """Runs a method of a Browser, whose real children may reach `site`."""
     settings = Settings(Path(), searxng=site.url, browse_hosts=(site.host,))
     with asyncio.Runner() as loop:
         started = Browser(settings)
-        yield lambda *call: loop.run(started.run(*call))
+        yield lambda method, *arguments: loop.run(getattr(started, method)(*arguments))
+
+
+@pytest.fixture(scope="module")
+def browser(run_in_browser):
+    """`browser(name, arguments, visits)` runs a call."""
+    return partial(run_in_browser, "run")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import pytest
 from coordinator.browser.results import PageRef
 from coordinator.browser.tools import PART_CHARACTERS, is_browser_call
 from tests.support.fake_site import Site, article
+from tutti_proto.ipc import JobError
 
 
 def test_search_open_and_extract(site, call):
@@ -87,3 +88,21 @@ def test_a_bad_call_is_a_result_to_act_on(browser, name, arguments, words):
 
 def test_browser_calls_are_told_by_name():
     assert [is_browser_call(n) for n in ("open_url", "browser.find", "python")] == [1, 1, 0]
+
+
+def test_a_download_gives_any_file_behind_the_same_guards(site, run_in_browser):
+    url = site.serve("/logo.png", b"\x89PNG\0\xff", "image/png")
+    assert run_in_browser("download", site.redirect("/to", url), 6) == (
+        "image/png",
+        b"\x89PNG\0\xff",
+    )
+    with Site() as inside:
+        for address, words in [
+            (url, "is over 5 bytes"),
+            (f"{site.url}/missing", "HTTP 404"),
+            (site.redirect("/in", inside.url), "not on the public internet"),
+            ("ftp://site.test/logo.png", "Only http"),
+        ]:
+            with pytest.raises(JobError, match=words):
+                run_in_browser("download", address, 5)
+        assert inside.requests == []

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from hypothesis import HealthCheck, settings
 
-from tests.support.models import ENGINES, FORMATS, MINILM, SMOLLM, scripted_model
+from tests.support.models import ENGINES, FORMATS, MINILM, ROOT, SMOLLM, SMOLVLM, scripted_model
 from tests.support.processes import Runner, keep_to_loopback
 
 settings.register_profile(
@@ -20,22 +20,24 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Fetch the real weights while there is a network, then leave it."""
     os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
     os.environ["NO_PROXY"] = "127.0.0.1,localhost"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that fixtures end their servers
-    _fetch_weights()
-    config.isolated = keep_to_loopback()
+
+
+def pytest_sessionstart(session):
+    """Fetch the real weights while there is a network, then leave it. The parsers need none."""
+    here, parsers = session.config.invocation_params.dir, ROOT / "tests" / "parsers"
+    paths = [(here / argument.partition("::")[0]).resolve() for argument in session.config.args]
+    if not all(path.is_relative_to(parsers) for path in paths):
+        for repo in (SMOLLM, MINILM, SMOLVLM):
+            if not isinstance(try_to_load_from_cache(repo, "model.safetensors"), str):
+                snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    session.config.isolated = keep_to_loopback()
 
 
 def pytest_report_header(config):
     return f"network: {'loopback only' if config.isolated else 'not isolated (that needs root)'}"
-
-
-def _fetch_weights():
-    for repo in (SMOLLM, MINILM):
-        if not isinstance(try_to_load_from_cache(repo, "model.safetensors"), str):
-            snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ ENGINES = ("llamacpp", "mlx")
 FORMATS = tuple(build.FORMATS)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 CASES = json.loads((SCRIPTED / "cases.json").read_text())
 LONG = json.loads((SCRIPTED / "long.json").read_text())

@@ -17,6 +17,7 @@ from parsers.families import CALL_FORMATS, REASONING_FORMATS
 from parsers.formats import Format
 from parsers.lexers import Parser, TextParser, TokenParser, Vocabulary
 from parsers.syntax import CallFormat, ReasoningFormat
+from parsers.writing import write_call
 
 __all__ = [
     "CALL_FORMATS",
@@ -39,4 +40,5 @@ __all__ = [
     "Vocabulary",
     "detect",
     "merge",
+    "write_call",
 ]

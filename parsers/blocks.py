@@ -21,12 +21,18 @@ class Block(Cursor):
         self.accepted = 0  # how many of the units belong to calls
         self.accepted_repairs = 0
         self.tentative = False  # no marker says that it is a call, so it may be an answer
+        self.written: list[str] = []  # the open call's arguments, where they are translated
         self._schemas: dict[str, Schema] = {}
 
     def schema(self, name: str) -> Schema:
         if name not in self._schemas:
             self._schemas[name] = Schema.of(self.tools.get(name))
         return self._schemas[name]
+
+    def write(self, piece: str) -> None:
+        self.written.append(piece)
+        if self.deltas:
+            self.deltas.write(piece)
 
     def deliver(self, call: Call) -> None:
         if self.deltas:

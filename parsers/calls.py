@@ -6,28 +6,43 @@ from functools import cache, partial
 
 from parsers.blocks import Block
 from parsers.cursor import END, Reads, shown
+from parsers.elements import read_elements
 from parsers.events import Call
 from parsers.heads import HeadReader, significant, take_all, take_marker
 from parsers.json_body import JsonBody
 from parsers.jsontext import argument_keys, as_arguments, is_json, named_call, quote, repaired
 from parsers.literals import LiteralReader
-from parsers.syntax import BareKeys, CallFormat, CallSyntax, Json, JsonObject, Slot, Tags, around
+from parsers.syntax import (
+    BareKeys,
+    CallFormat,
+    CallSyntax,
+    Elements,
+    Json,
+    JsonObject,
+    Keywords,
+    Slot,
+    Tags,
+    around,
+    is_marker,
+)
 from parsers.tags import TagsReader
 
-_FENCE = "```"
+FENCE = "```"
 
 
 def read_block(block: Block, format: CallFormat) -> Reads[None]:
     """Try each syntax that the format accepts. The first whose head fits reads the block."""
     opener = block.units[0]
+    # An opener that may be ordinary text counts only before the name of an offered tool.
+    offered_only = block.tentative or opener in format.spelled
     for syntax in format.accepts:
-        # An opener that may be ordinary text counts only before the name of an offered tool.
-        offered_only = block.tentative or opener in format.spelled
-        if (yield from _reader(syntax, format.opens).read(block, offered_only)):
+        reader = call_reader(syntax, format.opens)
+        if (yield from reader.read(block, offered_only or syntax.offered_only)):
             return
         block.reset((0, 0))
     block.position = not block.tentative
-    if format.read and not (block.tentative and format.accepts):
+    if format.read and (not block.tentative or (opener == format.bare and not format.accepts)):
+        block.tentative = False
         yield from _read_by_hand(block, format.read)
 
 
@@ -59,12 +74,17 @@ class CallReader:
         self._separator = significant(syntax.separator or ())
         self._closed = any(part in syntax.closers for part in self._tail)
         self._ends = (*syntax.closers, *opens)
+        self._body_starts: tuple[str, ...] = ()  # what must follow a head that may be mere words
+        if isinstance(syntax.body, Keywords):
+            self._body_starts = ("(",)
+        elif isinstance(syntax.body, Json) and not self._head.ends_in_marker:
+            self._body_starts = ("{", "[", "`", *syntax.closers)
 
     def read(self, block: Block, offered_only: bool) -> Reads[bool]:
         """False if the block does not begin as this syntax does."""
         syntax = self._syntax
         if syntax.section and not (yield from self._open_section(block)):
-            if isinstance(syntax.call[0], Slot):
+            if not is_marker(syntax.call[0]):
                 return False
             block.repairs += 1
             offered_only |= isinstance(syntax.body, Tags)
@@ -86,6 +106,12 @@ class CallReader:
         block.accept()
         return True
 
+    def read_one(self, block: Block) -> Reads[Call | None]:
+        """A call to an offered tool, which is not delivered."""
+        name = yield from self._read_head(block, offered_only=True)
+        call = None if name is None else (yield from self._read_call(block, name))
+        return call if call and call.name in block.tools else None
+
     def _open_section(self, block: Block) -> Reads[bool]:
         opened = yield from take_marker(block, str(self._before[0]))
         if opened:
@@ -104,9 +130,9 @@ class CallReader:
         if name is not None and isinstance(body, JsonObject):
             fits = yield from block.look(_begins_call(block, body, offered_only))
             name = name if fits else None
-        elif name and isinstance(body, Json) and not self._head.ends_in_marker:
+        elif name and self._body_starts:
             unit = yield from block.look(block.skip_space())
-            name = name if unit in ("{", "[", "`", *self._syntax.closers) else None
+            name = name if unit in self._body_starts else None
         if name is None:
             block.reset(mark)
         return name
@@ -123,16 +149,30 @@ class CallReader:
         else:
             if block.deltas:
                 block.deltas.begin(name)
-            if isinstance(body, Tags):
-                arguments = yield from self._read_tags(block, name)
-            else:
-                arguments = yield from self._read_bare_keys(block, name, body)
+            block.written.clear()
+            arguments = yield from self._translate(block, name)
             call = Call(name, arguments) if arguments else None
         if call:
             yield from take_all(block, self._tail)
         if isinstance(body, Tags) and self._syntax.section:
             yield from block.look(block.skip_space())  # a cut before the section's end drops it
         return call
+
+    def _translate(self, block: Block, name: str) -> Reads[str | None]:
+        """Arguments that are not written as JSON."""
+        match self._syntax.body:
+            case BareKeys() as body:
+                return (yield from self._read_bare_keys(block, name, body))
+            case Elements() as body:
+                read = yield from read_elements(block, body, block.schema(name))
+                read = read and (yield from block.look(block.skip_space())) in (END, *self._ends)
+            case Keywords():
+                reader = LiteralReader(block, block.write, ends=self._ends, keywords=True)
+                yield from block.skip_space()
+                read = yield from reader.read(block.schema(name))
+            case _:
+                return (yield from self._read_tags(block, name))
+        return "".join(block.written) if read else None
 
     def _read_tags(self, block: Block, name: str) -> Reads[str | None]:
         reader = TagsReader(block, self._syntax, name, partial(self._next_call, block))
@@ -150,20 +190,13 @@ class CallReader:
             return "{}" if unit in self._syntax.closers else None
         yield from block.skip_space()
         start, repairs = block.mark()
-        parts: list[str] = []
-
-        def write(part: str) -> None:
-            parts.append(part)
-            if block.deltas:
-                block.deltas.write(part)
-
         schema = block.schema(name)
-        reader = LiteralReader(block, write, delimiter=body.quote, ends=self._ends)
+        reader = LiteralReader(block, block.write, delimiter=body.quote, ends=self._ends)
         if (yield from reader.read(schema)):
             if (yield from block.take("}")):
                 block.repairs += 1
             if (yield from block.look(block.skip_space())) in (END, *self._ends):
-                return "".join(parts)
+                return "".join(block.written)
         while (unit := (yield from block.peek())) not in (END, *self._ends):
             block.position += 1
         # With none of the schema's keys there is nothing to decide by, so it goes as written.
@@ -174,7 +207,7 @@ class CallReader:
         return text.rstrip() if as_written else None
 
     def _read_json(self, block: Block, name: str | JsonObject) -> Reads[Call | None]:
-        if isinstance(name, str) and (yield from block.take(_FENCE)):
+        if isinstance(name, str) and (yield from block.take(FENCE)):
             yield from block.take("json")
         yield from block.skip_space()
         body = JsonBody(name, block.deltas)
@@ -188,7 +221,7 @@ class CallReader:
             # A string that is never closed does not swallow the marker that the output ends with.
             unit = next((closer for closer in self._syntax.closers if text.endswith(closer)), END)
             text = text.removesuffix(unit).rstrip()
-        text = text.removesuffix(_FENCE).rstrip()
+        text = text.removesuffix(FENCE).rstrip()
         if fixed := repaired(text):
             text = fixed
             block.repairs += 1
@@ -220,7 +253,7 @@ class CallReader:
                     body.feed(text)
 
 
-_reader = cache(CallReader)
+call_reader = cache(CallReader)
 
 
 def _without_namespace(block: Block, name: str) -> str | None:
@@ -240,11 +273,5 @@ def _begins_call(block: Block, keys: JsonObject, offered_only: bool) -> Reads[bo
         return (yield from block.skip_space()) == '"'
     heads = [f"{quote(keys.name)}:{quote(name)}" for name in block.tools]
     heads += ['"type":"function"', *(f"{quote(key)}:" for key in argument_keys(keys))]
-    head = ""
-    while head not in heads:
-        head += (unit := (yield from block.skip_space()))
-        block.position += 1
-        heads = [candidate for candidate in heads if candidate.startswith(head)]
-        if unit == END or not heads:
-            return False
-    return True
+    heads += [f"{quote(keys.index)}:"] if keys.index else []
+    return (yield from block.take_any(heads, spaced=True))

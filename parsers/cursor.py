@@ -5,7 +5,7 @@ when it needs more of them. It may look ahead and go back, so what it decides ne
 the output was split.
 """
 
-from collections.abc import Container, Generator, Iterable
+from collections.abc import Callable, Container, Generator, Iterable
 from typing import TypeVar
 
 from parsers.syntax import is_marker
@@ -85,6 +85,30 @@ class Cursor:
                 return True
         self.position = start
         return False
+
+    def take_any(self, texts: list[str], *, spaced: bool = False) -> Reads[bool]:
+        """Pass one of `texts`, reading no further than it must. `spaced` ignores white space."""
+        read = ""
+        while read not in texts:
+            read += (unit := (yield from self.skip_space() if spaced else self.peek()))
+            self.position += 1
+            texts = [text for text in texts if text.startswith(read)]
+            if unit == END or not texts:
+                return False
+        return True
+
+    def stream(self, write: Callable[[str], None], stops: Container[str] = ()) -> Reads[str]:
+        """Hand on text as it arrives. Returns what ends it: a marker, END or one of `stops`."""
+        units = self.units
+        while True:
+            if self.position == len(units):
+                if self.ended:
+                    return END
+                yield
+            elif len(unit := units[self.position]) > 1 or unit in stops:
+                return unit
+            else:
+                write(self.scan(stops))
 
     def scan(self, stops: Container[str] = ()) -> str:
         """Pass characters that have arrived, up to a marker or one of `stops`."""

@@ -8,6 +8,7 @@ class Field:
         self._emit = emit
         self._trim_start = trim_start
         self._hold_end = hold_end
+        self._written = False
         self._held: list[str] = []  # white space that is trimmed unless text follows
 
     def write(self, text: str) -> None:
@@ -15,11 +16,20 @@ class Field:
             text = text.lstrip()
         body = text.rstrip() if self._hold_end else text
         if body:
-            self._trim_start = False
+            self._trim_start, self._written = False, True
             self._emit("".join(self._held) + body)
             self._held.clear()
         if len(body) < len(text):
             self._held.append(text[len(body) :])
+
+    def hold(self, marker: str) -> None:
+        """Take a marker that is dropped unless text follows."""
+        self._held.append(marker)
+
+    def paragraph(self) -> None:
+        """Part the text so far from any that follows by a blank line."""
+        self._held[:] = ["\n\n"] * self._written
+        self._trim_start = True
 
     def trim(self) -> None:
         """Drop the white space on both sides of this point."""
@@ -27,6 +37,6 @@ class Field:
         self._trim_start = True
 
     def flush(self) -> None:
-        if self._held:
-            self._emit("".join(self._held))
-            self._held.clear()
+        if (held := "".join(self._held)).isspace():
+            self._emit(held)
+        self._held.clear()

@@ -29,22 +29,22 @@ class Format:
     @property
     def stop_markers(self) -> tuple[str, ...]:
         """The markers that end a turn, besides the model's own end-of-sequence token."""
-        return tuple(dict.fromkeys(stop for part in self._parts for stop in part.stops))
+        return tuple(dict.fromkeys(stop for part in self.parts for stop in part.stops))
 
     @property
     def markers(self) -> frozenset[str]:
         """The markers that are text unless written as their token."""
-        return frozenset(marker for part in self._parts for marker in part.markers)
+        return frozenset(marker for part in self.parts for marker in part.markers)
 
     @property
     def spelled(self) -> frozenset[str]:
         """The markers that count however they are written."""
-        return frozenset(marker for part in self._parts for marker in part.spelled)
+        return frozenset(marker for part in self.parts for marker in part.spelled)
 
     @property
     def control(self) -> frozenset[str]:
         """The markers that are never shown."""
-        return frozenset(marker for part in self._parts if part.control for marker in part.markers)
+        return frozenset(marker for part in self.parts if part.control for marker in part.markers)
 
     def machine(self, tools: Tools, opening: Opening, *, deltas: bool = False) -> Machine:
         if self._is_harmony:
@@ -65,7 +65,8 @@ class Format:
         return CALL_FORMATS[self.calls] if self.calls else None
 
     @property
-    def _parts(self) -> list[Syntax]:
+    def parts(self) -> list[Syntax]:
+        """The declarations that it is made of."""
         if self._is_harmony:
             return [REASONING_FORMATS["harmony"]]
         return [part for part in (self._reasoning, self._calls) if part]

@@ -25,7 +25,6 @@ _ADDRESSED = re.compile(r"\bto=(functions\.|browser\.|assistant)")
 
 
 class HarmonyMachine(Machine):
-    _phase: Phase
     _after_start: bool  # the header began with `<|start|>`, so its first word is a role
     _lead: str  # the header's text before its first marker
     _units: list[str]  # the rest of the header: markers and single characters
@@ -43,10 +42,6 @@ class HarmonyMachine(Machine):
             self._open_body(Header("analysis" if reasoning else "final"))
         if opening in (Opening.WITHIN_REASONING, Opening.WITHIN_CONTENT):
             self._written.add(self._phase)
-
-    @property
-    def phase(self) -> Phase:
-        return self._phase
 
     @property
     def header(self) -> Header | None:

@@ -11,12 +11,15 @@ _ENDS_NAME = SPACES | set('<>{}[]()"`')
 
 def significant(parts: Parts) -> list[Part]:
     """The parts that reading looks for: white space is passed wherever it stands."""
-    kept = (part.strip() if isinstance(part, str) and part.isspace() else part for part in parts)
-    return [
-        part
-        for part in kept
-        if part is not Slot.SPACE and (significant(part) if isinstance(part, Maybe) else part)
-    ]
+    kept: list[Part] = []
+    for part in parts:
+        if isinstance(part, Maybe):
+            part = Maybe(*significant(part))
+        elif isinstance(part, str) and not is_marker(part):
+            part = part.strip()
+        if part and part is not Slot.SPACE:
+            kept.append(part)
+    return kept
 
 
 def take_marker(block: Block, part: str) -> Reads[bool]:
@@ -31,7 +34,9 @@ def take_marker(block: Block, part: str) -> Reads[bool]:
 def take_all(block: Block, parts: Iterable[Part]) -> Reads[None]:
     """Pass those of the parts that are there. A missing marker counts as a repair."""
     for part in parts:
-        if isinstance(part, str) and not (yield from block.take(part)):
+        if isinstance(part, Maybe):
+            yield from take_all(block, part)
+        elif isinstance(part, str) and not (yield from block.take(part)):
             block.repairs += is_marker(part)
 
 
@@ -41,7 +46,8 @@ class HeadReader:
         self.ends_in_marker = any(map(is_marker, self._parts[-1:]))
         self._after_key = None
         if isinstance(syntax.body, Tags):
-            self._after_key = around(syntax.body.pair, Slot.KEY)[1][0]
+            after_key = around(syntax.body.pair, Slot.KEY)[1][0]
+            self._after_key = after_key if is_marker(after_key) else None
 
     def read(self, block: Block) -> Reads[str | None]:
         """The call's name, "" if the body holds it, or None if no call begins here."""
@@ -50,11 +56,8 @@ class HeadReader:
     def _read(self, block: Block, parts: list[Part], name: str) -> Reads[str | None]:
         for place, part in enumerate(parts):
             if isinstance(part, Maybe):
-                mark = block.mark()
-                if (yield from block.look(block.skip_space())) != part[0] or (
-                    yield from self._read(block, significant(part), name)
-                ) is None:
-                    block.reset(mark)
+                if (yield from block.take(str(part[0]))):
+                    yield from self._read(block, list(part[1:]), name)
             elif part is Slot.NAME:
                 name = yield from self._name(block, parts[place + 1 :])
                 if not name:
@@ -79,7 +82,7 @@ class HeadReader:
             return name if (yield from block.take('"')) else ""
         if following[:2] == [":", Slot.INDEX] and name.rpartition(":")[2].isdigit():
             name = name.rpartition(":")[0]
-        elif self._after_key and (yield from block.peek()) == self._after_key != ">":
+        elif self._after_key and (yield from block.peek()) == self._after_key:
             # The marker between the name and the first key is missing.
             tools = [tool for tool in block.tools if name.startswith(tool)]
             tools = [tool for tool in tools if name[len(tool) :] in block.schema(tool).keys]

@@ -9,6 +9,9 @@ from parsers.cursor import Control
 from parsers.events import Event, Header, Opening, Phase, merge
 from parsers.formats import Format
 from parsers.scanner import Scanner
+from parsers.syntax import split_marker
+
+_SURROGATES = 0xD800
 
 
 class Vocabulary(Protocol):
@@ -48,9 +51,32 @@ class Parser:
             control.update(text for text, token in added.items() if token in special)
             tokenless = {marker for marker in own if marker not in added}
         self._markers = {marker: Control(marker) if marker in control else marker for marker in own}
-        self._tokens = frozenset((own | control | self._stops) - tokenless)
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._ordinary = Scanner(format.spelled | tokenless, self._on_text, self._on_spelled)
+        # How each marker looks in decoded text. There, a token that is only a part of one stands
+        # as a surrogate, which decoding never gives.
+        self._spellings = {marker: marker for marker in format.spelled | tokenless}
+        self._parts: dict[str, str] = {}
+        if vocabulary is not None:
+            self._spell_with_tokens(tokenless, vocabulary.markers, control, format.spelled)
+        self._tokens = frozenset((own | control | self._stops) - tokenless | self._parts.keys())
+        self._undecoded = b""
+        self._ordinary = Scanner(frozenset(self._spellings), self._machine.text, self._on_spelled)
+
+    def _spell_with_tokens(
+        self, markers: set[str], added: Collection[str], control: set[str], spelled: Collection[str]
+    ) -> None:
+        """Find the markers that are several tokens, such as `<|open|>think<|sep|>`."""
+        for marker in sorted(markers):
+            parts = split_marker(marker, added)
+            if not (tokens := parts[1::2]):
+                continue
+            for token in tokens:
+                sign = self._parts.setdefault(token, chr(_SURROGATES + len(self._parts)))
+                self._spellings[sign] = Control(token) if token in control else token
+            parts[1::2] = [self._parts[token] for token in tokens]
+            if marker not in spelled:
+                del self._spellings[marker]
+            hidden = marker in control or not control.isdisjoint(tokens)
+            self._spellings["".join(parts)] = Control(marker) if hidden else marker
 
     @property
     def phase(self) -> Phase:
@@ -79,36 +105,49 @@ class Parser:
 
     def finish(self, cut: bool = False) -> list[Event]:
         """Flush what is held back. `cut` says that the model did not stop of its own accord."""
+        if cut and self._ordinary.held[:1] in self._parts.values():
+            self._ordinary.held = ""  # half a marker
         self._flush()
-        if self.phase is not Phase.DONE:
+        if not self._machine.done:
             self._machine.finish(cut=cut)
         return self._take()
 
-    def _on_token(self, marker: str) -> None:
-        self._flush()
-        if self.phase is Phase.DONE:
+    def _on_token(self, token: str) -> None:
+        if token in self._parts and token not in self._stops:
+            self._on_bytes(b"", final=True)
+            self._ordinary.feed(self._parts[token])
             return
-        if marker in self._stops:
+        self._flush()
+        if self._machine.done:
+            return
+        if token in self._stops:
             self._machine.finish(cut=False)
-        elif marker in self._markers:
-            self._machine.marker(self._markers[marker])
+        elif token in self._markers:
+            self._machine.marker(self._markers[token])
 
-    def _on_spelled(self, marker: str) -> None:
-        self._on_text(b"", final=True)
-        if self.phase is not Phase.DONE:
-            self._machine.marker(marker)  # never a Control: where it means nothing, it is text
+    def _on_spelled(self, spelling: str) -> None:
+        marker = self._spellings[spelling]
+        if self._machine.done:
+            return
+        if marker in self._markers:
+            self._machine.marker(marker)
+        elif type(marker) is not Control:
+            self._machine.text(marker)
 
-    def _on_text(self, data: bytes, *, final: bool = False) -> None:
-        text = self._decoder.decode(data, final)
-        if text and self.phase is not Phase.DONE:
-            self._machine.text(text)
+    def _on_bytes(self, data: bytes, *, final: bool = False) -> None:
+        data = self._undecoded + data
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._undecoded = data[used:]
+        self._ordinary.feed(text)
 
     def _flush(self) -> None:
+        if self._undecoded:
+            self._on_bytes(b"", final=True)
         self._ordinary.flush()
-        self._on_text(b"", final=True)
 
     def _take(self) -> list[Event]:
-        pending = self._machine.events
+        if not (pending := self._machine.events):
+            return []
         events = merge(pending) if len(pending) > 1 else pending.copy()
         pending.clear()
         return events
@@ -137,7 +176,7 @@ class TokenParser(Parser):
         if token in self._by_id:
             self._on_token(self._by_id[token])
         elif 0 <= token < len(self._pieces):
-            self._ordinary.feed(self._pieces[token])
+            self._on_bytes(self._pieces[token])
         return self._take()
 
 
@@ -155,16 +194,22 @@ class TextParser(Parser):
         deltas: bool = False,
     ) -> None:
         super().__init__(format, tools, opening, vocabulary, stops, deltas)
-        self._unflagged = Scanner(self._tokens, self._ordinary.feed, self._on_token)
+        # Tokens are found among the bytes, each of which is one character in Latin-1.
+        by_bytes = {token.encode().decode("latin-1"): token for token in self._tokens if token}
+        self._unflagged = Scanner(
+            frozenset(by_bytes),
+            lambda text: self._on_bytes(text.encode("latin-1")),
+            lambda text: self._on_token(by_bytes[text]),
+        )
 
     def feed(self, piece: str | bytes, ordinary: bool = False) -> list[Event]:
         """Take a piece. `ordinary` says that it came from ordinary tokens, so it is no marker."""
         data = piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece
         if not ordinary:
-            self._unflagged.feed(data)
+            self._unflagged.feed(data.decode("latin-1"))
         elif data:
             self._unflagged.flush()
-            self._ordinary.feed(data)
+            self._on_bytes(data)
         return self._take()
 
     def finish(self, cut: bool = False) -> list[Event]:

@@ -20,9 +20,9 @@ _SCALAR = re.compile(
     r"-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][-+]?[0-9]++)?|true|false|null|True|False|None"
 )
 _VALUE_START = re.compile(rf"\s*+(?:'|(?:{_SCALAR.pattern})\s)")
-_KEYWORD = re.compile(r"[\w.-]++(?=\s*+=)")
+_KEYWORD = re.compile(r"[^\s=:]++(?=\s*+=)")
 _KEY_IN_TEXT = re.compile(r"(?<![\w.-])([\w.-]++)\s*+[:=]")
-_NEXT_KEY = re.compile(r"""(["']?)\s*+,\s*+([\w.-]++)\s*+[:=]\s*+""")
+_NEXT_KEY = re.compile(r"""(["']?),\s*+([\w.-]++)\s*+[:=]\s*+""")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _HELD = 64  # the end of an unescaped string is held back: it may turn out to be the next key
 
@@ -256,7 +256,7 @@ class LiteralReader:
             source.position += doubled
             source.repairs += doubled
         start = sent = source.position
-        inner = False  # within such a pair
+        inner = quoting = False  # within such a pair; after one has begun
         write('"')
         while True:
             source.scan()
@@ -277,11 +277,11 @@ class LiteralReader:
                     if _ends_in_key(source, end):
                         return self._close_early(schema, start, sent, end)
                     source.repairs += 1
-                inner = not inner
+                inner, quoting = not inner, True
                 write(escape(shown(units[sent:end]) + '"'))
                 sent = source.position
             elif unit == END or (unit in self._ends and (yield from source.look(self._cut_off()))):
-                return not inner and self._close_early(schema, start, sent, end)
+                return not quoting and self._close_early(schema, start, sent, end)
             elif len(unit) > 1:
                 source.position += 1
         write(escape(shown(units[sent:end])) + '"')
@@ -345,7 +345,7 @@ class LiteralReader:
         if not top.is_object:
             return unit == self._delimiter
         key = yield from self._key(top)
-        return key is not None and (key.isidentifier() if comma else self._may_follow(key))
+        return key is not None and ((comma and len(key.split()) == 1) or self._may_follow(key))
 
     def _ends_call(self) -> Reads[bool]:
         """Whether a closing parenthesis is followed by another Python call, or by nothing."""

@@ -6,14 +6,20 @@ from parsers.events import Event, Header, Phase
 
 
 class Machine(ABC):
+    _phase: Phase
+
     def __init__(self) -> None:
         self.events: list[Event] = []  # taken by the lexer after each piece
         self.malformed = 0
         self.repairs = 0
 
     @property
-    @abstractmethod
-    def phase(self) -> Phase: ...
+    def phase(self) -> Phase:
+        return self._phase
+
+    @property
+    def done(self) -> bool:
+        return self._phase is Phase.DONE
 
     @property
     def header(self) -> Header | None:
@@ -25,7 +31,7 @@ class Machine(ABC):
 
     @abstractmethod
     def text(self, text: str) -> None:
-        """Take whole characters, at least one."""
+        """Take whole characters, at least one. They are ignored once it is done."""
 
     @abstractmethod
     def marker(self, marker: str) -> None:

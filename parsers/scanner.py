@@ -1,4 +1,4 @@
-"""Finds markers in bytes that arrive in pieces."""
+"""Finds markers in text that arrives in pieces."""
 
 import re
 from collections.abc import Callable
@@ -11,45 +11,55 @@ class Scanner:
     def __init__(
         self,
         markers: frozenset[str],
-        on_text: Callable[[bytes], None],
+        on_text: Callable[[str], None],
         on_marker: Callable[[str], None],
     ) -> None:
-        self._starts, self._prefixes, self._markers = _index(markers)
+        self._starts, self._prefixes = _index(markers)
+        self._markers = markers
         self._on_text = on_text
         self._on_marker = on_marker
-        self._held = b""
+        self.held = ""
 
-    def feed(self, piece: bytes) -> None:
-        self._scan(self._held + piece, final=False)
+    def feed(self, piece: str) -> None:
+        text = self.held + piece
+        if text in self._prefixes:
+            self.held = text
+        elif text in self._markers:
+            self.held = ""
+            self._on_marker(text)
+        elif self._starts.search(text):
+            self._scan(text, final=False)
+        elif text:
+            self._on_text(text)
 
     def flush(self) -> None:
-        if self._held:
-            self._scan(self._held, final=True)
+        if self.held:
+            self._scan(self.held, final=True)
 
-    def _scan(self, data: bytes, *, final: bool) -> None:
+    def _scan(self, text: str, *, final: bool) -> None:
         sent = position = 0
-        limit = len(data)
-        while found := self._starts.search(data, position):
+        limit = len(text)
+        while found := self._starts.search(text, position):
             start = found.start()
-            end, undecided = self._longest(data, start)
+            end, undecided = self._longest(text, start)
             if undecided and not final:
                 limit = start
                 break
             if end > start:
                 if start > sent:
-                    self._on_text(data[sent:start])
-                self._on_marker(data[start:end].decode())
+                    self._on_text(text[sent:start])
+                self._on_marker(text[start:end])
                 sent = end
             position = max(end, start + 1)
-        self._held = data[limit:]
+        self.held = text[limit:]
         if limit > sent:
-            self._on_text(data[sent:limit])
+            self._on_text(text[sent:limit])
 
-    def _longest(self, data: bytes, start: int) -> tuple[int, bool]:
-        """Where the longest marker at `start` ends, and whether more data could change that."""
+    def _longest(self, text: str, start: int) -> tuple[int, bool]:
+        """Where the longest marker at `start` ends, and whether more text could change that."""
         longest = start
-        for end in range(start + 1, len(data) + 1):
-            candidate = data[start:end]
+        for end in range(start + 1, len(text) + 1):
+            candidate = text[start:end]
             if candidate in self._markers:
                 longest = end
             if candidate not in self._prefixes:
@@ -58,8 +68,7 @@ class Scanner:
 
 
 @lru_cache(maxsize=64)  # some vocabularies have thousands of control tokens
-def _index(markers: frozenset[str]) -> tuple[re.Pattern[bytes], set[bytes], set[bytes]]:
-    encoded = {marker.encode() for marker in markers if marker}
-    starts = b"".join({re.escape(marker[:1]) for marker in encoded})
-    prefixes = {marker[:end] for marker in encoded for end in range(1, len(marker))}
-    return re.compile(b"[%b]" % starts if starts else b"(?!)"), prefixes, encoded
+def _index(markers: frozenset[str]) -> tuple[re.Pattern[str], set[str]]:
+    starts = "".join({re.escape(marker[:1]) for marker in markers})
+    prefixes = {marker[:end] for marker in markers for end in range(1, len(marker))}
+    return re.compile(f"[{starts}]" if starts else "(?!)"), prefixes

@@ -12,6 +12,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
+OTHER_TYPES = ("number", "integer", "boolean", "null", "array", "object")  # than string
+
 
 class Slot(Enum):
     """A part that varies."""
@@ -108,7 +110,21 @@ class BareKeys:
     quote: str
 
 
-Body = Json | JsonObject | Tags | BareKeys
+@dataclass(frozen=True)
+class Keywords:
+    """The body is a Python call's `(key=value, ...)`."""
+
+
+@dataclass(frozen=True)
+class Elements:
+    """The body nests `open KEY> VALUE close KEY>`. Each of an array's keys is `item`."""
+
+    open: str
+    close: str
+    item: str = "item"
+
+
+Body = Json | JsonObject | Tags | BareKeys | Keywords | Elements
 
 
 @dataclass(frozen=True)
@@ -118,6 +134,7 @@ class CallSyntax:
     section: Parts = ()  # what surrounds the calls
     separator: Parts | None = None  # between calls; with None, each call has its own section
     single: bool = False  # a turn holds one call
+    offered_only: bool = False  # it may be ordinary text, so it must name an offered tool
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
@@ -139,6 +156,8 @@ class CallSyntax:
                 yield from markers_in(pair)
             case BareKeys(quote):
                 yield quote
+            case Elements(opener, closer):
+                yield from (opener, closer)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +169,12 @@ class Syntax:
     spelled: tuple[str, ...] = ()  # count however they are written
     control: bool = False  # whether a marker that means nothing where it stands is dropped
     stops: tuple[str, ...] = ()  # end the turn, besides the model's own end-of-sequence token
+    answer: Parts = (Slot.BODY,)  # what surrounds the answer, and is no part of it
+    before_calls: Parts = ()  # likewise, what leads to a call block
+
+    @property
+    def wrappers(self) -> tuple[str, ...]:
+        return tuple(markers_in(self.answer + self.before_calls))
 
     def _default(self, field: str, values: Collection[str]) -> None:
         if not getattr(self, field):
@@ -161,9 +186,21 @@ class ReasoningFormat(Syntax):
     open: str
     close: str
     label: str = ""  # a word after `open` that is no part of the reasoning
+    other_opens: tuple[str, ...] = ()
+    other_closes: tuple[str, ...] = ()
+    # In a turn of several messages, what begins each. Text up to the next marker is not shown.
+    header: str = ""
 
     def __post_init__(self) -> None:
-        self._default("markers", (self.open, self.close))
+        self._default("markers", (*self.opens, *self.closes, *self.wrappers))
+
+    @property
+    def opens(self) -> tuple[str, ...]:
+        return self.open, *self.other_opens
+
+    @property
+    def closes(self) -> tuple[str, ...]:
+        return self.close, *self.other_closes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,11 +209,12 @@ class CallFormat(Syntax):
     accepts: tuple[CallSyntax, ...] = ()  # all that is read, in order. By default, `syntax`
     opens: tuple[str, ...] = ()  # the markers that begin a call block. By default, the openers
     bare: str = ""  # a character that begins one, as the first of the content
-    # Reads a block that no syntax describes: see `calls.py`.
+    # Reads a block that no syntax describes: see `_read_by_hand` in `calls.py`.
     read: Callable[[Any, str], Generator[None, str, str]] | None = None
 
     def __post_init__(self) -> None:
         if self.syntax and not self.accepts:
             object.__setattr__(self, "accepts", (self.syntax,))
-        self._default("markers", [marker for syntax in self.accepts for marker in syntax.markers])
+        markers = [marker for syntax in self.accepts for marker in syntax.markers]
+        self._default("markers", (*markers, *self.wrappers))
         self._default("opens", [opener for syntax in self.accepts for opener in syntax.openers])

@@ -11,7 +11,7 @@ from parsers.blocks import Block
 from parsers.cursor import END, LONGEST_KEY, Reads, shown
 from parsers.heads import significant, take_marker
 from parsers.jsontext import json_object, quote
-from parsers.syntax import CallSyntax, Maybe, Part, Slot, Tags, is_marker, markers_in
+from parsers.syntax import OTHER_TYPES, CallSyntax, Maybe, Part, Slot, Tags, is_marker, markers_in
 from parsers.values import RawValue
 
 _CDATA, _CDATA_END = "<![CDATA[", "]]>"
@@ -49,10 +49,9 @@ class TagsReader:
         block, values = self._block, self._values
         while key := (yield from self._read_key()):
             self._key = key.name
+            block.repairs += key.name in values
             if block.deltas and key.name not in values:
                 block.deltas.write(f"{', ' if values else '{'}{quote(key.name)}: ")
-            elif block.deltas:
-                block.deltas.end(None)
             value = yield from self._read_value(key)
             if value is None or values.setdefault(key.name, value) != value:
                 return None
@@ -71,47 +70,48 @@ class TagsReader:
             block.reset(mark)
             return None
         block.repairs += missing
-        kind = slots.get(Slot.TYPE)
-        return _Key(name, kind == self._tags.types[0] if kind else None)
+        kind, (string, other) = slots.get(Slot.TYPE), self._tags.types
+        said = kind in (string, *([other] if other else OTHER_TYPES))
+        return _Key(name, kind == string if said else None)
 
     def _read_parts(self, parts: list[Part], slots: dict[Slot, str]) -> Reads[int]:
         """Returns how many markers are missing, or 2 if these are not the parts at all."""
         block, missing = self._block, 0
         for place, part in enumerate(parts):
             if isinstance(part, Maybe):
-                if (yield from block.look(block.skip_space())) == part[0]:
-                    missing += yield from self._read_parts(significant(part), slots)
+                mark = block.mark()
+                if (yield from self._read_parts(list(part), slots)):
+                    block.reset(mark)
             elif isinstance(part, Slot):
-                yield from block.skip_space()
+                if (yield from block.skip_space()) in self._markers[:1]:
+                    return 2
                 stops = ("\n", str(parts[place + 1])[0].strip("<"))
                 slots[part] = (yield from block.read_until(stops, LONGEST_KEY)).strip()
             elif not (yield from take_marker(block, part)):
-                missing += 1 if is_marker(part) else 2
+                missing += 1 if is_marker(part) and Slot.KEY in parts else 2
             if missing > 1:
                 break
         return missing
 
     def _read_value(self, key: _Key) -> Reads[str | None]:
         block, tags = self._block, self._tags
+        mark = block.mark()
+        if (yield from block.skip_space()) == self._markers[0] and (
+            yield from self._read_key()
+        ) == key:
+            block.repairs += 1  # the key's tags were written twice
+        else:
+            block.reset(mark)
         start = block.position
         cdata = tags.cdata and (yield from block.read_until("[", 2)) == "<!"
         if not (cdata and (yield from block.take(_CDATA[2:]))):
             cdata, block.position = False, start
-        value = RawValue(block, self._schema.member(key.name), cdata or key.string, tags.padding)
+        schema, repeated = self._schema.member(key.name), key.name in self._values
+        value = RawValue(block, schema, cdata or key.string, tags.padding, silent=repeated)
         passed: set[str] = set()  # the tags that were taken for text
-        units = block.units
-        while True:
-            value.feed(block.scan())
-            if block.position == len(units) and not block.ended:
-                yield
-                continue
-            unit = yield from block.peek()
-            if unit == END:
-                return None
-            if len(unit) == 1:
-                continue
+        while (unit := (yield from block.stream(value.feed))) != END:
             mark = block.mark()
-            if cdata and "".join(units[mark[0] - len(_CDATA_END) : mark[0]]) != _CDATA_END:
+            if cdata and block.since(block.position - len(_CDATA_END)) != _CDATA_END:
                 tag = _Tag.TEXT
             else:
                 tag = yield from self._judge(unit, passed, start)
@@ -123,6 +123,7 @@ class TagsReader:
             block.position += 1
             passed.add(unit)
             value.feed(shown([unit]))
+        return None
 
     def _judge(self, unit: str, passed: set[str], start: int) -> Reads[_Tag]:
         """At an END, the block is left where the value's own syntax ends."""
@@ -177,7 +178,9 @@ class TagsReader:
             return _Tag.TEXT if schema.keys else _Tag.AMBIGUOUS
         if self._later is None:
             self._later = yield from block.look(self._later_keys())
-        return _Tag.TEXT if key.name in self._later else self._unclosed(ambiguous=after_closer)
+        if key.name in self._later:
+            return _Tag.TEXT
+        return self._unclosed(ambiguous=after_closer or not block.since(start).strip())
 
     def _later_keys(self) -> Reads[set[str]]:
         """The keys that the rest of the call gives in the proper way."""

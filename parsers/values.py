@@ -60,13 +60,20 @@ class RawValue:
     """Collects one value. If the block gives deltas, streams it once its type is certain."""
 
     def __init__(
-        self, block: Block, schema: Schema, string: bool | None = None, padding: str = ""
+        self,
+        block: Block,
+        schema: Schema,
+        string: bool | None = None,
+        padding: str = "",
+        *,
+        silent: bool = False,
     ) -> None:
         self._block, self._schema, self._string, self._padding = block, schema, string, padding
         self._parts: list[str] = []
         self._sent: list[str] = []
         self._held = ""
-        self._undecided = block.deltas is not None
+        self._deltas = None if silent else block.deltas
+        self._undecided = self._deltas is not None
         self._stream: Callable[[str], None] | None = None
 
     @property
@@ -88,7 +95,7 @@ class RawValue:
         raw = self.text.removeprefix(self._padding).removesuffix(self._padding + suffix)
         value, repairs = typed(raw, self._schema, string=self._string)
         self._block.repairs += repairs
-        if deltas := self._block.deltas:
+        if deltas := self._deltas:
             sent = "".join(self._sent)
             if value.startswith(sent):
                 deltas.write(value[len(sent) :])
@@ -122,6 +129,6 @@ class RawValue:
         return feed
 
     def _send(self, piece: str) -> None:
-        if piece and self._block.deltas:
+        if piece and self._deltas:
             self._sent.append(piece)
-            self._block.deltas.write(piece)
+            self._deltas.write(piece)

@@ -9,6 +9,7 @@ EOS, PAD = "<|eos|>", "<|pad|>"
 
 # Between these, a test's output is written with ordinary tokens, whatever it spells.
 _SPELLED = re.compile("«(.*?)»", re.DOTALL)
+_SHARED = re.compile(r"<\|(?:open|close|sep|message|role_sep)\|>|｜DSML｜|\]<\]minimax\[>\[")
 
 TOOLS = {
     "ping": {"type": "object"},
@@ -49,20 +50,30 @@ class ToyVocabulary:
 @cache
 def vocabulary_for(format: Format, *, tokenless=(), words=()):
     """A vocabulary in which each of the format's markers has a token, except `tokenless`."""
-    control = {EOS, PAD, *format.stop_markers, *format.control}
-    return ToyVocabulary(control - {*tokenless}, format.markers - {*tokenless}, words)
+    control = {EOS, PAD, *format.stop_markers, *tokens_of(format.control - {*tokenless})}
+    return ToyVocabulary(control - {*tokenless}, tokens_of(format.markers - {*tokenless}), words)
+
+
+def tokens_of(markers):
+    """Some families make each marker from a few shared tokens, and ordinary text."""
+    return {token for marker in markers for token in _SHARED.findall(marker) or [marker]}
 
 
 class Harness:
     """One request's parser settings."""
 
-    def __init__(self, format, vocabulary, tools=None, opening=Opening.TURN, stops=(EOS,)):
+    def __init__(
+        self, format, vocabulary, tools=None, opening=Opening.TURN, stops=(EOS,), deltas=False
+    ):
         self.vocabulary = vocabulary
         self._settings = (format, tools, opening)
         self._stops = stops
+        self.deltas = deltas
 
     def parser(self, lexer):
-        return lexer(*self._settings, vocabulary=self.vocabulary, stops=self._stops)
+        return lexer(
+            *self._settings, vocabulary=self.vocabulary, stops=self._stops, deltas=self.deltas
+        )
 
     def by_tokens(self, tokens, cut=False):
         parser = self.parser(TokenParser)

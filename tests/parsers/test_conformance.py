@@ -40,6 +40,13 @@ Q = '<|"|>'
 SECTION, SECTION_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 BEGIN, SEP, END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 R1_NOTE = f'{BEGIN}function{SEP}note\n```json\n{{"text": "hi"}}\n```{END}'
+PING_JSON = '{"name": "ping", "arguments": {}}'
+M3, MUSE = "]<]minimax[>[", "<|eom|><|start|>assistant"
+
+
+def k3(output):
+    return output.replace("(", "<|open|>").replace(")", "<|close|>").replace(";", "<|sep|>")
+
 
 # fmt: off
 TABLE = {
@@ -176,6 +183,8 @@ TABLE = {
         row("opened", "thought so<channel|>a", R("thought so"), C("a"), opening=Opening.REASONING),
         row("opened twice", "<|channel>thought\na<channel|>", R("a"), opening=Opening.REASONING),
         row("an extra empty block", "a<|channel>thought\n<channel|><turn|>", C("a")),
+        row("a thought after content", "a<|channel>thought\nb<channel|>c", C("a"), R("b"), C("c")),
+        text("the label as an answer", "thought"),
         row("stray markers", f"<channel|>a{Q}b<tool_call|>c", C("abc")),
         text("spelled markers", f"Use «<|channel> <channel|> <|tool_call> {Q} <turn|>»."),
         row("a spelled close", "<|channel>thought\na«<channel|>»b", R("a"), C("b")),
@@ -289,6 +298,124 @@ TABLE = {
         row("no name", '[TOOL_CALLS][{"a": 1}]', C('[{"a": 1}]')),
         row("no call", "[TOOL_CALLS][1, 2]", C("[1, 2]")),
         text("a later version's marker is text", "usage: x [ARGS]", tokenless=("[ARGS]", "[CALL_ID]")),
+    ],
+    Format("seed", "seed"): [
+        row("a turn", "<seed:think>a</seed:think>\n<seed:tool_call>\n<function=note>\n<parameter=text>hi"
+            "</parameter>\n</function>\n</seed:tool_call>", R("a"), HI),
+        row("Python's values", "<function=note><parameter=text>\n</parameter><parameter=tags>['a', None]"
+            "</parameter></function>", note(r'{"text": "\n", "tags": ["a", null]}')),
+    ],
+    Format("hunyuan", "hunyuan"): [
+        row("a turn", "<think>a</think>b<tool_calls>\n<tool_call>ping<tool_sep>\n</tool_call>\n<tool_call>note"
+            "<tool_sep>\n<arg_key>text</arg_key>\n<arg_value>hi</arg_value>\n</tool_call>\n</tool_calls>"
+            .replace(">", ":opensource>"), R("a"), C("b"), PING, HI),
+    ],
+    Format("k2-horizon", "k2-horizon"): [
+        row("a turn", "<ifm|think_fast>a</ifm|think><ifm|tool_calls>\n<ifm|tool_call>note\n<ifm|arg_key>text"
+            "</ifm|arg_key>\n<ifm|arg_type>string</ifm|arg_type>\n<ifm|arg_value>hi</ifm|arg_value>\n"
+            "</ifm|tool_call>\n</ifm|tool_calls>", R("a"), HI),
+        row("JSON", '<ifm|tool_calls><ifm|tool_call>{"name": "ping"}</ifm|tool_call></ifm|tool_calls>', PING),
+    ],
+    Format("think", "deepseek-v3.2"): [
+        row("the written type wins", '<~function_calls>\n<~invoke name="note">\n<~parameter name="a" string="true">1'
+            '</~parameter>\n<~parameter name="b" string="false">[1]</~parameter>\n</~invoke>\n<~invoke name="ping">'
+            '\n</~invoke>\n</~function_calls>'.replace("~", "｜DSML｜"), note('{"a": "1", "b": [1]}'), PING),
+        text("spelled", '«<｜DSML｜invoke name="ping"></｜DSML｜invoke>»'),
+    ],
+    Format("think", "deepseek-v4"): [
+        row("no type", 'a\n\n<~tool_calls>\n<~invoke name="note">\n<~parameter name="text">hi</~parameter>\n'
+            "</~invoke>\n</~tool_calls>".replace("~", "｜DSML｜"), C("a"), HI),
+    ],
+    Format("think", "minimax-m1"): [
+        row("two calls", f'<tool_calls>\n{PING_JSON}\n{PING_JSON}\n</tool_calls>', PING, PING),
+    ],
+    Format("think", "minimax-m2"): [
+        row("two calls", '<minimax:tool_call>\n<invoke name="note">\n<parameter name="text">hi</parameter>\n'
+            '</invoke>\n<invoke name="ping">\n</invoke>\n</minimax:tool_call>[e~[a', HI, PING),
+        text("other XML", '<invoke name="other"></invoke>'),
+    ],
+    Format("minimax-m3", "minimax-m3"): [
+        row("nested values", '</mm:think>~<tool_call>\n~<invoke name="note">~<text><b>1</b>~</text>~<tags>~<item>~<a>1'
+            "~</a>~</item>~<item>b~</item>~</tags>~</invoke>\n~</tool_call>".replace("~", M3),
+            note('{"text": "<b>1</b>", "tags": [{"a": 1}, "b"]}')),
+        row("empty values", '~<tool_call>~<invoke name="note">~<text>~</text>~<tags>~</tags>~</invoke>'.replace("~", M3),
+            note('{"text": "", "tags": []}')),
+    ],
+    Format("muse", "muse"): [
+        row("a turn", f" to=self<|message|>a{MUSE} to=commentary<|message|>b{MUSE} to=ping<|message|><atem:function_calls>"
+            '\n<atem:invoke name="ping">\n</atem:invoke>\n</atem:function_calls><|eot|>', R("a"), C("b"), PING),
+        row("an answer", " to=user<|message|>a<|eot|>", C("a")),
+        text("no header", "Plain words, to=self"),
+        row("a cut header", f" to=self<|message|>a{MUSE} to=us", R("a"), cut=True),
+    ],
+    Format("think", "minicpm5"): [
+        row("CDATA", '<function name="note"><param name="text"><![CDATA[a</param></function>]]></param>'
+            '<param name="urgent">True</param></function>', note('{"text": "a</param></function>", "urgent": true}')),
+        row("a value that starts like it", '<function name="note"><param name="text"><![if]></param></function>',
+            note('{"text": "<![if]>"}')),
+    ],
+    Format("think", "kimi-k2"): [
+        row("two calls", 'a<|tool_calls_section_begin|><|tool_call_begin|>functions.note:0<|tool_call_argument_begin|>'
+            '{"text": "hi"}<|tool_call_end|><|tool_call_begin|>ping:12<|tool_call_argument_begin|>{}<|tool_call_end|>'
+            "<|tool_calls_section_end|>", C("a"), HI, PING),
+    ],
+    Format("kimi-k3", "kimi-k3"): [
+        row("a turn", k3('a)think;(response;b)response;(tools;(call tool="note" index="1";(argument key="a" '
+            'type="string";1)argument;)call;)tools;)message;'), R("a"), C("b"), note('{"a": "1"}'), opening=Opening.REASONING),
+        row("reasoning left open", k3("(think;a(response;b)response;)message;"), R("a"), C("b")),
+        row("a cut marker", k3("(response;a)") + "«resp»", C("a"), cut=True),
+        text("spelled", "«<|open|>think<|sep|>»"),
+    ],
+    Format("solar", "solar"): [
+        row("a turn", "<|think|>a<|end|><|begin|>assistant<|content|>b<|end|><|begin|>assistant<|tool_calls|>"
+            "<|tool_call:begin|>x1<|tool_call:name|>ping<|tool_call:args|>{}<|tool_call:end|><|calls|>c", R("a"), C("b"), PING),
+    ],
+    Format("inkling", "inkling"): [
+        row("a turn", "<|content_thinking|>a~<|content_text|>b~<|content_thinking|>c~note<|content_invoke_tool_json|>"
+            '{"name":"note","args":{"text": "hi"}}<|end_message|>'.replace("~", "<|end_message|><|message_model|>"),
+            R("a"), C("b"), R("\n\nc"), HI),
+        row("a call first", 'ping<|content_invoke_tool_json|>{"name":"ping","args":{}}<|end_message|>', PING),
+    ],
+    Format("cohere", "cohere"): [
+        row("an answer", "<|START_THINKING|>a<|END_THINKING|><|START_RESPONSE|>b<|END_RESPONSE|>", R("a"), C("b")),
+        row("a call", '<|START_ACTION|>[\n    {"tool_call_id": "0", "tool_name": "ping", "parameters": {}}\n]<|END_ACTION|>', PING),
+    ],
+    Format(None, "command-r"): [
+        row("a call", 'a\nAction:\n```json\n[\n    {\n        "tool_name": "ping",\n        "parameters": {}\n    }\n]```', C("a"), PING),
+        text("the word", "Action: [none] yet."),
+    ],
+    Format("think", "nemotron-v2"): [row("two calls", f"<TOOLCALL>[{PING_JSON}, {PING_JSON}]</TOOLCALL>", PING, PING)],
+    Format("apriel", "apriel"): [
+        row("an answer", "Here are my reasoning steps:\na\n[BEGIN FINAL RESPONSE]\nb[END FINAL RESPONSE]", R("a"), C("b")),
+        row("a call", f"a\n[BEGIN FINAL RESPONSE]\n<tool_calls>[{PING_JSON}]</tool_calls>", R("a"), PING, opening=Opening.REASONING),
+    ],
+    Format("apertus", "apertus"): [
+        row("a turn", '<|inner_prefix|>a<|inner_suffix|><|tools_prefix|>[{"note": {"text": "hi"}}, {"ping": {}}]'
+            "<|tools_suffix|>b", R("a"), HI, PING),
+    ],
+    Format(None, "firefunction"): [
+        row("a call", f"a functools[{PING_JSON}]", C("a"), PING),
+        text("code", 'functools[{"a": 1}]'),
+    ],
+    Format(None, "functionary-v3.1"): [row("a call", 'a<function=note>{"text": "hi"}</function><|eom_id|>', C("a"), HI)],
+    Format(None, "functionary-v3.2"): [
+        row("two calls", 'note\n{"text": "hi"}>>>ping\n{}', HI, PING),
+        row("an answer and a call", "all\nInstall\n>>> ping()\n>>>ping\n{}", C("Install\n>>> ping()"), PING),
+        row("no tools", "all\na", C("a"), tools=None),
+    ],
+    Format(None, "gigachat-3"): [row("a call", f"a<|message_sep|>\n\nfunction call<|role_sep|>\n{PING_JSON}", C("a"), PING)],
+    Format(None, "gigachat-3.1"): [row("a call", f"a<|function_call|>{PING_JSON}", C("a"), PING)],
+    Format("think", "granite"): [
+        row("a call", f"<|tool_call|>[{PING_JSON}]", PING),
+        row("the tag in an answer", "<think>a</think><response>b</response> c</response>\n", R("a"), C("b</response> c")),
+        text("XML, with no reasoning", "<response>a</response>"),
+    ],
+    Format("think", "lfm2"): [
+        row("two calls", "<|tool_call_start|>[note(text='a\\nb', tags=[True, {'a': None}]), ping()]<|tool_call_end|>a",
+            note(r'{"text":"a\nb","tags":[true, {"a": null}]}'), PING, C("a")),
+        row("quotes are not escaped", '<|tool_call_start|>[note(text="print("a"), "b"", count=1)]<|tool_call_end|>',
+            note(r'{"text":"print(\"a\"), \"b\"","count":1}')),
+        row("JSON", f"<|tool_call_start|>[{PING_JSON}]<|tool_call_end|>", PING),
     ],
 }
 # fmt: on

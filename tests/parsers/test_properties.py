@@ -7,7 +7,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parsers import Call, Content, Format, Opening, Phase, Reasoning, TextParser, TokenParser, merge
+from parsers import (
+    Call,
+    CallAborted,
+    CallDelta,
+    Content,
+    Format,
+    Opening,
+    Phase,
+    Reasoning,
+    TextParser,
+    TokenParser,
+    merge,
+)
 from tests.parsers.harness import EOS, TOOLS, Harness, vocabulary_for
 from tests.parsers.test_conformance import TABLE
 
@@ -19,12 +31,14 @@ WORDS = (
     *("\n\n", ">\n", "é", "\u2028"),
 )
 FORMATS = pytest.mark.parametrize("format", TABLE, ids=lambda f: f"{f.reasoning}+{f.calls}")
+# The other families share these readers, so fewer outputs do for them.
+LARGE = list(TABLE)[:13]
 
 
 def random_outputs(format, count):
     """Yield the table's outputs, damaged and spliced, since noise alone seldom gets into a call."""
     random = Random(f"{format}")
-    for _ in range(count):
+    for _ in range(min(count, 25 * len(TABLE[format]) + 25) if format not in LARGE else count):
         tokenless = tuple(sorted(format.markers)) if random.random() < 0.15 else ()
         vocabulary = vocabulary_for(format, tokenless=tokenless, words=WORDS)
         size = len(vocabulary.pieces)
@@ -46,6 +60,18 @@ def test_both_lexers_agree_however_the_text_is_split(format):
     for harness, tokens, cut, random in random_outputs(format, 400):
         splits = set(random.sample(range(400), random.choice((4, 40, 200))))
         assert harness.by_text(tokens, cut, splits) == harness.every_way(tokens, cut), tokens
+
+
+@FORMATS
+def test_deltas_add_up_and_change_nothing_else(format):
+    for harness, tokens, cut, _ in random_outputs(format, 150):
+        without = harness.by_tokens(tokens, cut)
+        harness.deltas = True
+        events = harness.every_way(tokens, cut)
+        assert merge(e for e in events if not isinstance(e, CallDelta | CallAborted)) == without
+        for event, following in zip(events, [*events[1:], None], strict=False):
+            if isinstance(event, CallDelta) and not (cut and following is None):
+                assert following in (Call(event.name, event.arguments), CallAborted()), tokens
 
 
 @FORMATS

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
-from parsers.syntax import Maybe, Parts, Slot, is_marker
+from parsers.syntax import Maybe, Parts, Slot, is_marker, split_marker
 
 Schema = dict[str, Any]
 
@@ -17,12 +18,14 @@ GAP = r"/[ \n]{1,4}/?"  # white space between the parts of a reply, which must n
 class Lark:
     def __init__(self, markers: Mapping[str, int]) -> None:
         self._markers = markers
+        self.split = cache(lambda marker: split_marker(marker, markers))
         self._names: dict[str, str] = {}
         self._definitions: dict[str, str] = {}
 
     def mark(self, text: str) -> str:
-        """A marker's token, or its spelling for a vocabulary that lacks one."""
-        return f"<[{self._markers[text]}]>" if self.is_token(text) else literal(text)
+        """A marker's tokens, and its spelling where the vocabulary has none."""
+        parts = enumerate(self.split(text))
+        return " ".join(f"<[{self._markers[p]}]>" if i % 2 else literal(p) for i, p in parts if p)
 
     def sequence(self, parts: Parts, slots: Mapping[Slot, str]) -> str:
         """A declared syntax, given the grammar of each of its slots."""
@@ -35,9 +38,6 @@ class Lark:
             else:
                 written.append(self.mark(part) if is_marker(part) else literal(part))
         return " ".join(written)
-
-    def is_token(self, text: str) -> bool:
-        return text in self._markers
 
     def reserve(self, key: str, prefix: str = "rule") -> tuple[str, bool]:
         """The name that stands for `key`, and whether it has yet to be defined."""

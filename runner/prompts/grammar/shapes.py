@@ -32,6 +32,10 @@ class Shapes:
         found = zip(range(_MAX_SHAPES), self._expand([schema], {}, frozenset()), strict=False)
         return [shape for _, shape in found]
 
+    def objects(self) -> list[Schema]:
+        """The root's alternatives that can be a call's arguments."""
+        return [shape for shape in self.of(self.root) if shape.get("type") == "object"] or [{}]
+
     def members(self, shape: Schema) -> list[tuple[str, Schema | bool, bool]]:
         """An object's declared keys in order, each with its schema and whether it is required."""
         required = shape.get("required", [])

@@ -42,8 +42,9 @@ def raw_string(lark: Lark, shape: Schema, closer: str, padding: str = "") -> str
     parts += map(matching, shape.get(PATTERNS, []))
     if "format" in shape:
         parts.append(f"/{regex_to_lark(FORMATS[shape['format']])}/")
-    if lark.is_token(closer):
-        return f"{lark.terminal(f'({_all(parts)}) {literal(padding)}')} {lark.mark(closer)}"
+    if (lead := lark.split(closer)[0]) != closer:  # no string holds a token
+        text = lark.terminal(f"({_all(parts)}) {literal(padding + lead)}")
+        return f"{text} {lark.mark(closer.removeprefix(lead))}"
     # One terminal, as the lexer is greedy and would take a spelled closer for more text.
     parts.append(f"~{matching(re.escape(closer))}")
     return lark.terminal(f"({_all(parts)}) {literal(padding + closer)}")

@@ -1,6 +1,6 @@
 """Arguments written as one pair of tags for each key: strings raw, and other values JSON."""
 
-from parsers.syntax import Slot, Tags
+from parsers.syntax import OTHER_TYPES, Slot, Tags
 from runner.prompts.grammar.lark import Lark, Schema, either, literal, repeated
 from runner.prompts.grammar.shapes import Shapes
 from runner.prompts.grammar.strings import raw_string
@@ -12,8 +12,20 @@ def tag_pairs(lark: Lark, tags: Tags, schema: Schema) -> str:
     shapes = Shapes(schema)
 
     def pair(key: str, schema: Schema | bool) -> str:
-        values = either(_value(lark, tags, shapes, shape) for shape in shapes.of(schema))
-        return lark.rule(f"{lark.sequence(tags.head, {Slot.KEY: key})} {values}")
+        shaped = shapes.of(schema)
+        groups = [[s for s in shaped if _is_string(s) is string] for string in (True, False)]
+        kinds = (
+            literal(tags.types[0]),
+            either(map(literal, tags.types[1:] if tags.types[1] else OTHER_TYPES)),
+        )
+        return lark.rule(
+            either(
+                f"{lark.sequence(tags.head, {Slot.KEY: key, Slot.TYPE: kind})} "
+                + either(_value(lark, tags, shapes, shape) for shape in group)
+                for kind, group in zip(kinds, groups, strict=True)
+                if group
+            )
+        )
 
     def pairs(shape: Schema) -> str:
         if free := shapes.free_members(shape, _FREE_KEY):
@@ -22,8 +34,11 @@ def tag_pairs(lark: Lark, tags: Tags, schema: Schema) -> str:
         listed = (pair(literal(key), value) + "?" * (not must) for key, value, must in members)
         return " ".join(listed) or '""'
 
-    objects = [shape for shape in shapes.of(schema) if shape.get("type") == "object"]
-    return either(map(pairs, objects or [{}]))
+    return either(map(pairs, shapes.objects()))
+
+
+def _is_string(shape: Schema) -> bool:
+    return shape.get("type") == "string" or isinstance(shape.get("const"), str)
 
 
 def _value(lark: Lark, tags: Tags, shapes: Shapes, shape: Schema) -> str:

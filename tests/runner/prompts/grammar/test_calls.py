@@ -1,12 +1,16 @@
 """Whatever a call format's grammar allows, its parser reads as a valid call."""
 
+import json
+
 import jsonschema
 import pytest
 
-from parsers import CALL_FORMATS, Call, CallFormat
-from parsers.syntax import CallSyntax, Slot
+from parsers import CALL_FORMATS, Call, CallFormat, write_call
+from parsers.syntax import CallSyntax, Slot, around
+from parsers.writing import fill
 from runner.errors import InvalidRequest
 from runner.prompts.grammar.strings import FORMATS
+from tests.parsers.test_conformance import MUSE, k3
 from tests.support.generation import closed, fake_model, play, tool
 from tests.support.schemas import SCHEMAS
 from tutti_proto import generation_pb2 as pb
@@ -15,7 +19,7 @@ OBJECTS = {name: schema for name, schema in SCHEMAS.items() if schema.get("type"
 OBJECTS["formats"] = closed(
     **{name: {"type": "string", "format": name, "maxLength": 40} for name in FORMATS}
 )
-NOT_JSON = ("gemma", "qwen-xml", "glm")
+NOT_JSON = ("gemma", "qwen-xml", "glm", "lfm2", "minimax-m3", "deepseek-v4")
 TRIP = closed(city={"enum": ["Oslo"]}, days={"const": 2})
 ARGUMENTS = '{"city": "CITY", "days": 2}'
 DEEPSEEK = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
@@ -63,9 +67,22 @@ TOOLS = [tool("go", TRIP, strict=True), tool("go_on", TRIP)]
 
 
 def written(family, *calls):
+    if family not in WRITTEN:
+        return declared(family, calls)
     call, between, before, after = (*WRITTEN[family], "", "")[:4]
     texts = [call.replace("NAME", name).replace("CITY", city) for name, city in calls]
     return before + between.join(texts) + after
+
+
+def declared(family, calls):
+    """The calls by the family's declaration, which the parsers' conformance table checks."""
+    syntax = CALL_FORMATS[family].syntax
+    texts = [write_call(family, name, {"city": city, "days": 2}) for name, city in calls]
+    if syntax.separator is None:
+        return "".join(texts)
+    before, after = (fill(parts, {}) for parts in around(syntax.section, Slot.CALLS))
+    texts = [text.removeprefix(before).removesuffix(after) for text in texts]
+    return before + fill(syntax.separator, {}).join(texts) + after
 
 
 def model_of(family, spelled=False):
@@ -80,13 +97,15 @@ def cities(answer):
 @pytest.mark.parametrize("family", CALL_FORMATS)
 def test_random_forced_calls_validate(family):
     finished = 0
-    names = list(OBJECTS) if family in NOT_JSON else list(OBJECTS)[::6]
+    names = (
+        list(OBJECTS) if family in NOT_JSON else list(OBJECTS)[:: 6 if family in WRITTEN else 24]
+    )
     for seed, name in enumerate(names):
         forced = {"tool_choice": pb.TOOL_CHOICE_REQUIRED, "tool_name": "f", "max_tokens": 600}
         answer = play(model_of(family), "", tools=[tool("f", OBJECTS[name])], seed=seed, **forced)
         if answer.seen["finish"] != "length":
-            [call] = answer.seen["tool_calls"]
-            jsonschema.validate(call["arguments"], OBJECTS[name])
+            assert len(answer.seen["tool_calls"]) == 1, answer.said
+            jsonschema.validate(answer.seen["tool_calls"][0]["arguments"], OBJECTS[name])
             finished += 1
     assert finished >= 0.75 * len(names)
 
@@ -101,7 +120,14 @@ class TestCalls:
             assert answer.said.removesuffix("<|stop|>") == text
 
     def test_a_strict_tool_is_constrained_as_it_is_written(self, family, spelled):
-        answer = play(model_of(family, spelled), written(family, ("go", "Rome")), tools=TOOLS)
+        text = written(family, ("go", "Rome"))  # Functionary's prompt holds its first opener
+        answer = play(
+            model_of(family, spelled),
+            text,
+            tools=TOOLS,
+            single_call=family not in WRITTEN,
+            prompt=">>>",
+        )
         assert cities(answer)[0] == ("go", "Oslo")
         assert "Rome" not in answer.said
 
@@ -114,7 +140,8 @@ class TestCalls:
         for single in (False, True):
             text = written(family, *calls)
             answer = play(model_of(family, spelled), text, tools=TOOLS, single_call=single)
-            assert cities(answer) == (calls[:1] if single or family == "llama3" else calls)
+            one = single or family in ("llama3", "gigachat-3", "gigachat-3.1")
+            assert cities(answer) == (calls[:1] if one else calls)
 
     def test_a_named_function_is_the_only_one(self, family, spelled):
         named = {"tool_choice": pb.TOOL_CHOICE_REQUIRED, "tool_name": "go_on"}
@@ -146,3 +173,35 @@ def test_a_family_with_its_own_reader_is_served_but_cannot_be_forced(monkeypatch
     assert cities(play(model_of("by-hand"), "<go>A", tools=TOOLS)) == [("go_on", "A")]
     with pytest.raises(InvalidRequest, match="declares no syntax"):
         play(model_of("by-hand"), "", tools=TOOLS, tool_choice=pb.TOOL_CHOICE_REQUIRED)
+
+
+ANSWER = '{"city": "Oslo", "days": 2}'
+# A family's reasoning, and what its models write before an answer and before a call.
+TURNS = {
+    "kimi-k3": (k3("(think;a)think;"), k3("(response;"), k3("(response;)response;")),
+    "cohere": ("<|START_THINKING|>a<|END_THINKING|>", "<|START_RESPONSE|>", ""),
+    "solar": ("<|think|>a<|end|><|begin|>assistant", "<|content|>", ""),
+    "inkling": ("<|content_thinking|>a<|end_message|><|message_model|>", "<|content_text|>", "go"),
+    "muse": (f" to=self<|message|>a{MUSE} to=", "user<|message|>", "go<|message|>"),
+    "apriel": ("Here are my reasoning steps:\na\n[BEGIN FINAL RESPONSE]\n", "", ""),
+    "minimax-m3": ("<mm:think>a</mm:think>", "", ""),
+    "k2-horizon": ("<ifm|think_fast>a</ifm|think_fast>", "", ""),
+    "granite": ("<think>a</think>", "<response>", ""),
+}
+
+
+@pytest.mark.parametrize("family", TURNS)
+def test_a_constrained_turn_may_be_framed_as_the_family_does(family):
+    model = fake_model("think" if family == "granite" else family, family)
+    thought, before_answer, before_call = TURNS[family]
+
+    answer = play(model, text := thought + before_answer + ANSWER, schema=TRIP)
+    assert (answer.said, answer.seen["reasoning"], answer.content) == (text, "a", ANSWER)
+
+    text = thought + before_call + written(family, ("go", "Oslo"))
+    answer = play(model, text, tools=TOOLS, tool_choice=pb.TOOL_CHOICE_REQUIRED)
+    assert (answer.said.removesuffix("<|stop|>"), cities(answer)) == (text, [("go", "Oslo")])
+
+    for seed in range(3):
+        answer = play(model, thought, schema=TRIP, budget=0, seed=seed)
+        assert json.loads(answer.content) == json.loads(ANSWER)

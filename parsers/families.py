@@ -436,6 +436,8 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
     "gigachat-3": CallFormat(
         signs=("function call", escape("<|role_sep|>")),
         syntax=CallSyntax(("function call<|role_sep|>\n", BODY), JsonObject(), single=True),
+        # A call is a message of its own, so the separator does not end the turn.
+        answer=(BODY, "<|message_sep|>"),
         before_calls=(Maybe("<|message_sep|>\n\n"),),
         control=True,
     ),

@@ -135,6 +135,8 @@ class TaggedMachine(Machine):
             self._on_wrapper(unit)
         elif self._after_call and unit in self._closers:
             self.repairs += 1
+        elif tags and tags.control and self._may_open and unit in tags.closes:
+            pass  # says that there is no reasoning
         elif type(unit) is not Control:
             self._write(unit)
 

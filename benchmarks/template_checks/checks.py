@@ -23,6 +23,7 @@ THOUGHT = "Two lookups should do."
 CALLS: list[tuple[str, Json]] = [
     ("plan", {"city": 'Tromsø "N"\n2', "code": "007", "days": 3, "fast": True, "via": ["a", "b"]}),
     ("plan", {"city": "Rome", "limits": {"cost": 1.5}}),
+    ("plan", {"city": "<b>it's</b> {a: [1]}, & 🐙", "limits": {"stops": [{"at": "x"}, {"n": -2}]}}),
 ]
 TYPES = {"days": "integer", "fast": "boolean", "via": "array", "limits": "object"}
 SCHEMA = {
@@ -35,7 +36,7 @@ QUESTION = {"role": "user", "content": "Plan two trips."}
 def tool_loop(model: TemplateModel) -> list[str]:
     """Two calls and their results reach the prompt, with the tool and the reasoning."""
     words = ["Plans a trip.", "Plan two trips.", THOUGHT, "Rome", "007", "Result 0", "Result 1"]
-    return _missing(model, _loop(CALLS), words)
+    return _missing(model, _loop(CALLS[:2]), words)
 
 
 def bodies(model: TemplateModel) -> list[str]:

@@ -8,7 +8,8 @@ from runner.models.metadata import ModelMetadata
 from runner.models.resolve import profile_of
 from runner.prompts import Renderer
 
-SPECIAL = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|\[/?[A-Z_]{4,}\]")
+SPECIAL = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|\[/?[A-Z_]{4,}\]|\]<\]minimax\[>\[|｜DSML｜")
+TAG = re.compile(r"<[^<>]+>|\[.+\]")  # other markers are several tokens
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
@@ -27,7 +28,8 @@ class TemplateModel:
     def __init__(self, template: str) -> None:
         special = {*SPECIAL.findall(template), *TOKENS.values()}
         formats = [*REASONING_FORMATS.values(), *CALL_FORMATS.values()]
-        plain = {marker for syntax in formats for marker in syntax.markers if marker in template}
+        declared = {marker for syntax in formats for marker in syntax.markers}
+        plain = {marker for marker in declared if marker in template and TAG.fullmatch(marker)}
         if "<|channel|>" in special:
             plain |= set(REASONING_FORMATS["harmony"].markers)
         self.tokenizer = ByteTokenizer(special, plain)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any
 
 from parsers.syntax import Maybe, Parts, Slot, is_marker, split_marker
@@ -18,9 +17,14 @@ GAP = r"/[ \n]{1,4}/?"  # white space between the parts of a reply, which must n
 class Lark:
     def __init__(self, markers: Mapping[str, int]) -> None:
         self._markers = markers
-        self.split = cache(lambda marker: split_marker(marker, markers))
+        self._splits: dict[str, list[str]] = {}
         self._names: dict[str, str] = {}
         self._definitions: dict[str, str] = {}
+
+    def split(self, marker: str) -> list[str]:
+        if marker not in self._splits:
+            self._splits[marker] = split_marker(marker, self._markers)
+        return self._splits[marker]
 
     def mark(self, text: str) -> str:
         """A marker's tokens, and its spelling where the vocabulary has none."""

@@ -48,7 +48,6 @@ class Continuation:
 @dataclass(frozen=True)
 class ResponseFormat:
     schema: str  # JSON text
-    name: str = ""
     description: str = ""
 
 

@@ -19,6 +19,7 @@ from runner.prompts.conversation import (
     Tool,
     Turn,
 )
+from runner.prompts.images import ImagePlaceholders
 from runner.prompts.limits import PromptLimits
 from runner.prompts.reasoning import split_reasoning
 from tutti_proto import generation_pb2 as pb
@@ -35,29 +36,31 @@ USUAL_LEVELS = ("low", "medium", "high")
 SLACK = 2  # before rendering, since a template may leave some of a request out
 
 
-def preprocess(request: pb.Request, profile: Profile, limits: PromptLimits) -> Conversation:
+def preprocess(
+    request: pb.Request, profile: Profile, limits: PromptLimits, images: ImagePlaceholders
+) -> Conversation:
     offered = () if request.tool_choice == pb.TOOL_CHOICE_NONE else request.tools
     limits.check(_json_texts(request, offered), slack=SLACK)  # parsing them holds the GIL
     options = _object(request.chat.template_kwargs, "chat_template_kwargs") or {}
     messages = list(request.chat.messages)
     continuation = None
     if messages and messages[-1].role == pb.ROLE_ASSISTANT and not messages[-1].calls:
-        continuation = _continuation(messages.pop(), profile)
+        last = messages.pop()
+        continuation = _continuation(images.content(last), last.reasoning, profile)
     if not messages and not continuation:
         raise InvalidRequest("messages is empty. Send at least one message.", "messages")
 
-    turns = _attach_results(_turn(message, profile) for message in messages)
+    turns = _attach_results(_turn(m, images.content(m), profile) for m in messages)
     if not any(options.get(name) is value for name, value in KEEP_REASONING.items()):
         turns = _drop_finished_reasoning(turns)
-    described = (request.response_schema_name, request.response_schema_description)
-    schema = request.response_schema
+    wanted = ResponseFormat(request.response_schema, request.response_schema_description)
     conversation = Conversation(
         turns=tuple(turns),
         tools=tuple(Tool(t.name, t.description, _object(t.parameters, "tools")) for t in offered),
         continuation=continuation,
         effort=_effort(request.chat, profile),
         options=options,
-        response_format=ResponseFormat(schema, *described) if schema else None,
+        response_format=wanted if wanted.schema else None,
     )
     limits.check(_texts(conversation), slack=SLACK)
     return conversation
@@ -79,7 +82,7 @@ def _texts(conversation: Conversation) -> Iterator[str]:
     if reply := conversation.continuation:
         yield from (reply.reasoning, reply.content)
     if wanted := conversation.response_format:
-        yield from (wanted.name, wanted.description, wanted.schema)
+        yield from (wanted.description, wanted.schema)
 
 
 def _object(text: str, field: str) -> Json | None:
@@ -92,19 +95,16 @@ def _object(text: str, field: str) -> Json | None:
     return value
 
 
-def _continuation(message: pb.Message, profile: Profile) -> Continuation | None:
-    split = split_reasoning(message.content, profile.reasoning_format)
-    if split:
-        return replace(split, reasoning=split.reasoning or message.reasoning)
-    if message.reasoning or message.content:
-        return Continuation(
-            message.reasoning, message.content, within_reasoning=not message.content
-        )
+def _continuation(content: str, reasoning: str, profile: Profile) -> Continuation | None:
+    if split := split_reasoning(content, profile.reasoning_format):
+        return replace(split, reasoning=split.reasoning or reasoning)
+    if reasoning or content:
+        return Continuation(reasoning, content, within_reasoning=not content)
     return None
 
 
-def _turn(message: pb.Message, profile: Profile) -> Turn:
-    role, content, reasoning = ROLES[message.role], message.content, message.reasoning
+def _turn(message: pb.Message, content: str, profile: Profile) -> Turn:
+    role, reasoning = ROLES[message.role], message.reasoning
     if role == "assistant" and (split := split_reasoning(content, profile.reasoning_format)):
         content, reasoning = split.content, reasoning or split.reasoning
     calls = tuple(_call(call) for call in message.calls)

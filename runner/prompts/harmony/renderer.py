@@ -69,7 +69,7 @@ def _developer(conversation: Conversation, functions: str) -> str:
     response = ""
     if wanted := conversation.response_format:
         comment = "".join(f"// {line}\n" for line in wanted.description.splitlines())
-        response = f"## {wanted.name or 'response'}\n\n{comment}{wanted.schema}"
+        response = f"## response\n\n{comment}{wanted.schema}"
     return paragraphs(
         _section("Instructions", paragraphs(*instructions)),
         _section("Tools", functions),

@@ -38,9 +38,8 @@ def show_response_format(turns: list[Turn], wanted: ResponseFormat) -> list[Turn
 
     A new system message would replace the template's default one, which may ask for reasoning.
     """
-    name = f" ({wanted.name})" if wanted.name else ""
-    lines = (f"Give your answer as JSON that fits this schema{name}:", wanted.description)
-    text = "\n".join(filter(None, (*lines, wanted.schema)))
+    lines = ("Give your answer as JSON that fits this schema:", wanted.description, wanted.schema)
+    text = "\n".join(filter(None, lines))
     shown, start = list(turns), len(Conversation(tuple(turns)).instructions)
     if start:
         last = turns[start - 1]

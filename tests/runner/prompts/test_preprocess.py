@@ -4,6 +4,7 @@ from coordinator.api.conversation import normalise
 from runner.errors import InvalidRequest
 from runner.models.profile import Profile
 from runner.prompts.conversation import Effort
+from runner.prompts.images import ImagePlaceholders
 from runner.prompts.preprocess import preprocess
 from tests.support.prompts import assistant, call, chat, result, tool, user, wide_limits
 from tutti_proto import generation_pb2 as pb
@@ -21,7 +22,7 @@ TWO_LOOPS = [
 
 
 def turns(*messages, profile=THINKS, **fields):
-    return preprocess(chat(*messages, **fields), profile, wide_limits()).turns
+    return preprocess(chat(*messages, **fields), profile, wide_limits(), ImagePlaceholders()).turns
 
 
 def results(*messages):
@@ -76,7 +77,7 @@ def test_a_result_without_its_call_stays_a_turn():
 
 def test_tools_are_left_out_when_none_may_be_called():
     request = chat(user("Hi"), tools=[tool()], tool_choice=pb.TOOL_CHOICE_NONE)
-    assert preprocess(request, THINKS, wide_limits()).tools == ()
+    assert preprocess(request, THINKS, wide_limits(), ImagePlaceholders()).tools == ()
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_tools_are_left_out_when_none_may_be_called():
 )
 def test_a_refusal_names_the_field(request_, field):
     with pytest.raises(InvalidRequest, match=field) as refusal:
-        preprocess(request_, THINKS, wide_limits())
+        preprocess(request_, THINKS, wide_limits(), ImagePlaceholders())
     assert refusal.value.field == field
 
 
@@ -126,4 +127,7 @@ GAPPED = Profile(reasoning_format="think", efforts=("low", "high"), default_effo
     ],
 )
 def test_a_request_gets_the_nearest_level(profile, asked, effort):
-    assert preprocess(chat(user("Hi"), **asked), profile, wide_limits()).effort == effort
+    assert (
+        preprocess(chat(user("Hi"), **asked), profile, wide_limits(), ImagePlaceholders()).effort
+        == effort
+    )

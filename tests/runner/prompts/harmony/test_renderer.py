@@ -130,10 +130,9 @@ def test_a_trailing_assistant_message_is_continued(last, text, opening):
     assert render(user("Oslo?"), last).opening is opening
 
 
-def test_a_response_schemas_name_and_description_are_shown():
-    described = {"response_schema_name": "port", "response_schema_description": "A\nB"}
-    text = render(user("Oslo?"), response_schema="{}", **described).text
-    assert "## port\n\n// A\n// B\n{}<|end|>" in text
+def test_a_response_schemas_description_is_shown():
+    text = render(user("Oslo?"), response_schema="{}", response_schema_description="A\nB").text
+    assert "## response\n\n// A\n// B\n{}<|end|>" in text
 
 
 def test_the_names_of_other_speakers_lead_their_text():

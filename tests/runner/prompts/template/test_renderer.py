@@ -127,7 +127,7 @@ def test_a_trailing_empty_block_skips_thinking(name, thinking, block):
     assert prompt.text.rstrip().endswith(end) and prompt.opening is Opening.ANSWER
 
 
-SCHEMA = "Give your answer as JSON that fits this schema (port):\nA record.\n{}"
+SCHEMA = "Give your answer as JSON that fits this schema:\nA record.\n{}"
 
 
 @pytest.mark.parametrize(
@@ -139,8 +139,7 @@ SCHEMA = "Give your answer as JSON that fits this schema (port):\nA record.\n{}"
     ],
 )
 def test_a_response_schema_is_shown_without_replacing_a_default_system_message(messages, text):
-    request = chat(*messages, response_schema="{}", response_schema_name="port")
-    request.response_schema_description = "A record."
+    request = chat(*messages, response_schema="{}", response_schema_description="A record.")
     assert renderer_for(TURNS).render(request).text == text
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from copy import copy
 
 from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest, PromptTooLong
 from runner.generation import sampling
 from runner.generation.embedding import EmbeddingRequest
 from runner.generation.grammar.constraints import read_constraints
+from runner.generation.images import ImageProcessor
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
 from runner.prompts import Prompt, Renderer
@@ -31,7 +33,7 @@ class InputProcessor:
             tokens = self._raw_prompt(request)
             text = self._model.decode(tokens).decode(errors="replace")
             return pb.Rendered(text=text, tokens=tokens)
-        prompt = self._chat_renderer(request).render(request)
+        prompt, _ = self._render_chat(request)
         return pb.Rendered(text=prompt.text, tokens=prompt.tokens)
 
     def embedding(self, request: pb.Request) -> EmbeddingRequest:
@@ -49,31 +51,35 @@ class InputProcessor:
         return EmbeddingRequest(request.id, inputs)
 
     def generation(self, request: pb.Request) -> tuple[pb.Accepted, RequestState]:
-        renderer = self._chat_renderer(request)
+        self._chat_renderer(request)  # refuses an embedding model
         if request.HasField("resume"):
-            accepted = self._resumed(request.resume)
-            constraints, _ = read_constraints(request, set(accepted.enforced_tools))
-            return accepted, RequestState(self._model, request, constraints, accepted)
+            return self._resume(request)
         prompt = None
         if request.HasField("raw"):
             accepted = self._accept(request, self._raw_prompt(request), "prompt")
         else:
-            prompt = renderer.render(request)
+            prompt, warnings = self._render_chat(request)
             accepted = self._accept(request, prompt.tokens, "messages")
-            accepted.opening = prompt.opening
+            accepted.opening, accepted.warnings[:] = prompt.opening, warnings
         if optional := {tool.name for tool in request.tools if tool.strict_if_possible}:
             # Schemas that compile one by one may still be too large or too slow together.
             with suppress(InvalidRequest):
                 return accepted, self._start(request, accepted, prompt, optional)
         return accepted, self._start(request, accepted, prompt, set())
 
+    def _render_chat(self, request: pb.Request) -> tuple[Prompt, list[str]]:
+        images = ImageProcessor(self._model.vision, request.cache_salt)
+        return self._chat_renderer(request).render(request, images), list(images.warnings)
+
     def _start(
         self, request: pb.Request, accepted: pb.Accepted, prompt: Prompt | None, optional: set[str]
     ) -> RequestState:
-        constraints, accepted.warnings[:] = read_constraints(request, optional)
+        constraints, warnings = read_constraints(request, optional)
+        state = RequestState(self._model, request, constraints, accepted, prompt)
         functions = constraints.functions.items()
-        accepted.enforced_tools[:] = [n for n, f in functions if f.constrained and n in optional]
-        return RequestState(self._model, request, constraints, accepted, prompt)
+        accepted.enforced_tools.extend(n for n, f in functions if f.constrained and n in optional)
+        accepted.warnings.extend(warnings)
+        return state
 
     def _accept(self, request: pb.Request, prompt: list[int], field: str) -> pb.Accepted:
         self._check_length(len(prompt), field)
@@ -87,14 +93,21 @@ class InputProcessor:
             thinking_budget=request.thinking_budget if budgeted else profile.thinking_budget,
         )
 
-    def _resumed(self, resume: pb.Resume) -> pb.Accepted:
-        accepted = resume.accepted
-        for tokens in (accepted.prompt, accepted.sampling.logit_bias):
-            self._check_ids(tokens, "resume")
-        length = len(accepted.prompt) + len(resume.generated)
-        if length > self._model.context or len(resume.generated) < accepted.max_tokens:
+    def _resume(self, request: pb.Request) -> tuple[pb.Accepted, RequestState]:
+        accepted, generated, prompt = copy(request.resume.accepted), request.resume.generated, None
+        if request.resume.HasField("chat"):  # it has images, which engines lay out differently
+            original = copy(request)
+            original.chat.CopyFrom(request.resume.chat)
+            prompt, _ = self._render_chat(original)
+            accepted.prompt[:] = prompt.tokens
+        else:
+            self._check_ids(accepted.prompt, "resume")
+        self._check_ids(accepted.sampling.logit_bias, "resume")
+        length = len(accepted.prompt) + len(generated)
+        if length > self._model.context or len(generated) < accepted.max_tokens:
             self._check_length(length, "messages")
-        return accepted
+        constraints, _ = read_constraints(request, set(accepted.enforced_tools))
+        return accepted, RequestState(self._model, request, constraints, accepted, prompt)
 
     def _chat_renderer(self, request: pb.Request) -> Renderer:
         if self._renderer is None:

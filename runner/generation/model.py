@@ -14,6 +14,7 @@ class LoadedModel:
         self.profile = profile
         self.tokenizer = engine.tokenizer
         self.context = engine.context
+        self.vision = engine.vision
         self.format = Format(profile.reasoning_format, profile.call_format)
         markers = self.tokenizer.markers
         stops = dict.fromkeys((*profile.stop_markers, *self.format.stop_markers))

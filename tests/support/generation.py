@@ -211,7 +211,9 @@ def fake_model(reasoning=None, calls=None, *, spelled=False):
     tokenizer.add_tokens([] if spelled else sorted(output.markers))
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(str(Path(folder) / "tokenizer.json"))
-        engine = SimpleNamespace(tokenizer=MlxTokenizer(folder), context=4096, lexing="tokens")
+        engine = SimpleNamespace(
+            tokenizer=MlxTokenizer(folder), context=4096, lexing="tokens", vision=None
+        )
     profile = Profile(stop_markers=(STOP,), reasoning_format=reasoning, call_format=calls)
     return LoadedModel(engine, profile)
 

@@ -48,7 +48,7 @@ class MediaSpan:
 class Image(NamedTuple):
     pixels: NDArray[np.uint8]  # height, width, RGB; upright and opaque
     digest: bytes  # equal only for equal pixels and detail
-    low_detail: bool = False  # one tile
+    low_detail: bool = False  # already scaled down, and not to be tiled
 
 
 class Vision(Protocol):

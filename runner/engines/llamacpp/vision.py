@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL.Image
 from llama_cpp import mtmd_cpp as mtmd
 
 from runner.engines.interface import Chunk, Image, MediaSpan
@@ -16,7 +15,6 @@ from runner.engines.llamacpp import native
 from runner.engines.llamacpp.context import Context
 from runner.errors import InvalidRequest
 
-_LOW_DETAIL_SIDE = 512
 _OVERVIEW = "<global-img>"  # Idefics3 tiles even a small image, and puts all of it after this
 
 
@@ -26,14 +24,10 @@ class _Chunks:
     def __init__(self, context: int, image: Image, counting: bool) -> None:
         """If only `counting` tokens, no pixel is resized, and nothing can be encoded."""
         height, width, _ = image.pixels.shape
-        scale = min(1, _LOW_DETAIL_SIDE / max(height, width)) if image.low_detail else 1
-        size = max(1, round(width * scale)), max(1, round(height * scale))
-        data = None
-        if not counting:
-            pixels = np.array(PIL.Image.fromarray(image.pixels).resize(size))
-            data = pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        pixels = np.ascontiguousarray(image.pixels)
+        data = None if counting else pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         self._chunks = mtmd.mtmd_input_chunks_init()
-        bitmap, marker = mtmd.mtmd_bitmap_init(*size, data), mtmd.mtmd_default_marker()
+        bitmap, marker = mtmd.mtmd_bitmap_init(width, height, data), mtmd.mtmd_default_marker()
         text = mtmd.mtmd_input_text(marker, len(marker), False, True)
         status = mtmd.mtmd_tokenize(context, self._chunks, text, (ctypes.c_void_p * 1)(bitmap), 1)
         mtmd.mtmd_bitmap_free(bitmap)

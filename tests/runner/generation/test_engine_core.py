@@ -123,9 +123,9 @@ def test_fast_steps_share_a_message(worker, monkeypatch):
 def test_a_slow_prompt_holds_up_no_one(worker, monkeypatch):
     release, render = threading.Event(), Renderer.render
 
-    def slow(renderer, request):
+    def slow(renderer, request, *more):
         assert request.id == 0 or release.wait(60)
-        return render(renderer, request)
+        return render(renderer, request, *more)
 
     monkeypatch.setattr(Renderer, "render", slow)
     stuck = worker.submit(chat("Hi", id=1))

@@ -45,7 +45,8 @@ class RequestState:
 
         raw = not accepted.opening
         format = Format() if raw else model.format
-        format = with_call_format(format) if constraints.required else format
+        if constraints.constrains_calls:  # a call may be forced, at once or after a rejected one
+            format = with_call_format(format)
         opening = Opening(accepted.opening or Opening.TURN)
         self._output = OutputProcessor(model, request, format, opening, constraints.functions)
         grammar = reply_grammar(format, constraints, model.tokenizer.markers)

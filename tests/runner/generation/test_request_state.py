@@ -188,3 +188,14 @@ def test_nothing_is_compiled_once_a_request_has_started(monkeypatch):
     for token in think().tokenizer.encode([Span(call)]):
         state.accept(token)
     assert Answer().fold(state.take_updates()).seen["finish"] == "tool_calls"
+
+
+@pytest.mark.parametrize("family", [None, "hermes", "gemma"])
+@pytest.mark.parametrize("text", ['{"name": "f", "arguments": {"mood": "X"}}', 'f(mood="X")'])
+def test_a_strict_call_without_tags_is_checked_and_written_again(family, text):
+    for mood in ("calm", "wild"):
+        answer = play(
+            fake_model(None, family), text.replace("X", mood), tools=[tool("f", MOOD, True)]
+        )
+        assert answer.seen["tool_calls"][0] == {"name": "f", "arguments": {"mood": "calm"}}
+        assert (answer.content, "tool_call" in answer.said) == ("", mood == "wild")

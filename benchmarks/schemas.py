@@ -24,7 +24,7 @@ PROMPT = "Make up one short example, as JSON."
 @click.option("--max-tokens", default=256)
 @click.option("--threads", type=int)
 def main(model: str, engine: str, every: int, seeds: int, max_tokens: int, threads: int) -> None:
-    local = LocalModel(model, engine, EngineSettings(slots=8, context=1024, threads=threads))
+    local = LocalModel(model, engine, EngineSettings(slots=8, context=2048, threads=threads))
     names = list(SCHEMAS)[::every]
     waiting = list(product(names, range(seeds)))
     running: dict[RequestState, str] = {}

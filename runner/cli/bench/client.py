@@ -10,7 +10,7 @@ from typing import Any
 from runner.cli.client import Client, SseDecoder, error_message, parse_url
 from runner.errors import RunnerError
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 _CURES = {
     401: "give a valid --key",

@@ -28,6 +28,7 @@ def main() -> int:
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--tokens", type=int, default=1_000_000, help="the length of each reply")
     cli.add_argument("--lexer", choices=("tokens", "text"), default="text")
+    cli.add_argument("--deltas", action="store_true", help="give arguments in pieces too")
     cli.add_argument("--only", choices=REPLIES, action="append", metavar="REPLY")
     args = cli.parse_args()
     if args.tokens < 1000:
@@ -40,7 +41,7 @@ def main() -> int:
     worst = 0.0
     for name in args.only or REPLIES:
         short, full = (
-            microseconds_each(Tokens(REPLIES[name], length).steps(args.lexer))
+            microseconds_each(Tokens(REPLIES[name], length).steps(args.lexer, deltas=args.deltas))
             for length in (args.tokens // 10, args.tokens)
         )
         worst = max(worst, full / short)

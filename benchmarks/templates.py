@@ -6,12 +6,14 @@ python -m benchmarks.templates llama.cpp/models/templates
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import click
 
 from benchmarks.template_checks import checks
 from benchmarks.template_checks.model import TemplateModel
+from benchmarks.template_checks.served import served_cases
 from runner.errors import InvalidRequest
 from runner.models.profile import Profile
 
@@ -20,17 +22,25 @@ LABELS = tomllib.loads(Path(checks.__file__).with_name("labels.toml").read_text(
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-def main(folder: Path) -> None:
+@click.option(
+    "--serve",
+    "engine",
+    type=click.Choice(["llamacpp", "mlx"]),
+    help="Also send the call cases through HTTP, to scripted models on this engine.",
+)
+def main(folder: Path, engine: str | None) -> None:
     paths = sorted(folder.glob("*.jinja"))
     if not paths:
         raise click.UsageError(f"{folder} holds no .jinja file.")
     tried, passed = Counter[str](), Counter[str]()
-    for path in paths:
-        for check, faults in _run(path):
-            tried[check] += 1
-            passed[check] += not faults
-            if faults:
-                click.echo(f"{path.stem}: {check}: {'; '.join(faults)[:200]}")
+    results = ((path.stem, *result) for path in paths for result in _run(path))
+    served = served_cases(folder, engine) if engine else ()
+    cases = ((name, "call cases hold through HTTP", faults) for name, faults in served)
+    for name, check, faults in chain(results, cases):
+        tried[check] += 1
+        passed[check] += not faults
+        if faults:
+            click.echo(f"{name}: {check}: {'; '.join(faults)[:200]}")
     click.echo()
     for check, count in tried.items():
         click.echo(f"{passed[check]:3} of {count:3}  {check}")

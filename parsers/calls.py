@@ -9,8 +9,8 @@ from parsers.cursor import END, Reads, shown
 from parsers.elements import read_elements
 from parsers.events import Call
 from parsers.heads import HeadReader, significant, take_all, take_marker
-from parsers.json_body import JsonBody
-from parsers.jsontext import argument_keys, as_arguments, is_json, named_call, quote, repaired
+from parsers.json_calls import JsonReader, begins_call
+from parsers.jsontext import is_json
 from parsers.literals import LiteralReader
 from parsers.syntax import (
     BareKeys,
@@ -26,8 +26,6 @@ from parsers.syntax import (
     is_marker,
 )
 from parsers.tags import TagsReader
-
-FENCE = "```"
 
 
 def read_block(block: Block, format: CallFormat) -> Reads[None]:
@@ -72,8 +70,8 @@ class CallReader:
         self._tail = significant(around(syntax.call, Slot.BODY)[1])
         self._before, self._after = map(significant, around(syntax.section, Slot.CALLS))
         self._separator = significant(syntax.separator or ())
-        self._closed = any(part in syntax.closers for part in self._tail)
         self._ends = (*syntax.closers, *opens)
+        self._json = JsonReader(syntax, self._ends)
         self._body_starts: tuple[str, ...] = ()  # what must follow a head that may be mere words
         if isinstance(syntax.body, Keywords):
             self._body_starts = ("(",)
@@ -91,6 +89,8 @@ class CallReader:
         name = yield from self._read_head(block, offered_only)
         if name is None:
             return False
+        if block.deltas and offered_only:
+            block.deltas.only = block.tools
         while name is not None:
             block.tentative = False
             call = yield from self._read_call(block, name)
@@ -128,7 +128,7 @@ class CallReader:
             if (offered_only or block.repairs > mark[1]) and name not in block.tools:
                 name = None
         if name is not None and isinstance(body, JsonObject):
-            fits = yield from block.look(_begins_call(block, body, offered_only))
+            fits = yield from block.look(begins_call(block, body, offered_only))
             name = name if fits else None
         elif name and self._body_starts:
             unit = yield from block.look(block.skip_space())
@@ -145,7 +145,7 @@ class CallReader:
     def _read_call(self, block: Block, name: str) -> Reads[Call | None]:
         body = self._syntax.body
         if isinstance(body, Json | JsonObject):
-            call = yield from self._read_json(block, body if isinstance(body, JsonObject) else name)
+            call = yield from self._json.read(block, body if isinstance(body, JsonObject) else name)
         else:
             if block.deltas:
                 block.deltas.begin(name)
@@ -180,9 +180,10 @@ class CallReader:
         unit = yield from block.look(block.skip_space())
         if arguments != "{}":
             return arguments if unit in (END, *self._ends) else None
-        # A lone word is a call only if it names a tool, or if it is framed as one.
-        framed = self._syntax.section and unit in self._syntax.closers
-        return arguments if framed or (name in block.tools and unit in (END, *self._ends)) else None
+        if self._syntax.section:
+            return arguments if unit in self._syntax.closers else None
+        # A lone word between the tags is a call only if it names a tool.
+        return arguments if name in block.tools and unit in (END, *self._ends) else None
 
     def _read_bare_keys(self, block: Block, name: str, body: BareKeys) -> Reads[str | None]:
         unit = yield from block.look(block.skip_space())
@@ -206,52 +207,6 @@ class CallReader:
         as_written = unit in self._syntax.closers and not known and not is_json(text)
         return text.rstrip() if as_written else None
 
-    def _read_json(self, block: Block, name: str | JsonObject) -> Reads[Call | None]:
-        if isinstance(name, str) and (yield from block.take(FENCE)):
-            yield from block.take("json")
-        yield from block.skip_space()
-        body = JsonBody(name, block.deltas)
-        complete = yield from self._collect(block, body, one_value=not self._closed)
-        if complete and isinstance(name, str) and not is_json(repaired(body.text) or body.text):
-            # With no closing marker, invalid arguments reach to the next call or the end.
-            yield from self._collect(block, body, one_value=False)
-        unit = "}" if complete else (yield from block.peek())
-        text = body.text.strip()
-        if unit == END and body.in_string:
-            # A string that is never closed does not swallow the marker that the output ends with.
-            unit = next((closer for closer in self._syntax.closers if text.endswith(closer)), END)
-            text = text.removesuffix(unit).rstrip()
-        text = text.removesuffix(FENCE).rstrip()
-        if fixed := repaired(text):
-            text = fixed
-            block.repairs += 1
-        unclosable = isinstance(name, str) and not self._closed
-        if not (unit in self._syntax.closers or (text and body.whole) or unclosable):
-            return None
-        if isinstance(name, str):
-            return Call(name, as_arguments(text))
-        # Unbalanced arguments take an array's own bracket with them.
-        return named_call(text if self._closed else text.removesuffix("]").rstrip(), name)
-
-    def _collect(self, block: Block, body: JsonBody, *, one_value: bool) -> Reads[bool]:
-        """Read to a marker outside a string. True if `one_value` ended it before that."""
-        units = block.units
-        while True:
-            text = block.scan()
-            if text and (end := body.feed(text, one_value=one_value)):
-                block.position -= len(text) - end
-                return True
-            if block.position == len(units):
-                if block.ended:
-                    return False
-                yield
-            elif len(unit := units[block.position]) > 1:
-                if unit in self._ends and not body.in_string:
-                    return False
-                block.position += 1
-                if text := shown([unit]):
-                    body.feed(text)
-
 
 call_reader = cache(CallReader)
 
@@ -263,15 +218,3 @@ def _without_namespace(block: Block, name: str) -> str | None:
         return None
     block.repairs += len(tools)
     return tools[0] if tools else name
-
-
-def _begins_call(block: Block, keys: JsonObject, offered_only: bool) -> Reads[bool]:
-    """Tell a call from a JSON answer early, so that the answer streams and survives a cut."""
-    if not (yield from block.take("{")):
-        return False
-    if not offered_only:
-        return (yield from block.skip_space()) == '"'
-    heads = [f"{quote(keys.name)}:{quote(name)}" for name in block.tools]
-    heads += ['"type":"function"', *(f"{quote(key)}:" for key in argument_keys(keys))]
-    heads += [f"{quote(keys.index)}:"] if keys.index else []
-    return (yield from block.take_any(heads, spaced=True))

@@ -72,7 +72,8 @@ class Cursor:
     def take(self, text: str) -> Reads[bool]:
         """Pass white space and then `text`, or else stay."""
         start = self.position
-        unit = yield from self.skip_space()
+        if start == len(self.units) or (unit := self.units[start]) in SPACES:
+            unit = yield from self.skip_space()
         if unit == text:
             self.position += 1
             return True

@@ -58,6 +58,8 @@ class HarmonyMachine(Machine):
             self._units += text
         elif self._phase is Phase.CALL:
             self._arguments.feed(text)
+            if self._deltas:
+                self._deltas.flush()
         else:
             self._written.add(self._phase)
             text, self._separator = self._separator + text, ""

@@ -14,6 +14,7 @@ def _refuse(constant: str) -> None:
 _DECODER = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=_refuse)
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_LAST = frozenset('}]"el0123456789')  # what a value ends with
 _KEY = re.compile(r'\s*+[{,]\s*+"([^"]*+)"\s*+:\s*+')
 _LAST_MEMBER = re.compile(r',\s*+"(?:name|id)"\s*+:\s*+"[^"]*+"\s*+$')
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
@@ -32,7 +33,7 @@ def _value_end(text: str, start: int) -> int | None:
 
 def is_json(text: str) -> bool:
     text = text.strip(" \t\r\n")
-    return _value_end(text, 0) == len(text)
+    return text[-1:] in _LAST and _value_end(text, 0) == len(text)
 
 
 def quote(text: str) -> str:
@@ -61,7 +62,7 @@ def as_arguments(text: str) -> str:
 
 def repaired(text: str) -> str | None:
     """JSON whose only fault was a raw control character in a string, such as a newline."""
-    if is_json(text) or not _CONTROL.search(text):
+    if text.isprintable() or is_json(text):
         return None
     text = _STRING.sub(lambda string: escape_controls(string[0]), text)
     return text if is_json(text) else None

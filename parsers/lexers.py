@@ -208,7 +208,8 @@ class TextParser(Parser):
         if not ordinary:
             self._unflagged.feed(data.decode("latin-1"))
         elif data:
-            self._unflagged.flush()
+            if self._unflagged.held:
+                self._unflagged.flush()
             self._on_bytes(data)
         return self._take()
 

@@ -80,7 +80,8 @@ class LiteralReader:
         source = self._source
         start = source.position
         unit = yield from source.skip_space()
-        return source.since(start) if source.position > start else "", unit
+        space = source.since(start) if source.position > start else ""
+        return " " if space.strip(" \t\r\n") else space, unit
 
     def _next_member(self) -> Reads[Schema | None]:
         """Pass closing brackets, a comma and a key. Returns the schema of the value after them."""
@@ -105,12 +106,11 @@ class LiteralReader:
             if not top.is_object:
                 self._write(before + space)
                 return top.schema.item
-            key = yield from self._key(top)
+            key, written = (yield from self._key(top)) or (None, "")
             if key is None or (missing and not self._may_follow(key)):
                 return None
             top.keys.add(key)
-            quoted = unit in _QUOTES or unit == self._delimiter
-            self._write(f"{before}{space if quoted else ''}{quote(key)}:")
+            self._write(f"{before}{space + written if written else quote(key)}:")
             return top.schema.member(key)
         return None
 
@@ -118,13 +118,13 @@ class LiteralReader:
         top = self._stack[-1]
         return top.is_object and key not in top.keys and top.schema.expects(key)
 
-    def _key(self, top: _Container) -> Reads[str | None]:
-        """Pass a key and its colon."""
+    def _key(self, top: _Container) -> Reads[tuple[str, str] | None]:
+        """Pass a key and its colon. Returns the key, and its JSON text if it was quoted."""
         source = self._source
         unit = yield from source.skip_space()
         start = source.position
+        parts: list[str] = []
         if unit in _QUOTES or unit == self._delimiter:
-            parts: list[str] = []
             if not (yield from LiteralReader(source, parts.append)._plain_string(unit)):
                 return None
             key = unquote("".join(parts))
@@ -132,12 +132,12 @@ class LiteralReader:
             key = _bare_key((yield from source.read_until(_ENDS_KEY, LONGEST_KEY)), top)
             source.position = start + len(key)
             key = key.strip() or None
-        separator = yield from source.skip_space()
-        if separator not in (":", "="):
+        space, separator = yield from self._space()
+        if key is None or separator not in (":", "="):
             return None
         source.position += 1
         source.repairs += separator != ("=" if top.closer == ")" else ":")
-        return key
+        return key, "".join([*parts, space]) if parts else ""
 
     def _plain_string(self, opener: str) -> Reads[bool]:
         if len(opener) == 1:
@@ -344,7 +344,7 @@ class LiteralReader:
             return True
         if not top.is_object:
             return unit == self._delimiter
-        key = yield from self._key(top)
+        key, _ = (yield from self._key(top)) or (None, "")
         return key is not None and ((comma and len(key.split()) == 1) or self._may_follow(key))
 
     def _ends_call(self) -> Reads[bool]:

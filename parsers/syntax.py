@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 OTHER_TYPES = ("number", "integer", "boolean", "null", "array", "object")  # than string
@@ -40,6 +40,7 @@ Part = str | Slot | Maybe
 Parts = tuple[Part, ...]
 
 
+@cache
 def is_marker(part: Part) -> bool:
     return isinstance(part, str) and ("<" in part or (part[0], part[-1]) == ("[", "]"))
 
@@ -127,7 +128,7 @@ class Elements:
 Body = Json | JsonObject | Tags | BareKeys | Keywords | Elements
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CallSyntax:
     call: Parts
     body: Body = Json()

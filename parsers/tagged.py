@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Callable
-from itertools import groupby
 
 from parsers.blocks import Block, Tools
 from parsers.calls import read_block
-from parsers.cursor import Control, Reads, shown
-from parsers.events import Call, Content, Event, Opening, Phase, Reasoning
+from parsers.cursor import Control, Reads
+from parsers.events import Content, Event, Opening, Phase, Reasoning
 from parsers.fields import Field
 from parsers.machine import Machine
 from parsers.syntax import CallFormat, ReasoningFormat, Slot, is_marker
@@ -103,9 +102,10 @@ class TaggedMachine(Machine):
             self._outside(marker)
 
     def finish(self, *, cut: bool) -> None:
+        self._end_block(cut=cut)
         if not cut or self._reading == self._read_first_word:
             self._release(header_ends=False)
-        self._end_block(cut=cut)
+            self._end_block(cut=cut)  # what was held may have opened one
         if cut:
             self._demote_drafts()
         elif self._drafts or self._phase is Phase.REASONING:
@@ -160,11 +160,8 @@ class TaggedMachine(Machine):
         block = Block(self._tools, deltas=self._deltas and self._phase is Phase.CONTENT)
         block.units.append(unit)
         block.tentative = tentative
-        calls = self._calls
-        self._open = (
-            block,
-            read_block(block, calls) if calls and not tentative else self._try(block),
-        )
+        calls = None if tentative else self._calls
+        self._open = block, read_block(block, calls) if calls else self._try(block)
         self._resume()
 
     def _try(self, block: Block) -> Reads[None]:
@@ -220,7 +217,8 @@ class TaggedMachine(Machine):
         elif blank and self._drafts:
             self._draft_text.append(text)
         else:
-            self._demote_drafts()
+            if self._drafts:
+                self._demote_drafts()
             self._reasoning.write(text)
 
     def _begin_reasoning(self) -> None:
@@ -243,15 +241,20 @@ class TaggedMachine(Machine):
         assert self._open
         block, reader = self._open
         if next(reader, block) is None:
-            if block.deltas and block.events:
-                self._hand_on(block)
+            if block.deltas:
+                block.deltas.flush()
+                if block.events:
+                    self._hand_on(block)
             return
         if block.deltas:
             block.deltas.end(None)
-        self._settle(block, shown(block.units[block.accepted : block.position]))
-        for is_text, run in groupby(block.units[block.position :], lambda unit: len(unit) == 1):
-            for unit in ["".join(run)] if is_text else run:
-                (self.text if is_text else self.marker)(unit)
+        self._settle(block, block.since(block.accepted))
+        while block.position < len(block.units):
+            if text := block.scan():
+                self.text(text)
+            else:
+                block.position += 1
+                self.marker(block.units[block.position - 1])
 
     def _end_block(self, *, cut: bool) -> None:
         """A cut block keeps its whole calls. The rest is dropped, unless it is reasoning."""
@@ -284,7 +287,7 @@ class TaggedMachine(Machine):
             self._write(block.since(0))
 
     def _hand_on(self, block: Block) -> None:
-        if Call in map(type, block.events):
+        if block.accepted:
             self._content.trim()
         self.events += block.events
         block.events.clear()

@@ -87,6 +87,11 @@ class TagsReader:
                     return 2
                 stops = ("\n", str(parts[place + 1])[0].strip("<"))
                 slots[part] = (yield from block.read_until(stops, LONGEST_KEY)).strip()
+            elif part == self._tags.head[-1] and (yield from block.take(part)):
+                # White space after the last marker is the value's.
+                doubled = is_marker(part) and (yield from block.peek()) == part
+                block.position += doubled
+                block.repairs += doubled
             elif not (yield from take_marker(block, part)):
                 missing += 1 if is_marker(part) and Slot.KEY in parts else 2
             if missing > 1:
@@ -129,7 +134,11 @@ class TagsReader:
         """At an END, the block is left where the value's own syntax ends."""
         block, closer, markers = self._block, self._tags.closer, self._markers
         if unit == closer:
-            yield from take_marker(block, closer)
+            # A closer in the middle of a line is not doubled by one on the next line.
+            mid_line = self._mid_line(start)
+            block.position += 1
+            if not mid_line or (yield from block.peek()) == closer:
+                block.repairs += yield from block.take(closer)
             return _Tag.END if (yield from block.look(self._follows_value())) else _Tag.TEXT
         if unit in self._syntax.closers:
             if not (yield from block.look(self._ends_call())):
@@ -138,11 +147,18 @@ class TagsReader:
             return self._unclosed(ambiguous=closer in passed or blank)
         if unit == markers[0]:
             return (yield from self._judge_key(closer in passed, start))
-        if unit == markers[-1] and len(markers) > 2 and passed & {closer, *markers[:-1]}:
-            return _Tag.AMBIGUOUS
+        if unit == markers[-1] and len(markers) > 2:
+            before = block.since(max(start, block.position - 4)).rstrip()
+            if closer in passed or before.endswith(markers[1]):
+                return _Tag.AMBIGUOUS  # the start of a value whose key cannot be read
         if unit in self._syntax.openers and (yield from self._next_call()):
             return _Tag.AMBIGUOUS if (yield from self._read_key()) else _Tag.TEXT
         return _Tag.TEXT
+
+    def _mid_line(self, start: int) -> bool:
+        """Whether this tag is in the middle of a line, though the value began on its own."""
+        units = self._block.units
+        return units[start] == self._tags.padding != units[self._block.position - 1]
 
     def _unclosed(self, *, ambiguous: bool) -> _Tag:
         self._block.repairs += 1
@@ -153,7 +169,11 @@ class TagsReader:
         if unit in (END, *self._markers, *self._syntax.closers):
             return True
         if unit in self._syntax.openers:
-            return (yield from self._next_call())
+            called = yield from self._next_call()
+            return called and (yield from self._block.skip_space()) in (
+                *self._markers,
+                *self._syntax.closers,
+            )
         return (yield from self._read_key()) is not None
 
     def _ends_call(self) -> Reads[bool]:
@@ -165,14 +185,11 @@ class TagsReader:
 
     def _judge_key(self, after_closer: bool, start: int) -> Reads[_Tag]:
         """A key's tag in a value: either the value was never closed, or it quotes the tag."""
-        block, schema, padding = self._block, self._schema, self._tags.padding
-        place = block.position
+        block, schema = self._block, self._schema
         key = yield from block.look(self._read_key())
         if not key or key.name in (self._key, *self._values):
             return _Tag.TEXT
-        # Where tags stand on lines of their own, one in the middle of a line is quoted.
-        mid_line = block.units[start] == padding != block.units[place - 1]
-        if mid_line and not schema.requires(key.name):
+        if self._mid_line(start) and not schema.requires(key.name):
             return _Tag.TEXT
         if key.name not in schema.keys:
             return _Tag.TEXT if schema.keys else _Tag.AMBIGUOUS

@@ -7,9 +7,10 @@ import json
 from collections.abc import Collection
 
 from parsers.blocks import Block
-from parsers.calls import FENCE, call_reader
+from parsers.calls import call_reader
 from parsers.cursor import END, SPACES, Reads
 from parsers.events import Call
+from parsers.json_calls import FENCE
 from parsers.jsontext import is_json, repaired
 from parsers.syntax import CallSyntax, JsonObject, Keywords, Slot
 

@@ -59,7 +59,7 @@ def markers(model: TemplateModel) -> list[str]:
 
     def structure(text: str) -> list[int]:
         body = _loop([("plan", {"city": text, text: 1})], f"Note: {text}")
-        return [token for token in _render(model, body).tokens if token > 256]
+        return [token for token in render(model, body).tokens if token > 256]
 
     quoted = " ".join(model.tokenizer.markers)
     return [] if structure(f"see {quoted}") == structure("see") else ["text became a marker"]
@@ -80,7 +80,7 @@ def _read_back(model: TemplateModel, call: tuple[str, Json]) -> Iterator[str]:
 
 
 def _parse(model: TemplateModel, body: Json) -> list[Event]:
-    asked, whole = _render(model, body | {"messages": [QUESTION]}), _render(model, body)
+    asked, whole = render(model, body | {"messages": [QUESTION]}), render(model, body)
     pairs = zip(asked.tokens, whole.tokens, strict=False)
     shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
     text = b"".join(model.tokenizer.pieces[token] for token in shared).decode(errors="replace")
@@ -116,12 +116,12 @@ def _loop(calls: list[tuple[str, Json]], note: str = "", thought: str = THOUGHT)
 
 def _missing(model: TemplateModel, body: Json, words: list[str]) -> list[str]:
     try:
-        text = _render(model, body).text
+        text = render(model, body).text
     except InvalidRequest as error:
         return [str(error)]
     return [f"lost {word!r}" for word in words if word not in text]
 
 
-def _render(model: TemplateModel, body: Json) -> Prompt:
+def render(model: TemplateModel, body: Json) -> Prompt:
     chat = validate(parse_json(json.dumps({"model": "any"} | body).encode()), ChatRequest)
     return model.render(chat_request(chat, ModelInfo(name="any", calls_tools=True)))

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from parsers import Event, Format, TextParser, TokenParser
+from tests.parsers.harness import tokens_of
 
 HARMONY, GEMMA = Format("harmony", "harmony"), Format("gemma", "gemma")
 HERMES, XML, GLM = Format("think", "hermes"), Format("think", "qwen-xml"), Format("think", "glm")
 DEEPSEEK, LLAMA = Format("think", "deepseek-r1"), Format(None, "llama3")
-MISTRAL = Format("mistral", "mistral")
-TOOLS = {"f": {"type": "object", "properties": {"a": {"type": "array"}}}}
+MISTRAL, M3 = Format("mistral", "mistral"), Format(None, "minimax-m3")
+TOOLS = {"f": {"type": "object", "properties": {"a": {"type": "array"}, "s": {"type": "string"}}}}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Reply:
     tail: str = ""
 
 
+_CODE = "def tide(port):\n    return TABLES[port] + offset\n"
+_M3 = "]<]minimax[>["
 _CALL = '<tool_call>{"name": "f", "arguments": '
 REPLIES = {
     "harmony prose": Reply(HARMONY, "<|channel|>final<|message|>", "The tide turns at six. "),
@@ -50,6 +53,16 @@ REPLIES = {
     ),
     "giant Llama builtin": Reply(LLAMA, '<|python_tag|>f.call(a="', '",  b', ")"),
     "endless Mistral array": Reply(MISTRAL, "[TOOL_CALLS][", '{"name": "f"}, '),
+    "JSON file": Reply(HERMES, _CALL + '{"s": "', _CODE.replace("\n", "\\n"), '"}}</tool_call>'),
+    "XML file": Reply(XML, "<function=f>\n<parameter=s>\n", _CODE, "</parameter></function>"),
+    "Gemma file": Reply(GEMMA, '<|tool_call>call:f{s:<|"|>', _CODE, '<|"|>}<tool_call|>'),
+    "XML edits": Reply(XML, "<function=f><parameter=a>[", "{'old': 'a = 1'}, ", "]</parameter>"),
+    "quoted keys": Reply(XML, "<function=f><parameter=s>", "a\n<parameter=a>\n<parameter=b>"),
+    "Gemma quotes": Reply(GEMMA, '<|tool_call>call:f{s:<|"|>', 'a <|"|>b<|"|> ', '<|"|>}'),
+    "Python quotes": Reply(Format(None, "lfm2"), "<|tool_call_start|>[f(s='", "it's 'a', ", "')]"),
+    "untagged call": Reply(HERMES, '```json\n{"name": "f", "arguments": {"s": "', "a b ", '"}}!'),
+    "nested elements": Reply(M3, f'{_M3}<invoke name="f">', f"{_M3}<a>"),
+    "Kimi K3 markers": Reply(Format("kimi-k3", "kimi-k3"), "", "<|close|>response<|open|>think"),
 }
 
 
@@ -58,23 +71,23 @@ class Tokens:
 
     def __init__(self, reply: Reply, length: int) -> None:
         self._format = reply.format
-        added = sorted(reply.format.markers)
+        added = sorted(tokens_of(reply.format.markers))
         token = re.compile("|".join([*map(re.escape, added), r" ?\w{1,4}", "."]), re.DOTALL)
         head, body, tail = (token.findall(text) for text in (reply.head, reply.body, reply.tail))
         ids = {text: place for place, text in enumerate(dict.fromkeys(added + head + body + tail))}
         self.pieces = [text.encode() for text in ids]
         self.markers = {text: ids[text] for text in added}
-        self.control = {ids[text] for text in reply.format.control}
+        self.control = {ids[text] for text in tokens_of(reply.format.control)}
         self.ids = [ids[text] for text in head + body * -(-length // len(body)) + tail]
 
-    def steps(self, lexer: str) -> Sequence[Callable[[], list[Event]]]:
+    def steps(self, lexer: str, *, deltas: bool = False) -> Sequence[Callable[[], list[Event]]]:
         """The calls that parse the reply: one for each token, and one to finish."""
         parser: TokenParser | TextParser
         if lexer == "tokens":
-            parser = TokenParser(self._format, TOOLS, vocabulary=self)
+            parser = TokenParser(self._format, TOOLS, vocabulary=self, deltas=deltas)
             feeds = [partial(parser.feed, token) for token in range(len(self.pieces))]
         else:
-            parser = TextParser(self._format, TOOLS, vocabulary=self)
+            parser = TextParser(self._format, TOOLS, vocabulary=self, deltas=deltas)
             feeds = [
                 partial(parser.feed, piece, token >= len(self.markers))
                 for token, piece in enumerate(self.pieces)

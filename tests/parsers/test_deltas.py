@@ -59,11 +59,12 @@ def test_a_long_call_comes_in_small_pieces_that_add_up(family):
         qwen("save", f"<parameter=text>\n{FILE}\n<parameter=path>\nf.py"),
         qwen("save", f"<parameter=path>\nf.py\n<parameter=text>\n{FILE}\n</parameter>"),
         qwen("patch", f"<parameter=edits>\n{[{'old': FILE, 'all': True}]}\n</parameter>"),
+        qwen("patch", f'<parameter=edits>\n[ {{"\\u00e9" : {json.dumps(FILE)} }} ]\n</parameter>'),
         gemma(f"save{{text:`{FILE},path:`f.py`}}"),
         gemma(f"save{{text:`{FILE} `quoted` {FILE}`}}"),
         ("hermes", write_call("hermes", *LONG[0]).replace("\\n", "\n")),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_no_repair_changes_a_piece(family, output):
     format = Format(None, family)

@@ -52,7 +52,7 @@ def is_linear(count, steps_for):
 @pytest.mark.parametrize("name", REPLIES)
 @pytest.mark.parametrize(("count", "lexer"), [(lines_run, "tokens"), (bytes_allocated, "text")])
 def test_work_per_token_does_not_grow(name, count, lexer):
-    assert is_linear(count, lambda length: Tokens(REPLIES[name], length).steps(lexer))
+    assert is_linear(count, lambda length: Tokens(REPLIES[name], length).steps(lexer, deltas=True))
 
 
 def test_one_giant_piece_is_linear_too():

@@ -75,15 +75,13 @@ def gguf_models(names: Collection[str]) -> list[str]:
 
 def safetensors_files(names: Collection[str], indexed: Collection[str] = ()) -> list[str]:
     """`indexed` are the files that the index names. Any others are left over from another save."""
-    if indexed and all(name in names for name in indexed):
+    # An index none of whose files are here was itself left over, as by some quantizers.
+    if any(name in names for name in indexed):
         return sorted(indexed)
     # Other copies, such as `consolidated.safetensors` or those in subfolders, are not needed.
     parts = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if "model.safetensors" in parts:
         return ["model.safetensors"]
-    # An index none of whose files are here was itself left over, as by some quantizers.
-    if any(name in names for name in indexed):
-        return sorted(indexed)
     numbers = [int(match[1]) for name in parts if (match := SHARD.search(name))]
     if numbers and min(numbers) > 0:  # a few makers count from 0, and then the total says little
         return sorted({shard for name in parts for shard in shards(name)})

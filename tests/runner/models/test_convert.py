@@ -238,6 +238,9 @@ def test_the_index_says_which_weights_are_the_model(spec, folder, leftover):
     assert tensors_of(fetch(spec(folder)).path) == clean
     for_mlx = fetch(spec(folder, "mlx")).path.glob("model*.safetensors")
     assert {path.resolve().name for path in for_mlx} == set(index.values())
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(RunnerError, match="model-00002-of-00002"):
+        fetch(spec(folder))
 
 
 def test_two_saves_with_no_index_are_not_guessed_at(spec, folder):

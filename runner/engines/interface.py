@@ -153,6 +153,7 @@ class Capabilities:
     shares_cells: bool = False  # a fork takes no memory
     trims_anywhere: bool = True  # False with a sliding window or a recurrent state
     recurrent: bool = False  # not even the last step's tokens can be trimmed
+    exports: bool = False  # sequences can be exported and imported
 
     batch_size: int = 512  # the most tokens in a step
     max_draft_tokens: int = 0  # in a step
@@ -178,7 +179,13 @@ class Checkpoint(Protocol):
     def nbytes(self) -> int: ...
 
 
+class LayoutError(Exception):
+    """Tensors that are not this model's: their names, shapes or types differ."""
+
+
 Sample = tuple[int, Logprobs | None]
+# Part of a sequence's state in host memory, in the layout of `runner.engines.kv_layout`.
+Tensors = dict[str, NDArray[Any]]
 
 
 class Engine(Protocol):
@@ -217,6 +224,28 @@ class Engine(Protocol):
         """
 
     def free(self, sequence: int) -> None: ...
+
+    def export_tokens(self, sequence: int, start: int, end: int) -> Tensors:
+        """Copy out what layers with full attention hold for these tokens.
+
+        Every tensor's first axis is the tokens, so the caller may slice them.
+        """
+
+    def export_checkpoint(self, checkpoint: Any, length: int) -> Tensors:
+        """Copy out a checkpoint that was taken at this length."""
+
+    def import_tokens(self, sequence: int, start: int, end: int, tensors: Tensors) -> None:
+        """Append to a sequence of length `start`. CacheFull and LayoutError change nothing.
+
+        Unless the engine trims anywhere, the sequence can then only be imported into or freed,
+        until `import_checkpoint`.
+        """
+
+    def import_checkpoint(self, sequence: int, length: int, tensors: Tensors) -> None:
+        """Give a sequence of this length its window or recurrent state.
+
+        After CacheFull it may be called again. Raises LayoutError too.
+        """
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Return an embedding model's unit vector for one input."""

@@ -32,4 +32,5 @@ class Settings:
 
     searxng: str | None = None
     browse_hosts: tuple[str, ...] = ()  # may be fetched though their addresses are not global
+    fetch_urls: bool = False  # download the images and files that requests name
     hosted_search: bool = False  # serve the Responses API's `web_search` tool

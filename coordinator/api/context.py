@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 from urllib.parse import unquote
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from coordinator.api.attachments import AttachmentLoader
 from coordinator.api.errors import invalid, renamed
+from coordinator.api.files import FileReader
 from coordinator.api.limits import MAX_MODEL_NAME
 from coordinator.api.streaming import GenerationResponse, disconnected
 from coordinator.api.writer import Writer
@@ -40,6 +42,8 @@ class RequestContext:
     http: HttpRequest
     field_names: Mapping[str, str]
     size: int = 0  # the bytes of the body, and of what has been read for it since
+    warnings: list[str] = field(default_factory=list)
+    _files: FileReader | None = None
 
     @property
     def caller(self) -> Caller:
@@ -58,6 +62,20 @@ class RequestContext:
         if self.size <= _INLINE_BYTES:
             return function(*args, **kwargs)
         return await asyncio.to_thread(function, *args, **kwargs)
+
+    async def translate(
+        self, model: ModelInfo, function: Callable[P, Request], *args: P.args, **kwargs: P.kwargs
+    ) -> Request:
+        """Build a chat's request, and load its attachments."""
+        request = await self.offload(function, *args, **kwargs)
+        if not any(message.images for message in request.chat.messages):
+            return request
+        self._files = self._files or FileReader(self.services.settings)
+        loader = AttachmentLoader(self.services.cluster, model, self._files, self.caller.id)
+        await loader.load(request.chat)
+        self.size += loader.size
+        self.warnings[:] = loader.warnings
+        return request
 
     def model(self, name: str | None) -> ModelInfo:
         """The name may be left out where only one model can be meant."""
@@ -102,7 +120,7 @@ class RequestContext:
     def respond(
         self, choices: Sequence[EventStream], writer: Writer, stream: bool | None
     ) -> Response:
-        return GenerationResponse(choices, writer, bool(stream), self.field_names)
+        return GenerationResponse(choices, writer, bool(stream), self.field_names, self.warnings)
 
     async def render(self, model: ModelInfo, request: Request) -> Rendered:
         request.task = TASK_RENDER

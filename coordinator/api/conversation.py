@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from coordinator.api.errors import invalid, unsupported
-from coordinator.api.limits import MAX_CALLS, MAX_MESSAGES, ByteBudget
+from coordinator.api.errors import invalid
+from coordinator.api.limits import MAX_ATTACHMENTS, MAX_CALLS, MAX_MESSAGES, ByteBudget
 from coordinator.api.parsing import parse_json
 from coordinator.api.wire import encode, json_text
 from coordinator.errors import ApiError
@@ -28,14 +28,6 @@ ROLES = {
     "assistant": ROLE_ASSISTANT,
     "tool": ROLE_TOOL,
 }
-
-
-def join_parts(texts: Iterable[str | None]) -> str:
-    return "\n".join(text for text in texts if text)
-
-
-def not_text(field: str, kind: str) -> ApiError:
-    return unsupported(field, f"{kind!r:.60} content", "Models here read text only: remove it.")
 
 
 def past_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
@@ -68,11 +60,11 @@ def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
         raise invalid(field, f"expected 1 to {MAX_MESSAGES} messages, got {len(messages)}.")
     if (count := sum(len(message.calls) for message in messages)) > MAX_CALLS:
         raise invalid(field, f"expected at most {MAX_CALLS} tool calls, got {count}.")
+    if (count := sum(len(message.images) for message in messages)) > MAX_ATTACHMENTS:
+        raise invalid(field, f"expected at most {MAX_ATTACHMENTS} images and files, got {count}.")
     opening = next((i for i, m in enumerate(messages) if m.role != ROLE_SYSTEM), len(messages))
     if opening > 1:
-        texts = (f"{m.name}: {m.content}" if m.name else m.content for m in messages[:opening])
-        text = "\n\n".join(filter(None, texts))
-        messages[:opening] = [Message(role=ROLE_SYSTEM, content=text)]
+        messages[:opening] = [_merged_system(messages[:opening])]
 
     calls = _CallIndex()
     ordered: list[Message] = []
@@ -89,6 +81,20 @@ def normalise(messages: Iterable[Message], field: str = "messages") -> Chat:
             calls.add_turn(message.calls)
     calls.complete_results(field)
     return Chat(messages=ordered + [result for _, _, result in sorted(results)])
+
+
+def _merged_system(messages: list[Message]) -> Message:
+    texts: list[str] = []
+    images, length = [], 0
+    for message in messages:
+        if message.content or message.images:
+            prefix = ("\n\n" if texts else "") + (f"{message.name}: " if message.name else "")
+            for image in message.images:
+                image.offset += length + len(prefix)
+                images.append(image)
+            texts.append(prefix + message.content)
+            length += len(texts[-1])
+    return Message(role=ROLE_SYSTEM, content="".join(texts), images=images)
 
 
 class _CallIndex:

@@ -28,11 +28,13 @@ class GenerationResponse(Response):
         writer: Writer,
         stream: bool,
         field_names: Mapping[str, str],
+        warnings: Sequence[str],
     ) -> None:
         self._choices = choices
         self._writer = writer
         self._stream = stream
         self._field_names = field_names
+        self._warnings = warnings
         self._headers_sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,6 +65,8 @@ class GenerationResponse(Response):
     async def _whole(self) -> Response:
         replies: list[list[Event]] = [[] for _ in self._choices]
         await _run_all([_collect(s, into) for s, into in zip(self._choices, replies, strict=True)])
+        for events in replies:
+            self._add_warnings(events[-1])
         logprobs = sum(len(e.logprobs) for events in replies for e in events if type(e) is Output)
         if logprobs > _INLINE_LOGPROBS:
             body = await asyncio.to_thread(self._writer.whole, replies)
@@ -92,9 +96,9 @@ class GenerationResponse(Response):
         write = self._writer.write
         event = None
         async for event in events:
-            if type(event) is Output and (
-                event.logprobs or len(event.content) + len(event.reasoning) > MAX_CHUNK_TEXT
-            ):
+            if type(event) is not Output:
+                body = write(self._add_warnings(event), choice)
+            elif event.logprobs or len(event.content) + len(event.reasoning) > MAX_CHUNK_TEXT:
                 body = b"".join([write(piece, choice) for piece in _pieces(event)])
             else:
                 body = write(event, choice)
@@ -102,6 +106,11 @@ class GenerationResponse(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         if not isinstance(event, Finished):
             raise _unfinished()
+
+    def _add_warnings(self, event: Event) -> Event:
+        if isinstance(event, Finished):
+            event.warnings = [*self._warnings, *event.warnings]
+        return event
 
 
 async def disconnected(receive: Receive) -> None:

@@ -26,7 +26,8 @@ def download(url: str, allowed_hosts: list[str], max_bytes: int) -> tuple[str, b
         raise BrowseError(f"{file.url:.200} answered HTTP {file.status}.")
     if file.truncated:
         raise BrowseError(f"{file.url:.200} is over {max_bytes:,} bytes.")
-    return file.content_type, file.body or b""
+    charset = f";charset={file.charset}" if file.charset else ""
+    return file.content_type + charset, file.body or b""
 
 
 def search(query: str, count: int, searxng: str | None) -> list[PageRef]:

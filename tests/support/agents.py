@@ -23,6 +23,7 @@ AGENT_SCRIPTS = [
         "say": f"<|channel|>commentary to=functions.write<|message|>{_ARGUMENTS}<|call|>",
     },
     {"id": "Fix the typo.", "format": "think", "say": "Fix the typo.<|im_end|>"},
+    {"id": "Never mind; rename it.", "format": "think", "say": "Never mind; rename it.<|im_end|>"},
 ]
 
 

@@ -24,7 +24,7 @@ class TokenCount(Struct):
 async def create_message(ctx: RequestContext, body: MessageRequest) -> Response:
     """Answer a conversation, in Anthropic's dialect."""
     model = ctx.model(body.model)
-    request = await ctx.offload(message_request, body, model, body.max_tokens)
+    request = await ctx.translate(model, message_request, body, model, body.max_tokens)
     request.call_pieces = bool(body.stream)
     writer = MessageWriter(model.name, body.max_tokens)
     return ctx.generate(model, [request], writer, body.stream)
@@ -34,5 +34,5 @@ async def create_message(ctx: RequestContext, body: MessageRequest) -> Response:
 async def count_tokens(ctx: RequestContext, body: CountRequest) -> TokenCount:
     """Count the tokens in the prompt that a Messages request gives the model."""
     model = ctx.model(body.model)
-    rendered = await ctx.render(model, await ctx.offload(message_request, body, model))
+    rendered = await ctx.render(model, await ctx.translate(model, message_request, body, model))
     return TokenCount(len(rendered.tokens))

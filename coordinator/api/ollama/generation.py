@@ -139,7 +139,7 @@ async def ollama_chat(ctx: RequestContext, body: OllamaChatRequest) -> Response 
     writer = LineWriter(body.model or model.name, chat=True)
     if not body.messages:
         return await _load(ctx, body, model, writer)
-    request = await ctx.offload(chat_request, body, model)
+    request = await ctx.translate(model, chat_request, body, model)
     return ctx.generate(model, [request], writer, body.stream is not False)
 
 
@@ -148,9 +148,9 @@ async def ollama_generate(ctx: RequestContext, body: GenerateRequest) -> Respons
     """Answer one prompt, in Ollama's dialect. Without a prompt, load the model."""
     model = ctx.model(untagged(ctx, body.model))
     writer = LineWriter(body.model or model.name, chat=False)
-    if not body.prompt:
+    if not (body.prompt or body.images):
         return await _load(ctx, body, model, writer)
-    request = await ctx.offload(generate_request, body, model)
+    request = await ctx.translate(model, generate_request, body, model)
     return ctx.generate(model, [request], writer, body.stream is not False)
 
 

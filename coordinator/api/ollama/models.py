@@ -97,6 +97,7 @@ async def ollama_show(ctx: RequestContext, body: ShowRequest) -> ShowReply:
     has = {
         "completion": not model.embedding_size,
         "embedding": model.embedding_size,
+        "vision": model.vision,
         "tools": model.calls_tools,
         "thinking": model.reasons,
     }

@@ -4,8 +4,17 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
+from coordinator.api.content import content_fields
 from coordinator.api.conversation import normalise
-from coordinator.api.openai.chat_messages import ChatMessage, ChatTool, chat_messages, chat_tools
+from coordinator.api.errors import unsupported
+from coordinator.api.openai.chat_messages import (
+    ChatMessage,
+    ChatTool,
+    OllamaImages,
+    chat_messages,
+    chat_tools,
+    ollama_images,
+)
 from coordinator.api.reasoning import Effort, set_reasoning
 from coordinator.api.sampling import (
     SamplingOptions,
@@ -51,11 +60,12 @@ class OllamaChatRequest(OllamaRequest, kw_only=True):
 class GenerateRequest(OllamaRequest, kw_only=True):
     prompt: str | None = None
     system: str | None = None
+    images: OllamaImages | None = None
     raw: bool | None = None
 
     unsupported_options: ClassVar[UnsupportedOptions] = {
         **OllamaRequest.unsupported_options,
-        **dict.fromkeys(("images", "suffix", "template", "context"), ()),
+        **dict.fromkeys(("suffix", "template", "context"), ()),
         **dict.fromkeys(("width", "height", "steps"), (0,)),
     }
 
@@ -68,11 +78,14 @@ def chat_request(body: OllamaChatRequest, model: ModelInfo) -> Request:
 
 def generate_request(body: GenerateRequest, model: ModelInfo) -> Request:
     if body.raw:
+        if body.images:
+            raise unsupported("images", "an image in a raw prompt", "Remove `raw`.")
         request = _request(body)
         request.raw.text = body.prompt or ""
         return request
     system = [Message(role=ROLE_SYSTEM, content=body.system)] if body.system else []
-    return _conversation(body, model, [*system, Message(role=ROLE_USER, content=body.prompt or "")])
+    content = content_fields([*ollama_images(body.images, "images"), body.prompt])
+    return _conversation(body, model, [*system, Message(role=ROLE_USER, **content)])
 
 
 def _conversation(body: OllamaRequest, model: ModelInfo, messages: list[Message]) -> Request:

@@ -134,7 +134,7 @@ class ChatWriter(ChoicesWriter):
 async def create_chat_completion(ctx: RequestContext, body: ChatRequest) -> Response:
     """Answer a conversation."""
     model = ctx.model(body.model)
-    request = await ctx.offload(chat_request, body, model)
+    request = await ctx.translate(model, chat_request, body, model)
     request.call_pieces = bool(body.stream)
     requests = await ctx.offload(fan_out, request, body.n or 1)
     writer = ChatWriter(body, model.name, ctx.services.settings.reasoning_field)

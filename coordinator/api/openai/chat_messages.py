@@ -1,17 +1,37 @@
 """Chat Completions' messages and tools, which Ollama's API shares."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from coordinator.api.conversation import ROLES, join_parts, not_text, past_call
+from coordinator.api.content import (
+    Attachment,
+    Part,
+    content_fields,
+    join_parts,
+    only_text,
+    unreadable_part,
+)
+from coordinator.api.conversation import ROLES, past_call
 from coordinator.api.errors import invalid, required, unsupported
+from coordinator.api.limits import MAX_ATTACHMENTS
 from coordinator.api.tools import ToolName, function_tool
 from coordinator.api.wire import RawObject, RawValue
 from tutti_proto.generation_pb2 import Message, Tool
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
+OllamaImages = Annotated[list[str], Meta(max_length=MAX_ATTACHMENTS)]
+
+
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
+class FileData(Struct):
+    file_data: str | None = None
+    filename: str | None = None
 
 
 class ContentPart(Struct):
@@ -19,6 +39,8 @@ class ContentPart(Struct):
     text: str | None = None
     refusal: str | None = None
     thinking: "str | list[str | ContentPart] | None" = None
+    image_url: str | ImageUrl | None = None
+    file: FileData | None = None
 
 
 class PastFunction(Struct):
@@ -42,7 +64,7 @@ class ChatMessage(Struct):
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     tool_name: str | None = None  # Ollama's name for a result's `name`
-    images: RawValue = None
+    images: OllamaImages | None = None
     audio: RawValue = None
     function_call: RawValue = None
 
@@ -74,18 +96,24 @@ def chat_tools(tools: list[ChatTool] | None, field: str = "tools") -> list[Tool]
     return found
 
 
+def ollama_images(images: list[str] | None, field: str) -> list[Part]:
+    return [Attachment(f"{field}[{i}]", data, is_image=True) for i, data in enumerate(images or ())]
+
+
 def _message(message: ChatMessage, field: str) -> Message:
-    if message.images or message.audio:
-        kind = "images" if message.images else "audio"
-        raise not_text(f"{field}.{kind}", kind)
+    if message.audio:
+        raise unreadable_part(f"{field}.audio", "audio")
     if message.function_call:
         raise unsupported(f"{field}.function_call", "this older form", "Use tool_calls.")
     if message.tool_calls and message.role != "assistant":
         raise invalid(f"{field}.tool_calls", "only an assistant message can make calls.")
-    content, thought = _content(message.content, f"{field}.content")
+    parts, thought = _content(message.content, f"{field}.content")
+    parts = [*ollama_images(message.images, f"{field}.images"), *parts]
+    if message.role == "assistant":
+        parts = [only_text(parts)]
     return Message(
         role=ROLES[message.role],
-        content=content or message.refusal or "",
+        **content_fields(parts if any(parts) else [message.refusal]),
         reasoning=message.reasoning_content or message.reasoning or message.thinking or thought,
         calls=[
             past_call(call.id, call.function.name, call.function.arguments)
@@ -96,20 +124,31 @@ def _message(message: ChatMessage, field: str) -> Message:
     )
 
 
-def _content(content: str | list[str | ContentPart] | None, field: str) -> tuple[str, str]:
-    """The text of a message, and the reasoning that some clients put among its parts."""
+def _content(content: str | list[str | ContentPart] | None, field: str) -> tuple[list[Part], str]:
+    """The parts of a message, and the reasoning that some clients put among them."""
     if not isinstance(content, list):
-        return content or "", ""
-    texts: list[str | None] = []
+        return [content], ""
+    parts: list[Part] = []
     thoughts: list[str | None] = []
     for index, part in enumerate(content):
         if isinstance(part, str):
-            texts.append(part)
+            parts.append(part)
         elif part.type in _REASONING_PARTS:
-            thought = _content(part.thinking, f"{field}[{index}].thinking")[0]
+            thought = only_text(_content(part.thinking, f"{field}[{index}].thinking")[0])
             thoughts.append(thought or part.text)
-        elif part.type not in _TEXT_PARTS:
-            raise not_text(f"{field}[{index}]", part.type)
         else:
-            texts.append(required(part.refusal or part.text, f"{field}[{index}].text"))
-    return join_parts(texts), join_parts(thoughts)
+            parts += _parts(part, f"{field}[{index}]")
+    return parts, join_parts(thoughts)
+
+
+def _parts(part: ContentPart, field: str) -> list[Part]:
+    if part.type in _TEXT_PARTS:
+        return [required(part.refusal or part.text, f"{field}.text")]
+    if part.type == "image_url":
+        given = required(part.image_url, f"{field}.image_url")
+        image = given if isinstance(given, ImageUrl) else ImageUrl(given)
+        return [Attachment(field, image.url, is_image=True, low_detail=image.detail == "low")]
+    if part.type == "file":
+        file = required(part.file, f"{field}.file")
+        return [file.filename, Attachment(field, file.file_data, is_image=False)]
+    raise unreadable_part(field, part.type)

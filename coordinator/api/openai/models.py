@@ -46,6 +46,7 @@ class Capabilities(Struct):
     default_reasoning_effort: str | None
     tools: bool
     builtin_tools: list[str]
+    vision: bool
     embedding_size: int | None
 
 
@@ -106,6 +107,7 @@ def _describe(model: ModelInfo, loaded: set[str]) -> OpenAIModel:
             default_reasoning_effort=model.default_effort or None,
             tools=model.calls_tools,
             builtin_tools=list(model.builtin_tools),
+            vision=model.vision,
             embedding_size=model.embedding_size or None,
         ),
     )

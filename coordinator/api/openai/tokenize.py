@@ -47,7 +47,7 @@ class RenderedPrompt(Struct):
 async def apply_template(ctx: RequestContext, body: ChatRequest) -> RenderedPrompt:
     """Show the prompt that a Chat Completions request gives the model."""
     model = ctx.model(body.model)
-    rendered = await ctx.render(model, await ctx.offload(chat_request, body, model))
+    rendered = await ctx.render(model, await ctx.translate(model, chat_request, body, model))
     return RenderedPrompt(rendered.text)
 
 
@@ -60,7 +60,7 @@ async def tokenize(ctx: RequestContext, body: TokenizeRequest) -> Tokens:
         special = first_set(body.add_special, body.add_special_tokens, body.content is None)
         request = Request(raw=RawPrompt(text=text, bare=not special))
     elif body.messages:
-        request = await ctx.offload(chat_request, body, model)
+        request = await ctx.translate(model, chat_request, body, model)
     else:
         raise invalid("content", "one of content, prompt and messages is required.")
     tokens = list((await ctx.render(model, request)).tokens)

@@ -37,5 +37,7 @@ async def create_response(ctx: RequestContext, body: ResponseRequest) -> Respons
 async def count_input_tokens(ctx: RequestContext, body: ResponseRequest) -> InputTokenCount:
     """Count the tokens in the prompt that a Responses request gives the model."""
     prepared = await PreparedRequest.of(ctx, body)
-    rendered = await ctx.render(prepared.model, await ctx.offload(prepared.request))
+    rendered = await ctx.render(
+        prepared.model, await ctx.translate(prepared.model, prepared.request)
+    )
     return InputTokenCount(input_tokens=len(rendered.tokens))

@@ -81,8 +81,9 @@ class ResponseGenerator:
 
     async def _prepare_round(self) -> None:
         used = self._finished.usage.completion_tokens if self._finished else 0
-        self._request = await self._ctx.offload(
-            self._prepared.request, self._response.output, used, not self._loop.exhausted
+        prepared = self._prepared
+        self._request = await self._ctx.translate(
+            prepared.model, prepared.request, self._response.output, used, not self._loop.exhausted
         )
 
     def _submit(self) -> EventStream:
@@ -130,7 +131,7 @@ class ResponseGenerator:
         if isinstance(event, Finished):
             self.writer.close_item("incomplete" if event.reason in CUT_SHORT else "completed")
             self._finished = _summed(self._finished, event)
-            self._warn(*event.warnings)
+            self._warn(*self._ctx.warnings, *event.warnings)
             return False
         if isinstance(event, CallDelta):
             self._add_delta(event)

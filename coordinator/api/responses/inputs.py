@@ -4,7 +4,8 @@ from typing import cast, get_args
 
 from msgspec import UNSET, Struct
 
-from coordinator.api.conversation import join_parts, not_text, past_call
+from coordinator.api.content import join_parts, unreadable_part
+from coordinator.api.conversation import past_call
 from coordinator.api.errors import invalid, required, unsupported
 from coordinator.api.responses import items
 from coordinator.api.responses.items import ToolSpec
@@ -17,6 +18,11 @@ class InputPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
 
 
 class InputItem(Struct):
@@ -72,10 +78,14 @@ def _message(given: InputItem, item_id: str, field: str) -> items.MessageItem:
     if role not in get_args(items.Role):
         known = ", ".join(get_args(items.Role))
         raise invalid(f"{field}.role", f"{role!r:.60} is not one of {known}.")
-    part = items.OutputText if role == "assistant" else items.InputText
     if role != "assistant":
         required(given.content, f"{field}.content")
-    parts = [part(text) for text in _texts(given.content, f"{field}.content")]
+    parts: list[items.InputContent | items.OutputText] = [
+        items.OutputText(part.text)
+        if role == "assistant" and type(part) is items.InputText
+        else part
+        for part in _parts(given.content, f"{field}.content")
+    ]
     return items.MessageItem(id=item_id, role=cast(items.Role, role), content=parts)
 
 
@@ -100,8 +110,24 @@ def _result(given: InputItem, item_id: str, field: str) -> items.Item:
     if given.kind == "tool_search_output":
         return items.ToolSearchOutput(id=item_id, call_id=call_id, tools=given.tools or [])
     kind = items.FunctionOutput if given.kind == "function_call_output" else items.CustomOutput
-    text = join_parts(_texts(required(given.output, f"{field}.output"), f"{field}.output"))
-    return kind(id=item_id, call_id=call_id, name=given.name or UNSET, output=text)
+    parts = _parts(required(given.output, f"{field}.output"), f"{field}.output")
+    texts = [part.text for part in parts if isinstance(part, items.InputText)]
+    output = join_parts(texts) if len(texts) == len(parts) else parts
+    return kind(id=item_id, call_id=call_id, name=given.name or UNSET, output=output)
+
+
+def _parts(content: str | list[InputPart] | None, field: str) -> list[items.InputContent]:
+    if isinstance(content, str):
+        return [items.InputText(content)]
+    return [_part(part, f"{field}[{index}]") for index, part in enumerate(content or ())]
+
+
+def _part(part: InputPart, field: str) -> items.InputContent:
+    if part.type == "input_image":
+        return items.InputImage(part.image_url, part.detail or "auto")
+    if part.type == "input_file":
+        return items.InputFile(part.file_data, part.file_url, part.filename)
+    return items.InputText(_text(part, field))
 
 
 def _texts(content: str | list[InputPart] | None, field: str) -> list[str]:
@@ -114,5 +140,5 @@ def _text(part: InputPart, field: str) -> str:
     if part.type == "refusal":
         return required(part.refusal, f"{field}.refusal")
     if part.type not in _TEXT_PARTS:
-        raise not_text(field, part.type)
+        raise unreadable_part(field, part.type)
     return required(part.text, f"{field}.text")

@@ -64,6 +64,20 @@ class InputText(Struct, tag="input_text"):
     text: str
 
 
+class InputImage(Struct, tag="input_image"):
+    image_url: str | None
+    detail: str
+
+
+class InputFile(Struct, tag="input_file", omit_defaults=True):
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
+
+
+InputContent = InputText | InputImage | InputFile
+
+
 class Citation(Struct, tag="url_citation"):
     url: str
     title: str
@@ -92,7 +106,7 @@ class _Item(Struct, kw_only=True):
 
 class MessageItem(_Item, tag="message", kw_only=True):
     role: Role
-    content: list[InputText | OutputText] = []
+    content: list[InputContent | OutputText] = []
 
 
 class ReasoningItem(_Item, tag="reasoning", kw_only=True):
@@ -117,7 +131,7 @@ class CustomCall(_Item, tag="custom_tool_call", kw_only=True):
 class FunctionOutput(_Item, tag="function_call_output", kw_only=True):
     call_id: str
     name: str | UnsetType = UNSET
-    output: str
+    output: str | list[InputContent]  # a list only if it holds an image or a file
 
 
 class CustomOutput(FunctionOutput, tag="custom_tool_call_output", kw_only=True):

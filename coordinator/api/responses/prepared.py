@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from coordinator.api.content import Attachment, Part, content_fields, join_parts, only_text
 from coordinator.api.context import RequestContext
-from coordinator.api.conversation import ROLES, join_parts, past_call
+from coordinator.api.conversation import ROLES, past_call
 from coordinator.api.responses import items
 from coordinator.api.responses.history import History, read_history
 from coordinator.api.responses.items import Ids, ToolChoice
@@ -106,8 +107,10 @@ def _merged(parts: list[Message]) -> Message:
 
 def _messages(item: items.Item, lookups: Mapping[str, WebResult]) -> Iterator[Message]:
     match item:
+        case items.MessageItem(role="assistant"):
+            yield Message(role=ROLE_ASSISTANT, content=only_text(_parts(item.content)))
         case items.MessageItem():
-            yield Message(role=ROLES[item.role], content=join_parts(p.text for p in item.content))
+            yield Message(role=ROLES[item.role], **content_fields(_parts(item.content)))
         case items.ReasoningItem():
             texts = [part.text for part in item.content] or [part.text for part in item.summary]
             yield Message(role=ROLE_ASSISTANT, reasoning=join_parts(texts))
@@ -134,8 +137,22 @@ def _call(call_id: str, name: str, arguments: object) -> Message:
     return Message(role=ROLE_ASSISTANT, calls=[past_call(call_id, name, arguments)])
 
 
-def _result(call_id: str, text: str, name: str = "") -> Message:
-    return Message(role=ROLE_TOOL, call_id=call_id, content=text, name=name)
+def _result(call_id: str, output: str | list[items.InputContent], name: str = "") -> Message:
+    content = content_fields([output] if isinstance(output, str) else _parts(output))
+    return Message(role=ROLE_TOOL, call_id=call_id, name=name, **content)
+
+
+def _parts(content: Iterable[items.InputContent | items.OutputText]) -> Iterator[Part]:
+    for part in content:
+        if isinstance(part, items.InputImage):
+            yield Attachment(
+                "input", part.image_url, is_image=True, low_detail=part.detail == "low"
+            )
+        elif isinstance(part, items.InputFile):
+            yield part.filename
+            yield Attachment("input", part.file_data or part.file_url, is_image=False)
+        else:
+            yield part.text
 
 
 def _unstored_result(action: items.WebAction) -> WebResult:

@@ -13,15 +13,16 @@ LOOSE = {"type": "object", "dependencies": {"a": ["b"]}}
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_body(agent_runner, case):
-    body = case["body"] | {"model": case["model"], "temperature": 0, "max_tokens": 16}
+    body = case["body"] | {"model": case["model"], "temperature": 0, "max_tokens": 32}
     response = agent_runner.http.post(case["route"], json=body)
     assert response.status_code == 200, response.text
     warnings = response.json()["tutti"]["warnings"]
     assert [case.get("warns", "") in each for each in warnings] == [True] * ("warns" in case)
-    if (
-        case["route"] == "/v1/responses"
-    ):  # it has no route that renders, so the model repeats its cue
+    # Only Chat Completions has a route that renders. Elsewhere the model repeats its cue.
+    if case["route"] == "/v1/responses":
         prompt = response.json()["output"][-1]["content"][0]["text"]
+    elif case["route"] == "/v1/messages":
+        prompt = response.json()["content"][-1]["text"]
     else:
         prompt = agent_runner.http.post("/apply-template", json=body).json()["prompt"]
     assert [text for text in case.get("prompt_has", []) if text not in prompt] == []

@@ -10,12 +10,13 @@ from contextlib import contextmanager
 import msgspec
 from msgspec import Struct
 
-from coordinator.api.responses.items import Item, OutputItem
+from coordinator.api.responses.items import InputFile, InputImage, Item, OutputItem
 from coordinator.api.wire import encode
 from coordinator.browser.results import PageRef, Visit
 from coordinator.errors import ApiError
 
-FORMAT = 1
+# Format 2 adds images and files. A record without any is written as 1, for older coordinators.
+FORMAT = 2
 _ITEM: msgspec.json.Decoder[Item] = msgspec.json.Decoder(Item)
 
 
@@ -63,17 +64,29 @@ def pack(
     stored_at: float, response: object, given: list[Item], seen: dict[str, WebResult]
 ) -> bytes:
     items = [msgspec.Raw(encode(item)) for item in given]
-    record = Record(FORMAT, stored_at, msgspec.Raw(encode(response)), items, seen)
+    record = Record(
+        max(map(_format_of, given), default=1),
+        stored_at,
+        msgspec.Raw(encode(response)),
+        items,
+        seen,
+    )
     return zlib.compress(encode(record), level=1)
+
+
+def _format_of(item: Item) -> int:
+    parts = getattr(item, "content", None) or getattr(item, "output", None)
+    attached = isinstance(parts, list) and any(isinstance(p, InputImage | InputFile) for p in parts)
+    return FORMAT if attached else 1
 
 
 def unpack(data: bytes) -> Record:
     with _decoding():
         text = zlib.decompress(data)
-        if (version := msgspec.json.decode(text, type=_Versioned).format) == FORMAT:
+        if (version := msgspec.json.decode(text, type=_Versioned).format) in (1, FORMAT):
             return msgspec.json.decode(text, type=Record)
     raise _unreadable(
-        f"is in format {version}, and this Tutti reads {FORMAT}. Upgrade the coordinator"
+        f"is in format {version}, and this Tutti reads up to {FORMAT}. Upgrade the coordinator"
     )
 
 

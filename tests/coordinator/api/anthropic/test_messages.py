@@ -64,12 +64,10 @@ SERVER_RESULT = {"type": "web_search_tool_result", "content": {"type": "error"}}
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (user(IMAGE), "messages[0].content[0]: 'image' content is not supported"),
-        (user({"type": "tool_result", "content": [IMAGE]}), "content[0].content[0]: 'image'"),
-        (user(IMAGE | {"type": "document"}), "'document' content is not supported"),
+        (user(IMAGE), "Could not process image in messages[0].content[0]: "),
+        (user({"type": "document"}), "messages[0].content[0].source: expected an object"),
         (user(SERVER_RESULT), "'web_search_tool_result' content is not supported"),
         (user({"type": "tool_use"}), "does not belong in this role"),
-        ({"system": [IMAGE]}, "system[0]: 'image'"),
         ({"tools": [{"type": "web_search_20250305"}]}, "tools[0].type: "),
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers: this option is not supported"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name: this field is required"),

@@ -44,11 +44,11 @@ def test_raw_skips_the_template(sent):
 @pytest.mark.parametrize(
     ("path", "fields", "words"),
     [
-        ("/api/chat", {"messages": [HELLO[0] | {"images": ["AA=="]}]}, "messages[0].images: "),
+        ("/api/chat", {"messages": [HELLO[0] | {"images": ["AA=="]}]}, "messages[0].images[0]: "),
         ("/api/chat", {"messages": HELLO, "options": {"mirostat": 2}}, "options.mirostat: "),
         ("/api/chat", {"messages": HELLO, "format": "yaml"}, "format: 'yaml' is not one of"),
         ("/api/chat", {"keep_alive": 0}, "keep_alive: unloading by request is not supported"),
-        ("/api/generate", {"prompt": "a", "images": ["AA=="]}, "images: "),
+        ("/api/generate", {"prompt": "a", "images": ["AA=="], "raw": True}, "images: "),
         ("/api/generate", {"prompt": "a", "suffix": "b"}, "suffix: "),
         ("/api/generate", {"prompt": "a", "context": [1]}, "context: "),
     ],

@@ -62,11 +62,11 @@ def user(*parts):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (user({"type": "image_url"}), "messages[0].content[0]: 'image_url' content is not"),
+        (user({"type": "image_url"}), "messages[0].content[0].image_url: this field is required"),
         (user("Hear", {"type": "input_audio"}), "messages[0].content[1]: 'input_audio' content"),
-        (user({"type": "file"}), "'file' content is not supported"),
+        (user({"type": "file"}), "messages[0].content[0].file: this field is required"),
         (user({"image_url": {"url": "x"}}), "messages[0].content[0].text: this field is required"),
-        (user({"type": "thinking", "thinking": [{"type": "image_url"}]}), "'image_url' content"),
+        (user({"type": "thinking", "thinking": [{"type": "video"}]}), "'video' content"),
         ({"modalities": ["text", "audio"]}, "modalities: this option is not supported"),
         ({"web_search_options": {}}, "web_search_options: "),
         ({"functions": [{"name": "a"}]}, "functions: "),

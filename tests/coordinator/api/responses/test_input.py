@@ -105,10 +105,10 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}
     [
         ({"input": None}, "input: this field is required"),
         ({"input": []}, "input: expected 1 to"),
-        ({"input": [user([IMAGE])]}, "input[0].content[0]: 'input_image' content is not supported"),
-        ({"input": [user([FILE])]}, "'input_file' content is not supported"),
+        ({"input": [user([IMAGE])]}, "Could not process image in input: "),
+        ({"input": [user([FILE])]}, "Tutti stores no files. Send it as base64."),
         ({"input": [user([AUDIO])]}, "'input_audio' content is not supported"),
-        ({"input": [past_call("a"), result("a", [IMAGE])]}, "input[1].output[0]: 'input_image'"),
+        ({"input": [past_call("a"), result("a", [AUDIO])]}, "input[1].output[0]: 'input_audio'"),
         ({"input": [{"role": "user"}]}, "input[0].content: this field is required"),
         ({"input": [{"role": "tool", "content": "1"}]}, "function_call_output items"),
         ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "a Chat Completions message"),

@@ -62,7 +62,7 @@ def test_format_1_can_be_read_and_continued(tmp_path, place):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (zlib.compress(b'{"format": 2}'), "format 2, and this Tutti reads 1. Upgrade"),
+        (zlib.compress(b'{"format": 3}'), "format 3, and this Tutti reads up to 2. Upgrade"),
         (zlib.compress(b'{"format": 1}'), "is damaged"),
         (b"not zlib", "is damaged"),
     ],

@@ -16,7 +16,7 @@ VOCABULARY = 96
 WINDOW = 8
 POISON = VOCABULARY - 1  # in a poisoned model, reading this token gives NaN
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -71,7 +71,7 @@ ARCHITECTURES = {
 
 
 def write_model(folder, architecture="llama", *, poisoned=False, dtype=mx.float32, bits=None):
-    config = _COMMON | ARCHITECTURES[architecture] | {"model_type": architecture}
+    config = COMMON | ARCHITECTURES[architecture] | {"model_type": architecture}
     module = import_module(f"mlx_lm.models.{architecture}")
     mx.random.seed(0)
     network = module.Model(module.ModelArgs.from_dict(config))

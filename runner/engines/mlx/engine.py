@@ -20,13 +20,15 @@ from runner.engines.interface import (
     StepPlan,
     Vision,
 )
+from runner.engines.mlx.attention import shifted
 from runner.engines.mlx.device import on_cpu, probe, set_wired_limit, use_threads
 from runner.engines.mlx.kv_cache import SequenceCaches
 from runner.engines.mlx.limits import choose_limits, spare_memory
 from runner.engines.mlx.model import MlxModel
 from runner.engines.mlx.sampler import NO_TOKEN, Sampler, sample
-from runner.engines.mlx.state import Snapshot, arrays_of
+from runner.engines.mlx.state import LayerCache, Snapshot, arrays_of
 from runner.engines.mlx.tokenizer import MlxTokenizer
+from runner.engines.mlx.vision import MlxVision, load_vision
 from runner.engines.sampling import SamplingError, logprobs
 from runner.engines.tokenizer import Tokenizer
 from runner.errors import InvalidRequest, RunnerError
@@ -46,16 +48,23 @@ def load(
         raise RunnerError("MLX cannot split a model across machines: use --engine llamacpp")
     use_threads(settings.threads)
     set_wired_limit(settings.wired_bytes, settings.memory_bytes)
-    return MlxEngine(MlxModel(path, progress), MlxTokenizer(path), settings)
+    model, tokenizer = MlxModel(path, progress), MlxTokenizer(path)
+    return MlxEngine(model, tokenizer, settings, load_vision(path, model, tokenizer))
 
 
 class MlxEngine:
     lexing: Literal["tokens", "text"] = "tokens"
-    vision: Vision | None = None
 
-    def __init__(self, model: MlxModel, tokenizer: Tokenizer, settings: EngineSettings) -> None:
+    def __init__(
+        self,
+        model: MlxModel,
+        tokenizer: Tokenizer,
+        settings: EngineSettings,
+        vision: MlxVision | None = None,
+    ) -> None:
         device, size, empty = probe(), model.cache_size, model.new_state()
-        spare = spare_memory(settings, device, model.weight_bytes)
+        weight_bytes = model.weight_bytes + (vision.weight_bytes if vision else 0)
+        spare = spare_memory(settings, device, weight_bytes)
         limits = choose_limits(settings, size, model.trained_context, spare)
         self.tokenizer, self.device = tokenizer, device.name
         self.slots, self.context = limits.slots, limits.context
@@ -77,7 +86,8 @@ class MlxEngine:
         )
         # MLX keeps freed buffers for reuse, by default until memory is full.
         mx.set_cache_limit(max(limits.cache_bytes // 4, _MIN_BUFFER_POOL))
-        self._model = model
+        self.vision: Vision | None = vision
+        self._model, self._vision = model, vision
         self._caches = SequenceCaches(model.new_state, size)
         self._checkpoints: WeakSet[Snapshot] = WeakSet()
         self._logits = self._sampled = mx.zeros(0)
@@ -90,7 +100,8 @@ class MlxEngine:
         needed += len(self._checkpoints) * self._model.cache_size.fixed
         if needed > self.capabilities.cache_bytes:
             raise CacheFull
-        if not any(chunk.outputs for chunk in chunks) and (width > 1 or not chunks[0].start):
+        silent = not any(chunk.outputs for chunk in chunks)
+        if chunks[0].media or (silent and (width > 1 or not chunks[0].start)):
             return self._prefill(chunks, width)
 
         layers = self._caches.merged(sequences)
@@ -98,7 +109,7 @@ class MlxEngine:
             inputs = mx.maximum(self._sampled, 0)[:, None]  # MLX does not check ids
         else:
             inputs = mx.array([chunk.tokens for chunk in chunks])
-        logits = self._model(inputs, layers)
+        logits = self._model(inputs, self._positioned(layers, chunks))
         self._advance(chunks)
         if len(chunks) == 1:
             self._logits = logits[0, width - chunks[0].outputs :]
@@ -118,9 +129,13 @@ class MlxEngine:
             layers = self._caches.merged([chunk.sequence for chunk in chunks])
             for layer in layers if any(padding) else ():
                 layer.prepare(lengths=lengths, right_padding=padding)
-            self._model(
-                mx.array([c.tokens + [0] * (width - len(c.tokens)) for c in chunks]), layers
-            )
+            if span := chunks[0].media:
+                assert self._vision
+                state = self._caches.own(chunks[0].sequence)
+                self._model.read_image(self._vision.encode(span), state)
+            else:
+                inputs = mx.array([c.tokens + [0] * (width - len(c.tokens)) for c in chunks])
+                self._model(inputs, self._positioned(layers, chunks))
             for layer in layers if any(padding) else ():
                 layer.finalize()
             self._advance(chunks)
@@ -130,6 +145,10 @@ class MlxEngine:
         except Exception as error:
             return {chunk.sequence: error for chunk in chunks}
         return dict.fromkeys(ruined, FloatingPointError("the model gave NaN for the prompt"))
+
+    def _positioned(self, layers: list[LayerCache], chunks: list[Chunk]) -> list[LayerCache]:
+        shifts = [self._caches.states[chunk.sequence].shift for chunk in chunks]
+        return shifted(layers, mx.array(shifts)) if any(shifts) else layers
 
     def _advance(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -183,7 +202,7 @@ class MlxEngine:
         use_threads(threads)
 
     def close(self) -> None:
-        del self._caches, self._logits, self._model
+        del self._caches, self._logits, self._model, self._vision, self.vision
         mx.clear_cache()
 
 

@@ -4,7 +4,7 @@ Merging and splitting copy, so a batch stays merged until a step needs it otherw
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runner.engines.mlx.state import CacheSize, LayerCache, State
 
@@ -43,9 +43,8 @@ class SequenceCaches:
     def copy(self, sequence: int) -> State:
         if batch := self._batches.get(sequence):
             row = batch.sequences.index(sequence)
-            return State(
-                [layer.extract(row) for layer in batch.layers], self.states[sequence].length
-            )
+            layers = [layer.extract(row) for layer in batch.layers]
+            return replace(self.states[sequence], layers=layers, surplus=0)
         return self.states[sequence].copy()
 
     def free(self, sequence: int) -> None:

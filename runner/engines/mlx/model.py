@@ -1,8 +1,8 @@
 """Loading a model's weights, and learning its shape by running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.nn.layers.embedding import Embedding
@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_config, load_model
 
+from runner.engines.mlx import attention, idefics3
 from runner.engines.mlx.device import on_cpu
 from runner.engines.mlx.state import CacheSize, State
 from runner.errors import RunnerError
@@ -22,13 +23,22 @@ _ENCODERS = ("bert", "mpnet")
 _USE_GGUF = "serve a GGUF of it with --engine llamacpp"
 
 
+class ImageEmbeddings(NamedTuple):
+    vectors: mx.array  # one for each token
+    positions: mx.array | None = None  # for M-RoPE: all tokens' times, rows and columns, from 0
+    bidirectional: bool = False
+
+
 class MlxModel:
     """Called as mlx-lm's models are, but its logits are float32 whatever the weights' type."""
 
     def __init__(self, path: Path, progress: Callable[[float], None] | None = None) -> None:
         try:
-            config = _checked_config(path)
-            self._network, _ = load_model(path, lazy=True, trust_remote_code=False)
+            self.config = config = _checked_config(path)
+            if config["model_type"] in idefics3.MODEL_TYPES:
+                self._network = idefics3.load_text_model(path, config)
+            else:
+                self._network, _ = load_model(path, lazy=True, trust_remote_code=False)
             if on_cpu():
                 _suit_cpu(self._network)
             weights = list(dict(tree_flatten(self._network.parameters())).values())
@@ -44,14 +54,29 @@ class MlxModel:
         except RunnerError:
             raise
         except Exception as error:  # mlx-lm raises whatever a bad file happens to cause
-            cause = f"{type(error).__name__}: {error}".splitlines()[0][:200].rstrip(".: ")
             raise RunnerError(
-                f"MLX cannot load {path} ({cause}): download it again, or {_USE_GGUF}"
+                f"MLX cannot load {path} ({one_line(error)}): download it again, or {_USE_GGUF}"
             ) from error
 
     def __call__(self, inputs: mx.array, cache: list[Any]) -> mx.array:
         logits: mx.array = self._network(inputs, cache=cache)
         return logits.astype(mx.float32)
+
+    def read_image(self, image: ImageEmbeddings, state: State) -> None:
+        """Add an image or a tile to a sequence's layers, which must be its own."""
+        count, layers = len(image.vectors), state.layers
+        if image.positions is not None:
+            layers = attention.shifted(layers, image.positions + state.shift)
+            extent = int(image.positions.max()) + 1
+            state.shifts = (*state.shifts, (state.length + count, state.shift + extent - count))
+        if image.bidirectional:
+            layers = attention.bidirectional(layers)
+        # The ids choose only Gemma's per-layer inputs, which for an image are those of padding.
+        ids, vectors = mx.zeros((1, count), mx.int32), image.vectors.astype(self._dtype)
+        self._network(ids, cache=layers, input_embeddings=vectors[None])
+
+    def use_mrope(self, section: Sequence[int]) -> None:
+        attention.use_mrope(self._network, section)
 
     def new_state(self) -> State:
         return State(make_prompt_cache(self._network))
@@ -60,11 +85,16 @@ class MlxModel:
         state = self.new_state()
         if not state.can_batch:
             raise RunnerError(f"mlx-lm cannot batch requests for {path}: {_USE_GGUF}")
-        logits = self(mx.array([[0]]), state.layers)
+        logits = self._network(mx.array([[0]]), cache=state.layers)
         if mx.isnan(logits).any().item():
             raise FloatingPointError("its weights give NaN")
-        self.vocabulary = logits.shape[-1]
+        self.vocabulary: int = logits.shape[-1]
+        self._dtype = logits.dtype
         self.cache_size = CacheSize.of(state)
+
+
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200].rstrip(".: ")
 
 
 def _suit_cpu(network: Any) -> None:

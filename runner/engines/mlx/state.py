@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -32,6 +32,13 @@ class State:
     # A pass of several tokens leaves a window in order and longer by as many. So all but its first
     # token can be trimmed exactly, even where mlx-lm calls the cache untrimmable.
     surplus: int = 0
+    # With M-RoPE an image takes fewer positions than tokens. For each image: where it ends, and
+    # how far a token's position differs from its index after that.
+    shifts: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def shift(self) -> int:
+        return self.shifts[-1][1] if self.shifts else 0
 
     @property
     def trims_anywhere(self) -> bool:
@@ -57,10 +64,11 @@ class State:
 
     def copy(self) -> "State":
         """Arrays are shared until they are written."""
-        return State(copy.deepcopy(self.layers), self.length, self.surplus)
+        return replace(self, layers=copy.deepcopy(self.layers))
 
     def trim(self, length: int, checkpoint: Snapshot | None) -> None:
         count, self.length = self.length - length, length
+        self.shifts = tuple((end, shift) for end, shift in self.shifts if end <= length)
         if checkpoint:
             for part, saved in zip(_untrimmable(self.layers), checkpoint.parts, strict=True):
                 part.state = copy.deepcopy(saved.state)

@@ -24,6 +24,7 @@ class Weights(Struct, frozen=True):
 
     mlx: Text | None = None
     llamacpp: Text | None = None
+    projector: Text | None = None  # for llama.cpp, in the place of the weights' own; or OFF
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

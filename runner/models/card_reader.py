@@ -103,5 +103,9 @@ def _check_choices(card: Card) -> None:
 
 def _with_absolute_paths(weights: Weights, folder: Path) -> Weights:
     """A card's relative paths start at the card, wherever the runner is started."""
-    sources = msgspec.structs.asdict(weights)
-    return Weights(**{e: str(parse_source(text, folder)) for e, text in sources.items() if text})
+    sources = {key: text for key, text in msgspec.structs.asdict(weights).items() if text}
+    if weights.projector == OFF:
+        del sources["projector"]
+    return replace(
+        weights, **{key: str(parse_source(text, folder)) for key, text in sources.items()}
+    )

@@ -19,7 +19,7 @@ class Catalog:
 
     @classmethod
     def load(cls, folder: Path | str | None = None) -> "Catalog":
-        """A user's card relocations a built-in one of the same name."""
+        """A user's card replaces a built-in one of the same name."""
         cards: dict[str, Card] = {}
         problems: list[str] = []
         own = Path(folder).expanduser() if folder else None

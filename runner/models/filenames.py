@@ -11,6 +11,8 @@ SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.(gguf|safetensors)$")
 POOLING = "1_Pooling/config.json"
 INDEX = "model.safetensors.index.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR = ("preprocessor_config.json", "processor_config.json")
+OPTIONAL = (TOOL_TEMPLATE, *PROCESSOR)  # an earlier release left these out of its downloads
 _SETTINGS = (
     "config.json",
     "tokenizer.json",
@@ -22,10 +24,11 @@ _SETTINGS = (
     "tokenizer_config.json",
     INDEX,
     POOLING,
-    TOOL_TEMPLATE,
+    *OPTIONAL,
 )
-# Published beside a model, but no model: vision projectors, partial heads, calibration data.
+# Published beside a model, but no model: vision projectors, draft heads, calibration data.
 _AUXILIARY = re.compile(r"mmproj|(^|/)(mtp|eagle\d?|dflash)[-_/]|(^|/)imatrix", re.IGNORECASE)
+_MMPROJ = re.compile(r"mmproj([-_.](?!gguf$))?", re.IGNORECASE)
 _PREFERRED = ("Q4_K_M", "MXFP4", "Q4_K_XL", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 _QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f(16|32)|mxfp4\w*)", re.IGNORECASE)
 
@@ -56,10 +59,26 @@ def gguf_files(names: Collection[str], quant: str) -> list[str]:
     """The parts of the GGUF with this quantization, or with a usual one; none if there is none."""
     models = sorted(_models(names), key=lambda name: (len(name), name))
     for wanted in [quant] if quant else _PREFERRED:
-        word = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9_])", re.IGNORECASE)
-        if chosen := next(filter(word.search, models), None):
+        if chosen := _with_word(models, wanted):
             return shards(chosen)
     return shards(models[0]) if models and not quant else []
+
+
+def projectors(names: Collection[str], model: str = "", strict: bool = False) -> list[str]:
+    """The mmproj GGUFs that are named after the `model` file; or else all, unless `strict`."""
+    found = [name for name in names if is_gguf(name) and _MMPROJ.search(name)]
+    wanted = _model_name(model).casefold()
+    own = [name for name in found if _model_name(_MMPROJ.sub("", name)).casefold() == wanted]
+    return own if (model and own) or strict else found
+
+
+def projector_file(names: Collection[str], quant: str = "") -> str | None:
+    """The mmproj GGUF with this quantization, or else with the most usual one."""
+    found = sorted(projectors(names))
+    for wanted in [quant] if quant else ("F16", "BF16", "Q8_0"):
+        if chosen := _with_word(found, wanted):
+            return chosen
+    return found[0] if found and not quant else None
 
 
 def quantizations(names: Collection[str]) -> list[str]:
@@ -69,8 +88,7 @@ def quantizations(names: Collection[str]) -> list[str]:
 
 def gguf_models(names: Collection[str]) -> list[str]:
     """The different models among these GGUFs, whatever their quantizations."""
-    stems = (PurePosixPath(SHARD.sub(".gguf", name)).stem for name in _models(names))
-    return sorted({re.sub(r"([-_.](UD|i1))?[-_.]?$", "", _QUANT.split(stem)[0]) for stem in stems})
+    return sorted({_model_name(name) for name in _models(names)})
 
 
 def safetensors_files(names: Collection[str], indexed: Collection[str] = ()) -> list[str]:
@@ -99,6 +117,16 @@ def settings_files(names: Collection[str], where: object) -> list[str]:
     if missing := [name for name in ("config.json", tokenizer) if name not in names]:
         raise RunnerError(f"{where} has no {missing[0]}: name a repo or folder with a whole model")
     return [name for name in dict.fromkeys([*_SETTINGS, tokenizer]) if name in names]
+
+
+def _model_name(file: str) -> str:
+    stem = PurePosixPath(SHARD.sub(".gguf", file)).stem
+    return re.sub(r"([-_.](UD|i1))?[-_.]?$", "", _QUANT.split(stem)[0])
+
+
+def _with_word(names: list[str], word: str) -> str | None:
+    pattern = re.compile(rf"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9_])", re.IGNORECASE)
+    return next(filter(pattern.search, names), None)
 
 
 def _models(names: Collection[str]) -> list[str]:

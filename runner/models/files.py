@@ -19,6 +19,13 @@ from runner.models.metadata import (
 )
 from runner.models.profile import Profile
 from runner.models.progress import Progress, show_progress
+from runner.models.projector import (
+    fetch_projector,
+    is_required,
+    planned_projector,
+    repo_projector,
+    wants_own_projector,
+)
 from runner.models.spec import ModelSpec
 from tutti_proto.cluster_pb2 import ModelInfo
 
@@ -53,6 +60,7 @@ class ModelFiles:
             calls_tools=profile.call_format is not None,
             builtin_tools=profile.builtin_tools,
             embedding_size=profile.embedding_size,
+            vision=self.projector is not None or self.metadata.vision,
             architecture=self.metadata.architecture,
             size_bytes=sum(state.st_size for state in states),
             modified=max(0, *(int(state.st_mtime) for state in states)),
@@ -71,24 +79,26 @@ def fetch(spec: ModelSpec, progress: Progress | None = None, refresh: bool = Fal
     the place of older or damaged ones.
     """
     with nullcontext(progress) if progress else show_progress(spec.name) as report:
-        with suppress(RunnerError):  # a damaged conversion is made again
-            if not refresh and (files := local_files(spec)):
-                return _checked(spec, files.path)
-        path = None if refresh and spec.source.is_repo else stored_path(spec)
-        files = _checked(spec, path or _download(spec, report, refresh))
-        if not (spec.needs_gguf and files.path.is_dir()):
-            return replace(files, path=_without_leftovers(files.path))
+        stored = None if refresh and spec.source.is_repo else stored_path(spec)
+        stored = stored or _download(spec, report, refresh)
         with _suggesting_a_gguf(spec):
-            converted = convert.convert(files.path, spec.source.quant, spec.name, report)
-        return replace(files, path=converted)
+            weights = _loadable_weights(spec, stored, report)
+            with _suggesting_a_refresh(spec):
+                projector = fetch_projector(spec, stored, report, refresh)
+        return replace(weights, projector=projector) if projector else weights
 
 
 def local_files(spec: ModelSpec) -> ModelFiles | None:
     """The model, if it can be loaded with no download and no conversion."""
     path = path_on_disk(spec)
-    if not path or (spec.needs_gguf and path.is_dir()):
+    if not path or (spec.needs_gguf and path.is_dir()) or not (stored := stored_path(spec)):
         return None
-    return ModelFiles(spec.name, _without_leftovers(path), spec.card)
+    projector = planned_projector(spec, stored)
+    if projector and not projector.is_file():
+        if is_required(spec, stored):
+            return None
+        projector = None
+    return ModelFiles(spec.name, _without_leftovers(path), spec.card, projector)
 
 
 def path_on_disk(spec: ModelSpec) -> Path | None:
@@ -112,20 +122,27 @@ def stored_path(spec: ModelSpec) -> Path | None:
     for folder, names in hub.snapshots(place):
         with suppress(RunnerError):
             needed = _select(spec, names, folder)
-            if all((folder / name).is_file() for name in needed):
+            if all((folder / name).is_file() or name in filenames.OPTIONAL for name in needed):
                 return _weights_path(folder, needed)
     return None
 
 
+def _loadable_weights(spec: ModelSpec, stored: Path, progress: Progress) -> ModelFiles:
+    converts = spec.needs_gguf and stored.is_dir()
+    if converts:
+        with suppress(RunnerError):  # a missing or damaged conversion is made
+            return _checked(spec, convert.converted_path(stored, spec.source.quant))
+    files = _checked(spec, stored)
+    if converts:
+        return replace(files, path=convert.convert(stored, spec.source.quant, spec.name, progress))
+    path = _without_leftovers(stored)
+    return files if path == stored else replace(files, path=path)
+
+
 def _checked(spec: ModelSpec, path: Path) -> ModelFiles:
     files = ModelFiles(spec.name, path, spec.card)
-    try:
+    with _suggesting_a_refresh(spec):
         metadata = files.metadata
-    except RunnerError as error:
-        if spec.source.is_repo:
-            cure = f"runner pull --refresh --engine {spec.engine} {spec.source}"
-            raise RunnerError(f"{error} (`{cure}`)") from error
-        raise
     _check_kind(spec, metadata.kind, metadata.lacks_pooling)
     return files
 
@@ -224,9 +241,23 @@ def _download(spec: ModelSpec, progress: Progress, refresh: bool) -> Path:
             _check_kind(spec, kind, kind is ModelKind.EMBEDDING and not pooling)
         if spec.needs_gguf:
             with _suggesting_a_gguf(spec):
-                convert.check(folder.path)
+                convert.check(folder.path, wants_own_projector(spec))
         needed = _select(spec, names, folder.path)
+    elif projector := repo_projector(spec, names, needed[0]):
+        # It comes first, so that complete weights mean a complete download.
+        return hub.download(repo, [projector, *needed], progress, refresh) / needed[0]
     return _weights_path(hub.download(repo, needed, progress, refresh), needed)
+
+
+@contextmanager
+def _suggesting_a_refresh(spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except RunnerError as error:
+        if spec.source.is_repo and str(error).endswith("download it again"):
+            cure = f"runner pull --refresh --engine {spec.engine} {spec.source}"
+            raise RunnerError(f"{error} (`{cure}`)") from error
+        raise
 
 
 @contextmanager

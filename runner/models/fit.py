@@ -14,6 +14,7 @@ from runner.models.files import path_on_disk, select_gguf, stored_path
 from runner.models.folder import ModelFolder
 from runner.models.metadata import ModelKind, read_metadata, weight_files
 from runner.models.progress import GB, format_size
+from runner.models.projector import card_projector, planned_projector, repo_projector
 from runner.models.source import parse_source
 from runner.models.spec import ModelSpec, catalog_specs, parse_spec
 
@@ -31,10 +32,11 @@ def known_need(spec: ModelSpec) -> int | None:
         if card and card.memory_gb and card.source_for(spec.engine) == spec.source:
             return round(card.memory_gb * GB) + (_float32_growth(spec, path) if path else 0)
         if path and spec.needs_gguf and path.is_dir():
-            return _with_overhead(ModelFolder(path).parameters * _bits(spec) / 8)
+            text = ModelFolder(path).parameters - _encoder_parameters(path)
+            return _with_overhead(text * _bits(spec) / 8 + _projector_size(spec))
         if path:
             size = sum(file.stat().st_size for file in weight_files(path) if file.exists())
-            return _with_overhead(size + _float32_growth(spec, path))
+            return _with_overhead(size + _float32_growth(spec, path) + _projector_size(spec))
         if card and card.parameters and parse_source(card.repo or "").same_location(spec.source):
             return _with_overhead(card.parameters * _bits(spec) / 8)
     return _with_overhead(0) if path else None
@@ -44,7 +46,9 @@ def memory_need(spec: ModelSpec) -> int:
     if need := known_need(spec):
         return need
     # For a path, this says what it lacks.
-    return _with_overhead(0 if stored_path(spec) else _loaded_size_of_repo(spec))
+    if stored_path(spec):
+        return _with_overhead(0)
+    return _with_overhead(_loaded_size_of_repo(spec) + _size_of_cards_projector(spec))
 
 
 def check_fit(spec: ModelSpec, device: Device) -> None:
@@ -112,12 +116,41 @@ def _float32_growth(spec: ModelSpec, path: Path) -> int:
     return sum(2 * math.prod(tensor.shape) for tensor in tensors if tensor.dtype.endswith("F16"))
 
 
+def _encoder_parameters(folder: Path) -> int:
+    tensors = ModelFolder(folder).tensors.items()
+    return sum(math.prod(t.shape) for n, t in tensors if n.startswith(convert.VISION_PREFIXES))
+
+
+def _projector_size(spec: ModelSpec) -> int:
+    """Of a model whose own files are on disk."""
+    if not (stored := stored_path(spec)) or not (path := planned_projector(spec, stored)):
+        return 0
+    if path.is_file():
+        return path.stat().st_size
+    return 2 * _encoder_parameters(stored) if stored.is_dir() else 0  # it is converted to F16
+
+
+def _size_of_cards_projector(spec: ModelSpec) -> int:
+    from runner.models import hub
+
+    if not (source := card_projector(spec)):
+        return 0
+    if isinstance(place := source.location, str):
+        sizes = hub.list_repo(place)
+    elif place.is_file():
+        return place.stat().st_size
+    else:
+        sizes = {name: (place / name).stat().st_size for name in filenames.list_folder(place)}
+    return sizes.get(filenames.projector_file(sizes, source.quant) or "", 0)
+
+
 def _loaded_size_of_repo(spec: ModelSpec) -> float:
     from runner.models import hub
 
     sizes = hub.list_repo(repo := str(spec.source.location))
     if parts := select_gguf(spec, sizes):
-        return sum(sizes.get(name, 0) for name in parts)
+        projector = repo_projector(spec, sizes, parts[0])
+        return sum(sizes.get(name, 0) for name in [*parts, projector or ""])
     filenames.settings_files(sizes, repo)
     size = sum(sizes.get(name, 0) for name in filenames.safetensors_files(sizes))
     if _uses_float32(spec):

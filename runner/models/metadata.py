@@ -26,6 +26,7 @@ TOKEN_KEYS = {
     f"{role}_token": f"tokenizer.ggml.{_GGUF_ROLES.get(role, role)}_token_id"
     for role in TOKEN_ROLES
 }
+_VISION_TYPES = ("idefics3", "smolvlm", "qwen3_5", "qwen3_5_moe", "gemma4")
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 
 
@@ -48,6 +49,7 @@ class ModelMetadata:
     template_tokens: Mapping[str, str] = field(default_factory=dict)
     sampling: Mapping[str, float] = field(default_factory=dict)
     embedding_size: int = 0
+    vision: bool = False  # a folder with an encoder that MLX runs; a GGUF needs a projector
     lacks_pooling: bool = False  # it cannot generate, and does not say how to embed
     quantization: str = ""
 
@@ -100,11 +102,20 @@ def _folder_metadata(folder: ModelFolder, pooled: bool) -> ModelMetadata:
         stops=frozenset(token.content for token in added if token.id in folder.stop_ids),
         template=folder.template,
         tool_template=folder.tool_template,
+        vision=_has_vision(folder),
         template_tokens=folder.special_tokens,
         sampling=sampling_defaults(folder.settings("generation_config.json")),
         embedding_size=int(config["hidden_size"]) if embeds else 0,
         lacks_pooling=embeds and not (pooled or folder.settings(filenames.POOLING)),
         quantization=f"{quantized['bits']}-bit" if "bits" in quantized else str(precision).upper(),
+    )
+
+
+def _has_vision(folder: ModelFolder) -> bool:
+    return (
+        folder.config.get("model_type") in _VISION_TYPES
+        and any((folder.path / name).exists() for name in filenames.PROCESSOR)
+        and any("vision" in name or "visual" in name for name in folder.tensors)
     )
 
 

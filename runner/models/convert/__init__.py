@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -39,10 +41,11 @@ BITS = {
     "Q3_K_S": 3.8,
     "Q2_K": 3.3,
 }
+_WITH_PROJECTOR = ("idefics3", "smolvlm")  # a Llama, and a vision encoder
 # llama.cpp's name for each `model_type`.
-_ARCHITECTURES = {"mistral": "llama"} | {
-    n: n for n in ("llama", "smollm3", "qwen2", "qwen3", "bert")
-}
+_ARCHITECTURES = {n: n for n in ("llama", "smollm3", "qwen2", "qwen3", "bert")}
+_ARCHITECTURES |= dict.fromkeys(("mistral", *_WITH_PROJECTOR), "llama")
+VISION_PREFIXES = ("model.vision_model.", "model.connector.")
 
 
 class Unconvertible(RunnerError):
@@ -55,7 +58,14 @@ def architecture_of(folder: ModelFolder) -> str:
     if kind not in _ARCHITECTURES:
         known = ", ".join(sorted(_ARCHITECTURES))
         raise Unconvertible(f"its architecture is {kind}, and only {known} are converted")
+    text = (folder.config.get("text_config") or {}).get("model_type", "llama")
+    if kind in _WITH_PROJECTOR and text != "llama":
+        raise Unconvertible(f"its text model's architecture is {text}")
     return _ARCHITECTURES[kind]
+
+
+def has_projector(folder: ModelFolder) -> bool:
+    return folder.config.get("model_type") in _WITH_PROJECTOR
 
 
 def target_type(quant: str) -> str:
@@ -77,32 +87,57 @@ def converted_path(folder: Path, quant: str) -> Path:
     return cache_path(folder, target_type(quant)).with_suffix(".gguf")
 
 
-def check(folder: Path) -> None:
+def projector_path(folder: Path) -> Path:
+    return cache_path(folder, "mmproj").with_suffix(".gguf")
+
+
+def check(folder: Path, with_projector: bool) -> None:
     """Raise Unconvertible for all that can be told without the weights."""
     from runner.models.convert.writer import plan
 
-    plan(ModelFolder(folder))
+    plan(model := ModelFolder(folder))
+    if with_projector and has_projector(model):
+        plan(model, projector=True)
 
 
 def convert(folder: Path, quant: str, name: str, progress: Progress = lambda *_: None) -> Path:
-    target = converted_path(folder, quant)
+    write = partial(_write, ModelFolder(folder), target_type(quant), progress)
+    return _once(converted_path(folder, quant), f"{name} to GGUF ({target_type(quant)})", write)
+
+
+def convert_projector(folder: Path, name: str, progress: Progress) -> Path:
+    """Always F16: it is small, and suffers more from quantizing than the text model."""
+
+    def write(target: Path, _: Path) -> Path:
+        from runner.models.convert import writer
+
+        writer.write(ModelFolder(folder), "F16", target, progress, projector=True)
+        return target
+
+    return _once(projector_path(folder), f"the projector of {name} to GGUF", write)
+
+
+def _once(target: Path, what: str, write: Callable[[Path, Path], Path]) -> Path:
+    """`write` gets two temporary paths, and returns the one that holds its result."""
     stem = target.name.rpartition("-")[0]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f"{stem}.lock")):
             if not _is_complete(target):
-                log.info("converting %s to GGUF (%s), once", name, target_type(quant))
+                log.info("converting %s, once", what)
                 partials = [target.with_name(f"{stem}.{n}.partial") for n in (1, 2)]
                 try:
-                    written = _write(ModelFolder(folder), target_type(quant), partials, progress)
+                    for leftover in partials:  # of a conversion that was killed
+                        leftover.unlink(missing_ok=True)
+                    written = write(*partials)
                     with written.open("rb") as file:
                         os.fsync(file.fileno())
                     for outdated in target.parent.glob(f"{stem}-*.gguf"):
                         outdated.unlink()
                     written.replace(target)
                 finally:
-                    for partial in partials:
-                        partial.unlink(missing_ok=True)
+                    for leftover in partials:
+                        leftover.unlink(missing_ok=True)
     except OSError as error:
         raise RunnerError(
             f"cannot write the converted model to {target.parent} ({error.strerror or error}): "
@@ -111,12 +146,11 @@ def convert(folder: Path, quant: str, name: str, progress: Progress = lambda *_:
     return target
 
 
-def _write(folder: ModelFolder, quant: str, partials: list[Path], progress: Progress) -> Path:
+def _write(
+    folder: ModelFolder, quant: str, progress: Progress, unquantized: Path, quantized: Path
+) -> Path:
     from runner.models.convert import writer
 
-    unquantized, quantized = partials
-    for leftover in partials:  # of a conversion that was killed
-        leftover.unlink(missing_ok=True)
     if BITS[quant] >= 16:
         writer.write(folder, quant, unquantized, progress)
         return unquantized

@@ -8,7 +8,7 @@ from gguf import PoolingType
 
 from runner.models.convert import Unconvertible
 from runner.models.convert.vocabulary import write_wordpiece
-from runner.models.convert.writer import Weight, renamed
+from runner.models.convert.writer import Weight, renamed, write_shape
 from runner.models.filenames import POOLING
 from runner.models.folder import Json, ModelFolder
 
@@ -22,6 +22,7 @@ def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
         raise Unconvertible(f"its activation is {config['hidden_act']}")
     if config.get("position_embedding_type", "absolute") != "absolute":
         raise Unconvertible(f"its positions are {config['position_embedding_type']}")
+    write_shape(config, writer)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_token_type_count(config.get("type_vocab_size", 2))

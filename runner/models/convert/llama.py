@@ -6,9 +6,9 @@ from functools import partial
 import gguf
 import numpy as np
 
-from runner.models.convert import Unconvertible, architecture_of
+from runner.models.convert import VISION_PREFIXES, Unconvertible, architecture_of
 from runner.models.convert.vocabulary import write_bpe
-from runner.models.convert.writer import Array, Weight, renamed
+from runner.models.convert.writer import Array, Weight, renamed, write_shape
 from runner.models.filenames import POOLING
 from runner.models.folder import Json, ModelFolder
 from runner.models.metadata import SAMPLING_KEYS, sampling_defaults
@@ -20,6 +20,7 @@ def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     if folder.settings(POOLING):
         raise Unconvertible("it is an embedding model that is not a bert")
     _check(config, architecture_of(folder), context)
+    write_shape(config, writer)
     writer.add_context_length(context)
     writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
     writer.add_key_length(_head_size(config))
@@ -41,7 +42,11 @@ def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
 
 def weights(folder: ModelFolder) -> Iterator[Weight]:
     config, head_size = folder.config, _head_size(folder.config)
-    tensors = {n: t for n, t in folder.tensors.items() if not n.endswith("rotary_emb.inv_freq")}
+    tensors = {
+        name.replace("model.text_model.", "model."): tensor
+        for name, tensor in folder.tensors.items()
+        if not name.endswith("rotary_emb.inv_freq") and not name.startswith(VISION_PREFIXES)
+    }
     if config.get("tie_word_embeddings") and "model.embed_tokens.weight" in tensors:
         tensors.pop("lm_head.weight", None)  # llama.cpp then uses the embeddings
     architecture = architecture_of(folder)

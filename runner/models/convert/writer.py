@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 
 from runner.errors import RunnerError
 from runner.models.convert import Unconvertible, architecture_of
-from runner.models.folder import ModelFolder
+from runner.models.folder import Json, ModelFolder
 from runner.models.headers import Tensor
 from runner.models.progress import Progress, format_size
 
 Array = NDArray[Any]
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy lacks bfloat16
-_ALWAYS_F32 = ("position_embd.weight", "token_types.weight")
+_ALWAYS_F32 = ("position_embd.weight", "token_types.weight", "patch_embd.weight")
+_MODULES = {"clip": "projector", "bert": "bert"}
 _CHUNK_VALUES = 2**22
 
 
@@ -45,26 +46,35 @@ def renamed(tensors: Mapping[str, Tensor], architecture: str, layers: int) -> It
         yield Weight(known, tensor.shape, tensor.dtype, partial(_read_rows, tensor))
 
 
-def plan(folder: ModelFolder) -> tuple[gguf.GGUFWriter, Iterator[Weight]]:
+def write_shape(config: Json, writer: gguf.GGUFWriter) -> None:
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+
+
+def plan(folder: ModelFolder, projector: bool = False) -> tuple[gguf.GGUFWriter, Iterator[Weight]]:
     """A writer with all of the metadata, and the weights, which are not read until iterated."""
-    name = architecture_of(folder)
-    architecture = import_module(f"runner.models.convert.{'bert' if name == 'bert' else 'llama'}")
+    name = "clip" if projector else architecture_of(folder)
+    architecture = import_module(f"runner.models.convert.{_MODULES.get(name, 'llama')}")
     if folder.is_quantized:
         raise Unconvertible("its weights are already quantized")
     writer = gguf.GGUFWriter(None, name)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     with _bad_settings_reported(folder):
         architecture.write_metadata(folder, writer)
-        writer.add_embedding_length(folder.config["hidden_size"])
-        writer.add_block_count(folder.config["num_hidden_layers"])
-        writer.add_feed_forward_length(folder.config["intermediate_size"])
-        writer.add_head_count(folder.config["num_attention_heads"])
     return writer, architecture.weights(folder)
 
 
-def write(folder: ModelFolder, dtype: str | None, target: Path, progress: Progress) -> None:
+def write(
+    folder: ModelFolder,
+    dtype: str | None,
+    target: Path,
+    progress: Progress,
+    projector: bool = False,
+) -> None:
     """With no `dtype`, each matrix keeps its own, so that nothing is lost before quantizing."""
-    writer, planned = plan(folder)
+    writer, planned = plan(folder, projector)
     if dtype:
         writer.add_file_type(file_type(dtype))
     with _bad_settings_reported(folder):
@@ -95,7 +105,11 @@ def file_type(quant: str) -> gguf.LlamaFileType:
 
 
 def _dtype(weight: Weight, wanted: str | None) -> str:
-    return "F32" if len(weight.shape) == 1 or weight.name in _ALWAYS_F32 else wanted or weight.dtype
+    return (
+        "F32"
+        if len(weight.shape) == 1 or weight.name.endswith(_ALWAYS_F32)
+        else wanted or weight.dtype
+    )
 
 
 def _read_rows(tensor: Tensor, rows: Array) -> Array:

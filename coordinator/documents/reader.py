@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as constants
@@ -26,9 +27,10 @@ def read_text(data: bytes, charset: str) -> list[Page]:
         raise JobError(f"its charset {charset!r:.40} is unknown. Save it as UTF-8.") from None
     except UnicodeDecodeError as error:
         raise _not_text(charset, data, error.start) from None
-    if "\0" in text:
+    # Fixed-width exports pad with NULs. Among other control characters, they mean binary data.
+    if "\0" in text and re.search("[\x01-\x06]", text):
         raise _not_text(charset, data, data.index(0))
-    return [Page(_with_newlines(text))]
+    return [Page(_with_newlines(text.replace("\0", "")))]
 
 
 def _not_text(charset: str, data: bytes, place: int) -> JobError:

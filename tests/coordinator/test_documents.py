@@ -25,6 +25,7 @@ TEXT = "Café €5\nNaïve\n"
         (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), "utf-8"),
         (TEXT.replace("\n", "\r\n").encode(), "UTF8"),
         (TEXT.replace("\n", "\r").encode(), "utf-8"),
+        (TEXT.replace("\n", "\0\0\n").encode(), "utf-8"),
         (TEXT.encode("cp1252"), "iso-8859-1"),
     ],
 )

@@ -112,23 +112,23 @@ class Served:
     def _run(self, engine_name, path, settings, loaded):
         try:
             self.engine = load_engine(engine_name, path, settings)
-            self.scheduler = EngineCore(self.engine, self.profile)
+            self.core = EngineCore(self.engine, self.profile)
         except BaseException as error:
             return loaded.set_exception(error)
         loaded.set_result(None)
-        self.scheduler.run()
+        self.core.run()
         self.engine.close()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.scheduler.stop()
+        self.core.stop()
         self._thread.join(TIMEOUT)
 
     def submit(self, request):
         answer = Answer()
-        self.scheduler.submit(request, answer)
+        self.core.submit(request, answer)
         return answer
 
     def ask(self, request):

@@ -134,7 +134,7 @@ async def test_a_reply_that_gets_further_each_time_has_more_tries(cluster):
 
 
 @with_cluster()
-async def test_a_worker_without_receivetbeats_is_dropped(cluster, monkeypatch):
+async def test_a_worker_without_heartbeats_is_dropped(cluster, monkeypatch):
     monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 1.5)
     first, chat, _ = await begun(cluster)
     first.sends_heartbeats = False

@@ -79,7 +79,7 @@ async def test_a_long_shared_system_prompt_draws_new_conversations(cluster):
 
 
 @with_cluster()
-async def test_a_worker_that_has_missed_receivetbeats_is_passed_over(cluster):
+async def test_a_worker_that_has_missed_heartbeats_is_passed_over(cluster):
     quiet, slow = await cluster.worker("quiet", load=FAST), await cluster.worker("slow", load=SLOW)
     quiet.sends_heartbeats = False
     await until(lambda: cluster.registry.workers_on("quiet")[0].overdue)

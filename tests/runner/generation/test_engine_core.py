@@ -28,7 +28,7 @@ def worker():
 @pytest.fixture
 def idle(worker):
     def is_idle():
-        load = worker.scheduler.load()
+        load = worker.core.load()
         return not (load.running or load.waiting)
 
     return lambda: wait_for(is_idle)
@@ -91,30 +91,30 @@ def test_a_long_prompt_is_refused_in_the_words_that_agents_know(worker):
 
 
 def test_a_full_worker_is_busy_until_requests_are_cancelled(worker, idle):
-    scheduler, held = worker.scheduler, Answer()
+    core, unread = worker.core, Answer()
     for request_id in range(6):
-        scheduler.submit(endless(request_id), held)
+        core.submit(endless(request_id), unread)
     assert worker.ask(chat("Hi")).end == "busy"
     assert worker.ask(chat("Hi", task=pb.TASK_RENDER)).end == "rendered"
-    wait_for(lambda: scheduler.load().decode_speed and scheduler.load().running == 2)
-    load = scheduler.load()
+    wait_for(lambda: core.load().decode_speed and core.load().running == 2)
+    load = core.load()
     assert (load.waiting, load.prefill_speed > 0, load.steps > 0) == (4, True, True)
 
-    scheduler.cancel(held, 5)
+    core.cancel(unread, 5)
     waiting = worker.submit(chat("Hi")).until(lambda answer: answer.HasField("accepted"))
-    scheduler.cancel_all(held)
+    core.cancel_all(unread)
     assert waiting.whole().content == ANSWER
     idle()
 
 
 def test_a_draining_worker_takes_nothing_new(worker, monkeypatch):
-    monkeypatch.setattr(worker.scheduler, "draining", True)
+    monkeypatch.setattr(worker.core, "draining", True)
     assert worker.ask(chat("Hi")).end == "busy"
-    assert worker.scheduler.load().draining
+    assert worker.core.load().draining
 
 
 def test_fast_steps_share_a_message(worker, monkeypatch):
-    monkeypatch.setattr(worker.scheduler, "_flush_interval", 3600)
+    monkeypatch.setattr(worker.core, "_flush_interval", 3600)
     answer = worker.ask(chat("endless", max_tokens=300))
     assert len(answer.tokens) == 300
     assert answer.messages <= 4  # accepted, the first token, the first text, and the end

@@ -1,9 +1,7 @@
 """A model that writes a long call, a client that keeps asking for it, and bodies at the limits."""
 
 import json
-import math
 import threading
-import time
 
 from tests.support.models import chat_body
 
@@ -36,7 +34,6 @@ class Bystander(threading.Thread):
 
     def __init__(self, server, model):
         super().__init__(daemon=True)
-        self.longest_pause = 0.0
         self._server, self._model = server, model
         self._replies, self._done = [], threading.Event()
 
@@ -50,7 +47,6 @@ class Bystander(threading.Thread):
 
     def _ask(self):
         body, arguments = long_call_body(self._model, stream=True), ""
-        last = math.inf  # pauses count from the call's first piece
         with self._server.http.stream("POST", "/v1/chat/completions", json=body) as response:
             for line in response.iter_lines():
                 if line.startswith("data: {"):
@@ -58,8 +54,6 @@ class Bystander(threading.Thread):
                     assert "error" not in chunk, chunk
                     for call in chunk["choices"][0]["delta"].get("tool_calls", ()):
                         arguments += call["function"]["arguments"]
-                        self.longest_pause = max(self.longest_pause, time.monotonic() - last)
-                        last = time.monotonic()
         return json.loads(arguments), chunk["choices"][0]["finish_reason"], chunk["tutti"]["moves"]
 
     def __enter__(self):

@@ -1,59 +1,34 @@
-"""Whether one request can hurt the others, and how a request's cost grows with its size.
-
-A scripted gpt-oss model runs on llama.cpp, with each process capped at 3 GB of address space.
-Beside each heavy request, a bystander streams one long reply after another. Every request is within
-the limit on a body's size.
-"""
+"""Each heavy request, beside a bystander that streams one long reply after another."""
 
 import json
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
-from itertools import count, pairwise
-from statistics import median
+from itertools import pairwise
 
-import click
-import psutil
-
+from benchmarks.isolation.measuring import (
+    CHAT,
+    PROSE,
+    RESPONSES,
+    TEXT,
+    Send,
+    endless,
+    function,
+    memory,
+    post,
+    sampling_memory,
+    schema_format,
+    timed,
+)
 from tests.support.generation import closed
-from tests.support.models import ANSWER, answer_from, chat_body, scripted_model, small_model
-from tests.support.processes import Runner, keep_to_loopback
+from tests.support.models import ANSWER, answer_from, chat_body
+from tests.support.processes import Runner
 
-CAPPED = ("sh", "-c", 'ulimit -v 2929687 && exec "$@"', "sh")  # in KiB
-CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
-FINAL = "<|channel|>final<|message|>"
-SCRIPTS = [
-    {"id": "count", "format": "harmony", "say": FINAL + "go", "forever": " one two three"},
-    {"id": "moan", "format": "harmony", "say": FINAL + "a", "forever": "a"},
-]
-PROSE = "The tide turns twice a day. "
-TEXT = {"type": "string"}
-_UNIQUE = count()
-
-Send = Callable[[], str]  # sends a request, and returns its status
-
-
-def endless(cue: str, tokens: int, **fields: object) -> dict[str, object]:
-    return chat_body(text=cue, max_tokens=tokens, loop_guard=False, **fields)
-
-
-def function(name: str, parameters: object) -> dict[str, object]:
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
-
-
-def schema_format(schema: object) -> dict[str, object]:
-    return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
-
-
-def post(runner: Runner, body: object, route: str = CHAT) -> Send:
-    """Encodes the body now, so that the client's own work is not timed."""
-    content = body if isinstance(body, bytes) else json.dumps(body).encode()
-    headers = {"content-type": "application/json"}
-    return lambda: str(runner.http.post(route, content=content, headers=headers).status_code)
+MESSAGES = "/v1/messages"
 
 
 def send_raw(runner: Runner, data: bytes) -> str:
@@ -89,6 +64,7 @@ def heavy_requests(runner: Runner) -> Iterator[tuple[str, Send]]:
         prose = PROSE * (megabytes * 10**6 // len(PROSE))
         yield f"{megabytes} MB of prose", post(runner, chat_body(text=prose))
     yield "30 MB as a raw prompt", post(runner, {"model": "m", "prompt": prose}, "/v1/completions")
+    yield "30 MB to count", post(runner, chat_body(text=prose), f"{MESSAGES}/count_tokens")
 
     schema: object = TEXT | {"description": "a\n" * 120_000}
     for _ in range(25):
@@ -98,6 +74,14 @@ def heavy_requests(runner: Runner) -> Iterator[tuple[str, Send]]:
     start = json.dumps(chat_body()).encode()[:-1] + b', "extra": '
     yield "15 million numbers, then NaN", post(runner, start + b"[" + b"1," * 15_000_000 + b"NaN]}")
     yield "30 MB of half surrogates", post(runner, start + b'"' + b"\\ud800" * 5_000_000 + b'"}')
+
+    yield "1.9 million token ids", post(runner, {"prompt": [5] * 1_900_000}, "/v1/completions")
+    values = {"default": {key: [[1.5, "a"], *"bcdef"] for key in range(240_000)}}
+    yield "1.9 million values in a schema", post(runner, chat_body(tools=[function("f", values)]))
+    greetings = [{"role": "user", "content": "Hi"}] * 20_000
+    yield "20,000 input items", post(runner, {"input": greetings}, RESPONSES)
+    parts = [{"type": "text", "text": "a"}] * 140_000
+    yield "140,000 text blocks", post(runner, chat_body(text=parts, max_tokens=1), MESSAGES)
 
     head = f"POST {CHAT} HTTP/1.1\r\nHost: 127.0.0.1\r\n".encode()
     yield (
@@ -135,37 +119,6 @@ class Bystander:
                     for choice in json.loads(line[5:]).get("choices", ()):
                         text += choice["delta"].get("content") or ""
         return text
-
-
-def memory(runner: Runner) -> list[int]:
-    """Each process's resident bytes."""
-    root, sizes = psutil.Process(runner.popen.pid), []
-    for process in (root, *root.children(recursive=True)):
-        with suppress(psutil.Error):
-            sizes.append(process.memory_info().rss)
-    return sizes
-
-
-@contextmanager
-def sampling_memory(runner: Runner) -> Iterator[list[list[int]]]:
-    samples, stop = [memory(runner)], threading.Event()
-
-    def sample() -> None:
-        while not stop.wait(0.02):
-            samples.append(memory(runner))
-        samples.append(memory(runner))
-
-    with ThreadPoolExecutor(1) as threads:
-        threads.submit(sample)
-        try:
-            yield samples
-        finally:
-            stop.set()
-
-
-def timed(send: Send) -> tuple[str, float]:
-    began = time.perf_counter()
-    return send(), time.perf_counter() - began
 
 
 def measure(runner: Runner, bystander: Bystander, name: str, send: Send) -> None:
@@ -224,92 +177,3 @@ def turns(runner: Runner) -> None:
         f"| a second model's turn | {status} | {seconds:.2f} s | {max(waits):.1f} s, to reload | "
         f"{'yes' if set(answers) == {ANSWER} else 'NO'} | {max(memory(runner)) / 1e6:.0f} MB |"
     )
-
-
-# Each request is new in every part, so that no cache answers it.
-def many_messages(runner: Runner, size: int) -> Send:
-    texts = [f"{next(_UNIQUE)} {PROSE}" for _ in range(size)]
-    messages = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
-    return post(runner, chat_body(messages=messages[:-1]), "/apply-template")
-
-
-def many_tools(runner: Runner, size: int) -> Send:
-    tools = [function(f"f{next(_UNIQUE)}", closed(path=TEXT, text=TEXT)) for _ in range(size)]
-    return post(runner, chat_body(tools=tools), "/apply-template")
-
-
-def large_schema(runner: Runner, size: int) -> Send:
-    """With a raw prompt, since a chat would show the schema and time its prefill."""
-    schema = closed(**{f"k{next(_UNIQUE)}": TEXT for _ in range(size)})
-    body = {"model": "m", "prompt": "x", "max_tokens": 32, "response_format": schema_format(schema)}
-    return post(runner, body, "/v1/completions")
-
-
-def many_stops(runner: Runner, size: int) -> Send:
-    stops = [str(next(_UNIQUE)).rjust(1024, "a") for _ in range(size)]
-    return post(runner, endless("moan", 1500, stop=stops))
-
-
-def long_history(runner: Runner, size: int) -> Send:
-    body = {"model": "m", "previous_response_id": None}
-    for _ in range(size):
-        response = runner.http.post(RESPONSES, json=body | {"input": str(next(_UNIQUE))})
-        body["previous_response_id"] = response.raise_for_status().json()["id"]
-    return post(runner, body | {"input": "Hello"}, f"{RESPONSES}/input_tokens")
-
-
-SCALED = {
-    "messages": (many_messages, 1000),
-    "tools": (many_tools, 100),
-    "keys in a schema": (large_schema, 100),
-    "stop strings": (many_stops, 6),
-    "stored turns": (long_history, 10),
-}
-
-
-def scaling(runner: Runner, name: str, rounds: int) -> None:
-    build, size = SCALED[name]
-    # These start the child processes, whose memory is no part of an input's cost.
-    build(runner, 2)()
-    post(runner, chat_body(padding=" " * 2**20))()
-    idle, seconds, added = sum(memory(runner)), [], []
-    for scaled in (size, 10 * size):
-        sends = [build(runner, scaled) for _ in range(rounds)]
-        with sampling_memory(runner) as samples:
-            statuses, times = zip(*map(timed, sends), strict=True)
-        assert set(statuses) == {"200"}, f"{scaled} {name} got {statuses}"
-        seconds.append(median(times))
-        added.append((max(map(sum, samples)) - idle) / 1e6)
-    print(
-        f"| {name} | {size:,} and {10 * size:,} | {seconds[0] * 1000:.0f} and "
-        f"{seconds[1] * 1000:.0f} ms | {seconds[1] / seconds[0]:.1f} | "
-        f"{added[0]:.1f} and {added[1]:.1f} MB |",
-        flush=True,
-    )
-
-
-@click.command(help=__doc__)
-@click.option("--only", type=click.Choice(["isolation", "turns", "scaling"]))
-@click.option("--rounds", default=3, help="Requests of each size.")
-def main(only: str | None, rounds: int) -> None:
-    keep_to_loopback()
-    model = scripted_model("harmony", "llamacpp", SCRIPTS)
-    serve = partial(Runner, "llamacpp", prefix=CAPPED)
-    if only in (None, "isolation"):
-        with serve({"m": model}, "--context", 2048) as runner:
-            isolation(runner)
-        with serve({"m": model}, "--stall-timeout", 5) as runner:
-            slow_schema(runner)
-    if only in (None, "turns"):
-        models = dict.fromkeys("mb", small_model())
-        with serve(models, "--memory", "1K", "--ignore-fit") as runner:
-            turns(runner)
-    if only in (None, "scaling"):
-        print("\n| Input | Sizes | Median times | Ratio | Memory added |\n|---|---|---|---|---|")
-        for name in SCALED:
-            with serve({"m": model}) as runner:  # a new one, with no freed memory to reuse
-                scaling(runner, name, rounds)
-
-
-if __name__ == "__main__":
-    main()

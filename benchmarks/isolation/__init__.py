@@ -1,0 +1,1 @@
+"""What a heavy request costs, and what it costs the others."""

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from queue import Empty
 from typing import NoReturn
 
@@ -87,7 +88,7 @@ class Connections:
 
 
 def serve(parent: Parent, config: messages.WorkerConfig) -> None:
-    settings = within_card(config.settings, config.files)
+    settings = replace(within_card(config.settings, config.files), projector=config.files.projector)
     with ThreadPoolExecutor(1) as beside_the_load:
         resolving = beside_the_load.submit(resolve_profile, config.files)
         progress = _progress_reporter(parent, config.size_bytes)
@@ -95,7 +96,7 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> None:
     profile = resolving.result()
     core = EngineCore(engine, profile)
     model = config.files.describe(profile)
-    model.context = engine.context
+    model.context, model.vision = engine.context, engine.vision is not None
     model.vocabulary_hash = engine.tokenizer.vocabulary_hash
     hello = WorkerHello(
         node=config.node,

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn.layers.base import Module
 from mlx_lm.models.cache import RotatingKVCache
 
 from runner.engines.mlx.state import LayerCache
@@ -42,20 +43,26 @@ def _window_mask(cache: LayerCache, count: int, window_size: int, **_: Any) -> A
 
 
 def use_mrope(network: Any, section: Sequence[int]) -> None:
-    """Let a model's RoPE take a time, a row and a column for each token, as Qwen3.5's does."""
     for layer in network.modules():
         if hasattr(layer, "rope"):
-            # The frequencies go to the three axes in turn, and those left over to time.
-            axes = [i % 3 if i < 3 * section[i % 3] else 0 for i in range(layer.rope.dims // 2)]
-            layer.rope = partial(_rotate, layer.rope, axes * 2)
+            layer.update_modules({"rope": _MRoPE(layer.rope, section)})
 
 
-def _rotate(rope: Any, axes: list[int], x: mx.array, offset: Any = 0) -> Any:
-    if getattr(offset, "ndim", 0) < 2:  # text, where the three are equal
-        return rope(x, offset=offset)
-    _, heads, count, size = x.shape
-    # `rope` takes an offset for each row, so each token becomes three rows.
-    rows = mx.tile(x.swapaxes(0, 2), (3, 1, 1, 1))
-    rotated = rope(rows, offset=offset.flatten()).reshape(3, count, heads, size)
-    chosen = mx.array(axes + [0] * (size - len(axes))).reshape(1, 1, 1, size)
-    return mx.take_along_axis(rotated, chosen, axis=0).swapaxes(1, 2)
+class _MRoPE(Module):
+    """A RoPE that also takes a time, a row and a column for each token, as Qwen3.5's does."""
+
+    def __init__(self, rope: Any, section: Sequence[int]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._rope = rope
+        # The frequencies go to the three axes in turn, and those left over to time.
+        self._axes = [i % 3 if i < 3 * section[i % 3] else 0 for i in range(rope.dims // 2)] * 2
+
+    def __call__(self, x: mx.array, offset: Any = 0) -> Any:
+        if getattr(offset, "ndim", 0) < 2:  # text, where the three are equal
+            return self._rope(x, offset=offset)
+        _, heads, count, size = x.shape
+        # RoPE takes an offset for each row, so each token becomes three rows.
+        rows = mx.tile(x.swapaxes(0, 2), (3, 1, 1, 1))
+        rotated = self._rope(rows, offset=offset.flatten()).reshape(3, count, heads, size)
+        chosen = mx.array(self._axes + [0] * (size - len(self._axes))).reshape(1, 1, 1, size)
+        return mx.take_along_axis(rotated, chosen, axis=0).swapaxes(1, 2)

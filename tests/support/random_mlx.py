@@ -59,6 +59,18 @@ ARCHITECTURES = {
         "mamba_n_heads": 2,
         "lm_head_multiplier": 1.0,
     },
+    # GLM-4.7-Flash caches a latent, and expands all of it for any pass of several tokens.
+    "glm4_moe_lite": {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
     # Nothing but recurrent layers.
     "mamba": {
         "state_size": 8,

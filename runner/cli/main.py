@@ -25,6 +25,7 @@ _COMMANDS = {
     "doctor": "doctor",
     "config": "config",
     "keys": "keys",
+    "cache": "cache",
     "shard": "shard",
     "service": "service.command",
     "bench": "bench.command",

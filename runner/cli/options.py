@@ -9,8 +9,10 @@ from coordinator.flags import Command, option
 from runner.cli.catalog import cards_option, engine_option
 from runner.engines import choose_engines
 from runner.engines.interface import EngineSettings
+from runner.node.messages import CacheSettings
 from tutti_proto.joining import JoinToken, join_address, split_address
 
+CACHE_FOLDER = "kv-cache"  # in --home
 _COUNT = click.IntRange(1)
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *([KMGT])(?:i?B)?", re.IGNORECASE)
 
@@ -76,6 +78,10 @@ _OPTIONS = [
            help="What loaded models may need in all, such as 24G."),
     option("--cache-memory", metavar="SIZE", callback=_size,
            help="The bound on each model's KV cache."),
+    option("--cache-ram", metavar="SIZE", callback=_size_or_zero,
+           help="RAM for each model's saved prompts; 0 is none.  [default: 1/32 of the RAM]"),
+    option("--cache-disk", metavar="SIZE", default="20G", callback=_size_or_zero,
+           help="Disk for all models' saved prompts, in --home; 0 is none."),
     option("--ignore-fit", is_flag=True, help="Load a model that seems too large."),
     option("--speculate/--no-speculate", default=True, help="Draft tokens from repeated text."),
     option("--gpu-layers", type=click.IntRange(0),
@@ -107,6 +113,11 @@ def engines_from(flags: dict[str, Any]) -> tuple[str, ...]:
     if flags["shards"] and len(flags["models"]) != 1:
         raise click.UsageError("--shards needs exactly one --model, the one to split")
     return choose_engines("llamacpp" if given else flags["engine"])
+
+
+def cache_settings_from(flags: dict[str, Any]) -> CacheSettings:
+    folder = flags["home"].absolute() / CACHE_FOLDER
+    return CacheSettings(flags["cache_ram"], flags["cache_disk"], folder)
 
 
 def engine_settings_from(flags: dict[str, Any]) -> EngineSettings:

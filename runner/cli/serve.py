@@ -22,7 +22,7 @@ from coordinator.security.secrets import read_secrets
 from runner.cli.catalog import load_catalog
 from runner.cli.chat import print_reply
 from runner.cli.client import Client
-from runner.cli.options import engine_settings_from
+from runner.cli.options import cache_settings_from, engine_settings_from
 from runner.errors import RunnerError
 from runner.models.fit import check_fit, default_spec
 from runner.models.spec import ModelSpec, catalog_specs, parse_spec
@@ -58,6 +58,7 @@ async def serve(
             memory=flags["memory"],
             stall_timeout=flags["stall_timeout"],
             drain_timeout=flags["drain_timeout"],
+            cache=cache_settings_from(flags),
         )
         store, specs, hint = await in_background(_prepare_models, flags, engines, launcher)
         node = Node(settings, launcher, store, join)

@@ -45,6 +45,11 @@ class MediaSpan:
     data: Any = field(default=None, compare=False, repr=False)  # what the engine's encoder takes
 
 
+def outside_media(media: Iterable[MediaSpan], length: int) -> int:
+    """`length`, or the start of the span that it would cut."""
+    return next((span.start for span in media if span.start < length < span.end), length)
+
+
 class Image(NamedTuple):
     pixels: NDArray[np.uint8]  # height, width, RGB; upright and opaque
     digest: bytes  # equal only for equal pixels and detail
@@ -109,6 +114,7 @@ class EngineRequest(Protocol):
     top_logprobs: int | None  # None wants no Logprobs
     next: Next  # the latest answer of `accept`; before the first, what may follow the prompt
     cached_tokens: int  # the scheduler sets it when it first starts the request
+    cache_sources: dict[str, int]  # likewise: those tokens by tier (device, ram, disk or peer)
 
     @property
     def guided(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -19,6 +20,15 @@ HEARTBEAT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
+class CacheSettings:
+    """The prefix cache's tiers below the device. A size of 0 turns one off."""
+
+    ram_bytes: int | None = None  # for each model; None suits it to the machine
+    disk_bytes: int = 0  # for all models in `folder`
+    folder: Path | None = None
+
+
+@dataclass(frozen=True)
 class WorkerConfig:
     """The supervisor's first message."""
 
@@ -29,6 +39,7 @@ class WorkerConfig:
     size_bytes: int
     settings: EngineSettings
     log_level: int
+    cache: CacheSettings = CacheSettings()
 
 
 @dataclass(frozen=True)

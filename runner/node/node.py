@@ -16,7 +16,7 @@ from runner.node.endpoint import Endpoint
 from runner.node.launcher import WorkerLauncher
 from runner.node.membership import JoinConfig, Membership
 from runner.node.memory import MemoryBudget
-from runner.node.messages import DesiredState, Ready, WorkerConfig
+from runner.node.messages import CacheSettings, DesiredState, Ready, WorkerConfig
 from runner.node.model_store import ModelStore, StoredModel
 from runner.node.tasks import running
 from runner.node.worker_supervisor import WorkerSupervisor
@@ -36,6 +36,7 @@ class NodeSettings:
     memory: int | None  # what loaded models may need in all, if not the device's total
     stall_timeout: float
     drain_timeout: float
+    cache: CacheSettings
 
 
 class Node:
@@ -213,6 +214,7 @@ class Node:
             model.info.size_bytes,
             replace(settings.engine_settings, memory_bytes=self._memory.share(model)),
             log.getEffectiveLevel(),
+            settings.cache,
         )
         # The coordinator gives up on a hung worker first, and moves its replies.
         stall_timeout = settings.stall_timeout + 5

@@ -1,25 +1,22 @@
 """The sequences in the KV cache, running or idle, and the reuse of their prefixes.
 
 Two texts share a prefix only if their salts, tokens and media all agree, and never part of a
-media span. An idle sequence stays until its memory or its id is needed.
+media span. An idle sequence stays until its memory or its id is needed, and is copied to the lower
+tiers before then.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from runner.engines.interface import Checkpoint, Engine, EngineRequest, MediaSpan
+from runner.engines.interface import Checkpoint, Engine, EngineRequest, MediaSpan, outside_media
+from runner.scheduler.tiers.blocks import CacheKey
+from runner.scheduler.tiers.offload import Offloader
 
 MAX_CHECKPOINTS = 8  # for each sequence
 # The first ones usually end the system prompt, which other conversations share.
 KEPT_CHECKPOINTS = 2
 _MIN_EVICTED = 128  # tokens
-
-
-class CacheKey(Protocol):
-    tokens: list[int]
-    media: Sequence[MediaSpan]
-    cache_salt: str
 
 
 @dataclass(eq=False)
@@ -31,6 +28,7 @@ class CachedSequence:
     prompt_length: int = 0
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)  # by length; forks share them
     before_draft: dict[int, Checkpoint] = field(default_factory=dict)
+    restoring: bool = False  # the engine holds more than `tokens`, and can only import or free it
 
 
 class PrefixMatch(NamedTuple):
@@ -48,23 +46,24 @@ def common_length(first: CacheKey, second: CacheKey) -> int:
         while (stop := length + stride) <= end and one[length:stop] == other[length:stop]:
             length = stop
     differing = {*first.media} ^ {*second.media}
-    return outside_media(first, min([length, *(span.start for span in differing)]))
-
-
-def outside_media(key: CacheKey, length: int) -> int:
-    """`length`, or the start of the media span that it would cut."""
-    return next((span.start for span in key.media if span.start < length < span.end), length)
+    return outside_media(first.media, min([length, *(span.start for span in differing)]))
 
 
 class PrefixCache:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, offloader: Offloader | None = None) -> None:
+        self._engine, self._offloader = engine, offloader
         self._capabilities = engine.capabilities
         self._free_ids = list(reversed(range(engine.capabilities.sequences)))
         self._idle: list[CachedSequence] = []  # least recently used first
         self._running: list[CachedSequence] = []
 
-    def match_prefix(self, request: EngineRequest) -> PrefixMatch:
+    def holder(self, key: CacheKey) -> CachedSequence | None:
+        """The sequence that shares the most with a text."""
+        shared = {cached: common_length(cached, key) for cached in self._idle + self._running}
+        usable = [cached for cached in shared if shared[cached] and not cached.restoring]
+        return max(usable, key=shared.__getitem__, default=None)
+
+    def match_prefix(self, request: CacheKey) -> PrefixMatch:
         """Find the longest reusable prefix. The last token is left out, as it must give logits."""
         best, best_rank, longest = PrefixMatch(), (0, False), 0
         for cached in self._idle + self._running:
@@ -80,13 +79,17 @@ class PrefixCache:
         source = match.source
         others = [idle for idle in self._idle if idle is not source]
         if source and (self._supersedes(request, source) or not (self._free_ids or others)):
+            if self._offloader:
+                if not self._supersedes(request, source):
+                    self._offloader.evict(source, match.length)
+                self._offloader.forget(source)
             self._idle.remove(source)
             cached = source
         else:
             if source in self._idle:
                 self._idle = [*others, source]
             if not self._free_ids:
-                self._free(others[0])
+                self._evict(others[0], 0)
             cached = CachedSequence(self._free_ids.pop())
         if source:
             self._fork(source, cached, match.length)
@@ -100,8 +103,22 @@ class PrefixCache:
         self._running.remove(cached)
         self._idle.append(cached)
         cached.before_draft = {}
-        if not keep or not cached.tokens:
+        if not keep or not cached.tokens or cached.restoring:
             self._free(cached)
+        elif self._offloader:
+            self._offloader.add(cached)
+
+    def end_restore(self, cached: CachedSequence, tokens: list[int], complete: bool) -> None:
+        """`tokens` are those that the engine now holds."""
+        cached.tokens, cached.restoring = tokens, False
+        if self._capabilities.trims_anywhere:
+            if (length := outside_media(cached.media, len(tokens))) < len(tokens):
+                self._fork(cached, cached, length)
+        elif complete:
+            self.checkpoint(cached)
+        else:
+            self._engine.free(cached.id)
+            cached.tokens, cached.checkpoints = [], {}
 
     def evict(self) -> bool:
         """Free some memory, if any can be: first the tail of the least recently used prefix."""
@@ -109,10 +126,8 @@ class PrefixCache:
             return self._capabilities.checkpoint_bytes is None and self._evict_checkpoint()
         cached = self._idle[0]
         length = len(cached.tokens)
-        if kept := self._reusable(cached, max(0, length - max(_MIN_EVICTED, length // 8))):
-            self._fork(cached, cached, kept)
-        if not (kept and cached.tokens):
-            self._free(cached)
+        kept = self._reusable(cached, max(0, length - max(_MIN_EVICTED, length // 8)))
+        self._evict(cached, kept)
         return True
 
     def prepare_rollback(self, cached: CachedSequence) -> None:
@@ -138,6 +153,14 @@ class PrefixCache:
             while self._checkpoint_bytes() > bound:
                 self._evict_checkpoint()
 
+    def _evict(self, cached: CachedSequence, kept: int) -> None:
+        if self._offloader:
+            self._offloader.evict(cached, kept)
+        if kept:
+            self._fork(cached, cached, kept)
+        if not (kept and cached.tokens):
+            self._free(cached)
+
     def _evict_checkpoint(self) -> bool:
         for cached in self._idle + self._running:
             if cached.checkpoints:
@@ -150,12 +173,14 @@ class PrefixCache:
         return sum({id(c): c.nbytes for h in holders for c in h.checkpoints.values()}.values())
 
     def _reusable(self, cached: CachedSequence, length: int) -> int:
-        length = outside_media(cached, length)
+        if cached.restoring:
+            return 0
+        length = outside_media(cached.media, length)
         if length >= self._engine.min_length(cached.id, len(cached.tokens)):
             return length
         return max((saved for saved in cached.checkpoints if saved <= length), default=0)
 
-    def _supersedes(self, request: EngineRequest, cached: CachedSequence) -> bool:
+    def _supersedes(self, request: CacheKey, cached: CachedSequence) -> bool:
         """A prompt that holds all of an idle one is its next turn, and the old tail is dead."""
         length = min(cached.prompt_length, len(cached.tokens))
         return cached in self._idle and common_length(cached, request) >= length
@@ -173,6 +198,8 @@ class PrefixCache:
         target.checkpoints = {n: kept for n, kept in source.checkpoints.items() if n <= length}
 
     def _free(self, cached: CachedSequence) -> None:
+        if self._offloader:
+            self._offloader.forget(cached)
         self._idle.remove(cached)
         self._engine.free(cached.id)
         self._free_ids.append(cached.id)

@@ -6,6 +6,7 @@ fails for memory, and one that fails costs its neighbours nothing.
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -29,11 +30,16 @@ from runner.scheduler.prefix_cache import (
     common_length,
 )
 from runner.scheduler.proposers import NgramProposer, Proposer
+from runner.scheduler.tiers.blocks import CacheKey
+from runner.scheduler.tiers.offload import Offloader
+from runner.scheduler.tiers.restore import Restore
+from runner.scheduler.tiers.store import CacheStore
 
 # A shared prefix this long is worth waiting a step for, or a checkpoint.
 _WORTH_SHARING = 16
 # A request starts only if every running one would have room for this many more tokens.
 _HEADROOM = 32
+_RESTORE_SECONDS = 0.05  # of each step
 
 
 class StepReport(NamedTuple):
@@ -47,10 +53,14 @@ class Scheduler:
         engine: Engine,
         proposer: Callable[[], Proposer] = NgramProposer,
         clock: Callable[[], float] = time.perf_counter,
+        store: CacheStore | None = None,
     ) -> None:
         self._engine, self._proposer, self._clock = engine, proposer, clock
         self._capabilities = engine.capabilities
-        self._cache = PrefixCache(engine)
+        self._store = store
+        self._offloader = Offloader(engine, store, clock) if store else None
+        self._restores: dict[Slot, Restore] = {}
+        self._cache = PrefixCache(engine, self._offloader)
         self._costs = CostModel(engine.capabilities)
         self._planner = Planner(engine.capabilities, self._costs)
         self._requests: dict[EngineRequest, Slot | None] = {}  # by arrival; None while it waits
@@ -66,6 +76,37 @@ class Scheduler:
             if slot is None or slot.prefilling:
                 backlog += slot.pending if slot else len(request.tokens)
         return backlog
+
+    @property
+    def save_due(self) -> float | None:
+        """Seconds until `save_step` has work, or None if all is saved."""
+        return self._offloader.due(busy=bool(self._requests)) if self._offloader else None
+
+    def save_step(self) -> None:
+        """Copy a little of the idle sequences to the store."""
+        if self._offloader:
+            self._offloader.step()
+
+    def save_prefix(self, key: CacheKey) -> Future[None]:
+        """Done when the store has what the device holds of this text."""
+        saved: Future[None] = Future()
+        if self._offloader and (cached := self._cache.holder(key)):
+            self._offloader.add(cached, saved)
+        else:
+            saved.set_result(None)
+        return saved
+
+    def save_all(self) -> None:
+        """Drop all requests, and save what should outlast the worker."""
+        for request in list(self._requests):
+            self.drop(request)
+        if self._offloader and self._store and self._store.persists:
+            self._offloader.finish()
+
+    def cached_length(self, key: CacheKey) -> int:
+        """How much of a prompt would be reused, from any tier."""
+        stored = self._store.match(key, len(key.tokens) - 1).length if self._store else 0
+        return max(self._cache.match_prefix(key).length, stored)
 
     def add(self, request: EngineRequest) -> None:
         if request.next.done:
@@ -94,7 +135,10 @@ class Scheduler:
         if not self._full and None in self._requests.values():
             self._admit()
         prefilled = decoded = 0
-        for batch in self._planner.batches(self._running()):
+        if self._restores:
+            self._restore()
+        running = [slot for slot in self._running() if not slot.cached.restoring]
+        for batch in self._planner.batches(running):
             began = self._clock()
             if scheduled := self._execute(batch):
                 prefilled += sum(len(s.chunk.tokens) for s in scheduled if s.slot.prefilling)
@@ -143,8 +187,12 @@ class Scheduler:
         cached = self._cache.allocate(request, match)
         slot = Slot(request, cached, self._engine.sampler(request), self._proposer())
         self._requests[request] = slot
-        if request not in self._preempted:
-            request.cached_tokens = min(slot.computed, request.prompt_length)
+        self._count_cached(slot, {"device": min(slot.computed, request.prompt_length)})
+        if self._store and slot.pending > _WORTH_SHARING:
+            stored = self._store.match(request, len(request.tokens) - 1)
+            if stored.length >= slot.computed + _WORTH_SHARING:
+                restore = Restore(self._store, stored, slot.computed)
+                self._restores[slot], cached.restoring = restore, True
         if not self._capabilities.trims_anywhere:
             lengths = list(request.checkpoints)
             if self._capabilities.pads or not lengths:  # a padded prefill stops there anyway
@@ -154,6 +202,25 @@ class Scheduler:
             # Where one prompt has branched off, others will.
             if match.common >= match.length + _WORTH_SHARING:
                 slot.checkpoint_at.add(match.common)
+
+    def _count_cached(self, slot: Slot, sources: dict[str, int]) -> None:
+        if slot.request not in self._preempted:
+            slot.request.cached_tokens = sum(sources.values())
+            slot.request.cache_sources = {tier: count for tier, count in sources.items() if count}
+
+    def _restore(self) -> None:
+        """One that ends early costs only a prefill."""
+        deadline = time.monotonic() + _RESTORE_SECONDS
+        for slot, restore in list(self._restores.items()):
+            if not self._runs(slot):
+                del self._restores[slot]
+            elif restore.advance(self._engine, slot.cached.id, self._cache.evict, deadline):
+                del self._restores[slot]
+                request, start = slot.request, slot.computed
+                tokens = request.tokens[: restore.length]
+                self._cache.end_restore(slot.cached, tokens, restore.complete)
+                length = min(slot.computed, request.prompt_length)
+                self._count_cached(slot, _first(length, [("device", start), *restore.tiers]))
 
     def _execute(self, batch: list[Slot]) -> list[Scheduled]:
         """Run a batch. For room, give up cached prefixes, then drafts, then the newest requests."""
@@ -282,3 +349,12 @@ class Scheduler:
     def _fail(self, slot: Slot, error: Exception) -> None:
         self.drop(slot.request, keep=False)
         slot.request.fail(error)
+
+
+def _first(length: int, runs: list[tuple[str, int]]) -> dict[str, int]:
+    """How many of the first tokens came from each tier."""
+    counts: dict[str, int] = {}
+    for tier, count in runs:
+        counts[tier] = counts.get(tier, 0) + (count := min(count, length))
+        length -= count
+    return counts

@@ -41,9 +41,9 @@ class MlxRig:
         self.check = self.oracle.check
         self._tokenizer = MlxTokenizer(folder)
 
-    def scheduler(self, chunk=None, slots=8, **settings):
+    def scheduler(self, chunk=None, slots=8, store=None, **settings):
         engine = MlxEngine(self.model, self._tokenizer, EngineSettings(slots=slots, **settings))
-        return RecordingScheduler(engine, chunk)
+        return RecordingScheduler(engine, chunk, store=store)
 
     def tight(self, **settings):
         """With room for two requests of 150 tokens, and a few checkpoints."""
@@ -56,10 +56,10 @@ def llamacpp():
     """`llamacpp(path or architecture, **settings)` gives a scheduler that ends with the test."""
     with ExitStack() as stack:
 
-        def load(model, chunk=None, **settings):
+        def load(model, chunk=None, store=None, **settings):
             path = random_gguf.random_gguf(model) if isinstance(model, str) else model
             engine = load_engine("llamacpp", path, EngineSettings(**{"threads": 1} | settings))
-            return RecordingScheduler(stack.enter_context(closing(engine)), chunk)
+            return RecordingScheduler(stack.enter_context(closing(engine)), chunk, store=store)
 
         yield load
 

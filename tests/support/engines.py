@@ -42,7 +42,7 @@ class PlainRequest:
         self.top_logprobs = top_logprobs
         self.guided = guide is not None if guided is None else guided
         self.media, self.cache_salt = media, cache_salt
-        self.cached_tokens = 0
+        self.cached_tokens, self.cache_sources = 0, {}
         self.sampled = []  # the indexes of the tokens that were not forced
         self.logprobs = []
         self.error = None
@@ -105,8 +105,11 @@ class Pass(NamedTuple):
 class RecordingScheduler(Scheduler):
     """Keeps each plan. Only plans advance its clock, so a busy machine changes nothing."""
 
-    def __init__(self, engine, chunk=None, seconds=lambda plan: 1e-4 * (3 + tokens_in(plan))):
+    def __init__(
+        self, engine, chunk=None, seconds=lambda plan: 1e-4 * (3 + tokens_in(plan)), store=None
+    ):
         self.engine, self.plans, self.now = engine, [], 0.0
+        self.store = store and store(engine.capabilities.trims_anywhere)
         execute = engine.execute
 
         def recorded(plan):
@@ -116,7 +119,7 @@ class RecordingScheduler(Scheduler):
             return ruined
 
         engine.execute = recorded
-        super().__init__(engine, clock=lambda: self.now)
+        super().__init__(engine, clock=lambda: self.now, store=self.store)
         if chunk:
             self._planner._token_budget = lambda _, taken=0: taken + chunk
 

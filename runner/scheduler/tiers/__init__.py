@@ -1,0 +1,1 @@
+"""The prefix cache's tiers below the device: RAM and disk."""

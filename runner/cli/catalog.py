@@ -15,7 +15,7 @@ from runner.engines.machine import Device
 from runner.errors import RunnerError
 from runner.models.card import Card
 from runner.models.catalog import Catalog
-from runner.models.files import ModelFiles, fetch, path_on_disk, stored_path
+from runner.models.files import ModelFiles, fetch, local_files, path_on_disk, stored_path
 from runner.models.fit import check_fit, known_need
 from runner.models.metadata import ModelMetadata
 from runner.models.profile import Profile
@@ -96,11 +96,13 @@ def show(model: str, engine: str, cards: Path | None) -> None:
     heading = [("name", spec.name), ("engine", spec.engine), ("source", str(spec.source))]
     # `stored_path` says what is wrong with a folder that is there.
     if path := path_on_disk(spec) or stored_path(spec):
-        files = ModelFiles(spec.name, path, spec.card)
+        files = local_files(spec) or ModelFiles(spec.name, path, spec.card)
         profile = resolve_profile(files)
         info = files.describe(profile)
         weights = filter(None, [info.architecture, info.quantization, format_size(info.size_bytes)])
         heading += [("path", str(path)), ("weights", ", ".join(weights))]
+        if files.projector:
+            heading += [("projector", str(files.projector))]
     else:
         profile = profile_of(ModelMetadata(), _card_of(spec))
         heading += [("path", "not on disk, so this is only what its card and family say")]

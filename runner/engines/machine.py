@@ -41,7 +41,7 @@ def usable_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if is_apple_silicon():
         sysctl = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
-        cores = int(subprocess.run(sysctl, capture_output=True, text=True).stdout or cores)
+        cores = int(subprocess.run(sysctl, capture_output=True, text=True, env={}).stdout or cores)
     if allowed := allowed_cpus():
         # An efficiency core has one thread, and every other thread of a step would wait for it.
         slow = _efficiency_cpus()

@@ -29,7 +29,7 @@ def codex(target: Target) -> ClientSettings:
         'web_search = "disabled"  # or "live", if the coordinator has --hosted-search',
         "",
         "[features]",
-        "view_image = false  # the models read text only",
+        f"view_image = {json.dumps(target.model.vision)}",
         "",
         "[model_providers.tutti]",
         'name = "Tutti"',
@@ -65,6 +65,8 @@ def opencode(target: Target) -> ClientSettings:
             "name": model.name,
             "reasoning": model.reasons,
             "tool_call": model.calls_tools,
+            "attachment": model.vision,
+            "modalities": {"input": ["text", *["image"] * model.vision], "output": ["text"]},
             "limit": {"context": model.context, "output": model.output},
         }
         for model in target.models

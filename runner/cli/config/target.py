@@ -21,6 +21,7 @@ class ServedModel:
     reasons: bool = True
     calls_tools: bool = True
     embedding_size: int = 0
+    vision: bool = False
 
     @property
     def output(self) -> int:
@@ -79,4 +80,7 @@ def _api_key(client: Client, home: Path) -> str | None:
 
 def _model(entry: Any) -> ServedModel:
     has, context = entry["capabilities"], entry["context_length"] or AGENT_CONTEXT
-    return ServedModel(entry["id"], context, has["reasoning"], has["tools"], has["embedding_size"])
+    vision = has.get("vision", False)  # an older coordinator does not say
+    return ServedModel(
+        entry["id"], context, has["reasoning"], has["tools"], has["embedding_size"], vision
+    )

@@ -22,6 +22,7 @@ from runner.cli.service.launchd import Launchd
 from runner.cli.service.manager import Manager
 from runner.cli.service.systemd import Systemd
 from runner.errors import RunnerError
+from tutti_proto.ipc import child_environment
 from tutti_proto.joining import is_loopback, split_address
 
 _FLAGS = ServiceFlags()
@@ -126,7 +127,8 @@ def _write_privately(path: Path, content: bytes) -> None:
 
 def _failure_of(command: list[str]) -> str:
     try:
-        done = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
+        environment = child_environment("XDG_.*|DBUS_.*|SYSTEMD_.*|USER|LOGNAME")
+        done = subprocess.run(command, stderr=subprocess.PIPE, errors="replace", env=environment)
     except OSError as error:
         return f"{command[0]} cannot be run ({error.strerror})"
     reason = " ".join(done.stderr.split()) or f"status {done.returncode}"

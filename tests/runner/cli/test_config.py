@@ -74,7 +74,7 @@ def keyed(tmp_path_factory):
     with (
         Coordinator(*flags, "--alias", "gpt-*=org/tools", "--queue-timeout", 0.1) as coordinator,
         ScriptedWorker(coordinator, name="embedder", embedding_size=384),
-        ScriptedWorker(coordinator, name="chatter"),
+        ScriptedWorker(coordinator, name="chatter", vision=True),
         ScriptedWorker(coordinator, name="org/tools", calls_tools=True, context=65536),
     ):
         yield coordinator.url, home, secrets
@@ -98,6 +98,10 @@ def test_limits_and_other_models_come_from_the_cluster(keyed):
         "org/tools": {"context": 65536, "output": 16384},
         "chatter": {"context": 4096, "output": 1024},
     }
+    assert models["org/tools"]["modalities"]["input"] == ["text"]
+    assert models["chatter"]["modalities"]["input"] == ["text", "image"]
+    seeing = tomllib.loads(run(*keyed[:2], "codex", "--model", "chatter").stdout)
+    assert seeing["features"]["view_image"] is True
     assert sourced(run(*keyed[:2], "open-webui").stdout)["RAG_EMBEDDING_MODEL"] == "embedder"
 
 

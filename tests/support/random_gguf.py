@@ -18,17 +18,29 @@ ARCHITECTURES = ("llama", "gpt-oss", "mamba", "qwen35")
 WINDOW = 32
 VOCABULARY = 259
 _HEADS, _KV_HEADS, _EXPERTS, _STATE = 4, 2, 4, 16
+_PER_LAYER, _EYE, _PATCH = 8, 32, 4  # Gemma's inputs to each layer; an encoder's width and patch
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
 def random_gguf(architecture, width=64, layers=2):
     """The model's path. It is built once, and never writes its stop token."""
+    layers += 2 * (architecture == "gemma4")  # which read the cache of those before them
+    name = f"{architecture}-{width}x{layers}"
+    return _built(name, lambda path: write(path, architecture, width, layers))
+
+
+def random_projector(kind, width=64):
+    """A `gemma4v` or `qwen3vl_merger` encoder, whose tokens are 12 or 8 pixels square."""
+    return _built(f"mmproj-{kind}-{width}", lambda path: _write_projector(path, kind, width))
+
+
+def _built(name, build):
     digest = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
-    path = ROOT / ".cache" / "random" / f"{architecture}-{width}x{layers}-{digest}.gguf"
+    path = ROOT / ".cache" / "random" / f"{name}-{digest}.gguf"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         if not path.exists():
-            write(path.with_suffix(".draft"), architecture, width, layers)
+            build(path.with_suffix(".draft"))
             path.with_suffix(".draft").rename(path)
     return path
 
@@ -42,9 +54,55 @@ def write(path, architecture, width=64, layers=2, **writer_options):
     for layer in range(layers):
         block = {"attn_norm": (width,)} | _LAYERS[architecture](width, layer)
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+    if architecture == "gemma4":
+        shapes |= {
+            "rope_freqs": (width // _HEADS // 2,),
+            "per_layer_token_embd": (VOCABULARY, layers * _PER_LAYER),
+            "per_layer_model_proj": (layers * _PER_LAYER, width),
+            "per_layer_proj_norm": (_PER_LAYER,),
+        }
+    _finish(writer, shapes)
+
+
+def _write_projector(path, kind, width):
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type(kind)
+    writer.add_vision_use_gelu(True)
+    writer.add_vision_projection_dim(width)
+    writer.add_vision_image_size(8 * _PATCH)
+    writer.add_vision_patch_size(_PATCH)
+    writer.add_vision_embedding_length(_EYE)
+    writer.add_vision_feed_forward_length(2 * _EYE)
+    writer.add_vision_block_count(1)
+    writer.add_vision_head_count(2)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    patch, square = (_EYE, 3, _PATCH, _PATCH), (_EYE, _EYE)
+    block = {"ln1": (_EYE,), "ln2": (_EYE,), "attn_out": square} | _feed_forward(_EYE)
+    if kind == "gemma4v":
+        block |= {"attn_q": square, "attn_k": square, "attn_v": square}
+        shapes = {"v.position_embd": (2, 2048, _EYE), "mm.input_projection": (width, _EYE)}
+    else:
+        block |= {"attn_qkv": (3 * _EYE, _EYE), "attn_qkv.bias": (3 * _EYE,)}
+        shapes = {
+            "v.patch_embd.weight.1": patch,
+            "v.patch_embd.bias": (_EYE,),
+            "v.position_embd": (64, _EYE),
+            "mm.0": (_EYE, 4 * _EYE),
+            "mm.0.bias": (_EYE,),
+            "mm.2": (width, _EYE),
+            "mm.2.bias": (width,),
+        }
+    shapes |= {"v.patch_embd": patch} | {f"v.blk.0.{name}": s for name, s in block.items()}
+    _finish(writer, shapes)
+
+
+def _finish(writer, shapes):
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
-        suffix = "" if name.endswith((".bias", "ssm_a", "ssm_d")) else ".weight"
+        suffix = "" if name.endswith((".bias", ".weight.1", "ssm_a", "ssm_d")) else ".weight"
         writer.add_tensor(name + suffix, _values(random, name, shape).astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -54,7 +112,7 @@ def write(path, architecture, width=64, layers=2, **writer_options):
 
 def _values(random, name, shape):
     values = random.standard_normal(shape, np.float32)
-    if name.endswith("norm"):
+    if name.endswith(("norm", "ln1", "ln2", "rope_freqs")):
         return np.ones(shape)
     if name.endswith("ssm_a"):
         return -0.02 * np.abs(values)  # forgets slowly
@@ -83,6 +141,13 @@ def _describe(writer, architecture, width, layers):
         # With all in use, no near tie between experts can tip a reply.
         writer.add_expert_used_count(_EXPERTS)
         writer.add_expert_feed_forward_length(width)
+    if architecture == "gemma4":
+        writer.add_sliding_window(WINDOW)
+        writer.add_sliding_window_pattern([True, False] * (layers // 2))
+        writer.add_shared_kv_layers(2)
+        writer.add_embedding_length_per_layer_input(_PER_LAYER)
+        writer.add_key_length_swa(head)
+        writer.add_value_length_swa(head)
     if architecture in ("mamba", "qwen35"):
         writer.add_ssm_conv_kernel(4)
         writer.add_ssm_state_size(_STATE)
@@ -168,4 +233,20 @@ def _qwen35(width, layer):
     }
 
 
-_LAYERS = {"llama": _llama, "gpt-oss": _gpt_oss, "mamba": _mamba, "qwen35": _qwen35}
+def _gemma4(width, layer):
+    norms = ("post_attention_norm", "post_ffw_norm", "post_norm")
+    return (
+        _llama(width, layer)
+        | dict.fromkeys(norms, (width,))
+        | dict.fromkeys(("attn_q_norm", "attn_k_norm"), (width // _HEADS,))
+        | {"inp_gate": (_PER_LAYER, width), "proj": (width, _PER_LAYER)}
+    )
+
+
+_LAYERS = {
+    "llama": _llama,
+    "gpt-oss": _gpt_oss,
+    "mamba": _mamba,
+    "qwen35": _qwen35,
+    "gemma4": _gemma4,
+}

@@ -61,7 +61,7 @@ def load(path: Path, settings: EngineSettings, progress: Progress | None = None)
     remote, local = group.connect(settings.shards), device.gpus()
     memory = device.memory_budget(local, remote, settings.memory_bytes)
     if settings.projector:
-        memory = memory.shrunk(1, settings.projector.stat().st_size + _ENCODER_BUFFERS)
+        memory = memory.less(settings.projector.stat().st_size + _ENCODER_BUFFERS)
     failures: dict[tuple[Limits, Placement], str] = {}
     for share in _MEMORY_SHARES:
         limits, placement = plan_memory(settings, model, memory.shrunk(share))
@@ -165,7 +165,7 @@ class LlamaEngine:
         except FileNotFoundError:
             cure = "this build of llama.cpp lacks libmtmd, so run `make setup`"
         except native.LoadError as error:
-            cure = f"llama.cpp cannot load {projector} ({error}), so download it again"
+            cure = f"llama.cpp cannot load {projector} ({error}), so get this model's own mmproj"
         log.warning("images are off: %s", cure)
         return None
 

@@ -41,6 +41,12 @@ class MemoryBudget:
             return self.host + self.offloaded
         return max(self.host, self.here) + sum(self.remote)
 
+    def less(self, size: int) -> "MemoryBudget":
+        """What is left once something else lies on the first GPU here, or else on the host."""
+        if not self.local:
+            return replace(self, host=max(0, self.host - size))
+        return replace(self, local=(max(0, self.local[0] - size), *self.local[1:]))
+
     def shrunk(self, share: float, reserved: int = 0) -> "MemoryBudget":
         """A share of each device's memory, less what is `reserved` on it."""
 

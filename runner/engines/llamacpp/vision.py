@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 from llama_cpp import mtmd_cpp as mtmd
 
 from runner.engines.interface import Chunk, Image, MediaSpan
@@ -16,6 +17,8 @@ from runner.engines.llamacpp.context import Context
 from runner.errors import InvalidRequest
 
 _OVERVIEW = "<global-img>"  # Idefics3 tiles even a small image, and puts all of it after this
+_IMAGES_IN_PROGRESS = 4  # prompts take turns, a tile at a time
+_HUGE_SIDE = 8192  # pixels: more than any encoder takes
 
 
 class _Chunks:
@@ -24,8 +27,8 @@ class _Chunks:
     def __init__(self, context: int, image: Image, counting: bool) -> None:
         """If only `counting` tokens, no pixel is resized, and nothing can be encoded."""
         height, width, _ = image.pixels.shape
-        pixels = np.ascontiguousarray(image.pixels)
-        data = None if counting else pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        bytes_ = ctypes.POINTER(ctypes.c_uint8)
+        data = None if counting else np.ascontiguousarray(image.pixels).ctypes.data_as(bytes_)
         self._chunks = mtmd.mtmd_input_chunks_init()
         bitmap, marker = mtmd.mtmd_bitmap_init(width, height, data), mtmd.mtmd_default_marker()
         text = mtmd.mtmd_input_text(marker, len(marker), False, True)
@@ -63,14 +66,23 @@ class LlamaVision:
         params.use_gpu = params.warmup = on_gpu  # a card's lack of memory should show at load
         self._context = _open(projector, model, params)
         self._non_causal = mtmd.mtmd_decode_use_non_causal(self._context, None)
-        if self._non_causal:  # such an image must fit one batch, or llama.cpp aborts
-            mtmd.mtmd_free(self._context)
+        # Such an image must fit one batch, or llama.cpp aborts.
+        if self._non_causal and self._tokens_of_square(_HUGE_SIDE) > batch_size:
+            if self._tokens_of_square(1) > batch_size:
+                params.image_min_tokens = 1
             params.image_max_tokens = batch_size
+            mtmd.mtmd_free(self._context)
             self._context = _open(projector, model, params)
         self._batch_size = batch_size
         self._overview = markers.get(_OVERVIEW)
-        self._preprocessed: tuple[bytes, _Chunks] | None = None
+        self._preprocessed: LRUCache[bytes, _Chunks] = LRUCache(_IMAGES_IN_PROGRESS)
         self._encoded = b""
+
+    def _tokens_of_square(self, side: int) -> int:
+        """In its largest tile."""
+        image = Image(np.broadcast_to(np.uint8(0), (side, side, 3)), b"")
+        chunks = _Chunks(self._context, image, counting=True)
+        return max(map(mtmd.mtmd_input_chunk_get_n_tokens, chunks))  # type: ignore[no-any-return]
 
     def tokenize(self, image: Image) -> tuple[list[int], list[MediaSpan]]:
         tokens: list[int] = []
@@ -78,7 +90,7 @@ class LlamaVision:
         chunks = _Chunks(self._context, image, counting=True)
         for index, chunk in enumerate(chunks):
             count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
-            if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+            if _is_text(chunk):
                 text = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.c_size_t())[:count]
                 if image.low_detail and self._overview in text:
                     tokens, spans, text = [], [], text[text.index(self._overview) - 1 :]
@@ -98,9 +110,10 @@ class LlamaVision:
     def evaluate(self, context: Context, chunk: Chunk, span: MediaSpan) -> bool:
         """Encode a span into its sequence. False means that the KV cache is full, and unchanged."""
         image, index = span.data
-        if not self._preprocessed or self._preprocessed[0] != image.digest:
-            self._preprocessed = image.digest, _Chunks(self._context, image, counting=False)
-        tile = list(self._preprocessed[1])[index]
+        if image.digest not in self._preprocessed:
+            self._preprocessed[image.digest] = _Chunks(self._context, image, counting=False)
+        chunks = self._preprocessed[image.digest]  # which own the tile
+        tile, *rest = list(chunks)[index:]
         if self._encoded != span.digest:  # the same span comes again once room has been made
             self._encoded = b""
             if mtmd.mtmd_encode_chunk(self._context, tile):
@@ -118,6 +131,8 @@ class LlamaVision:
         )
         if status == 0:
             context.set_position(chunk.sequence, span.end, end.value)
+            if all(map(_is_text, rest)):
+                del self._preprocessed[image.digest]
             return True
         reason = native.last_failure()
         if status != native.KV_FULL or not (
@@ -129,6 +144,10 @@ class LlamaVision:
 
     def close(self) -> None:
         mtmd.mtmd_free(self._context)
+
+
+def _is_text(chunk: int) -> bool:
+    return bool(mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT)
 
 
 def _open(projector: Path, model: int, params: Any) -> int:

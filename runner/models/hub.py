@@ -49,11 +49,11 @@ def download(repo: str, names: Collection[str], progress: Progress, refresh: boo
     with _explained(repo):
         weights = [_Blob(repo, name) for name in names if is_weights(name)]
         done, total = 0, sum(blob.size for blob in weights)
+        for blob in weights if refresh else ():
+            blob.remove_if_damaged()
         _check_disk(repo, sum(blob.missing for blob in weights))
         for blob in weights:
-            blob.download(
-                lambda count, done=done: progress(done + count, total, "downloading"), refresh
-            )
+            blob.download(lambda count, done=done: progress(done + count, total, "downloading"))
             done += blob.size
         quiet = _tqdm_class(lambda _: None)
         for name in names:
@@ -80,16 +80,18 @@ class _Blob:
         copies = (self._path, self._link, self._partial)
         return max(0, self.size - max(c.stat().st_size if c.is_file() else 0 for c in copies))
 
-    def download(self, report: Callable[..., None], refresh: bool) -> None:
+    def remove_if_damaged(self) -> None:
+        for copy in (self._path, self._link) if self._etag.isalnum() and self.size else ():
+            if copy.exists() and not self._is_intact(copy):
+                copy.unlink()
+
+    def download(self, report: Callable[..., None]) -> None:
         if not self._etag.isalnum() or not 0 < self.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
             # Only the library can fetch this one.
             hf.hf_hub_download(self._repo, self._name, tqdm_class=_tqdm_class(report))
             return
         locks = Path(constants.HF_HUB_CACHE, ".locks", _storage(self._repo).name)
         with FileLock(locks / f"{self._etag}.lock"):
-            for copy in (self._path, self._link):
-                if refresh and copy.exists() and not self._is_intact(copy):
-                    copy.unlink()
             if self._path.exists() or self._link.exists():
                 return report(self.size)
             with self._partial.open("ab") as file:

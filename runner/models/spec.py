@@ -77,7 +77,9 @@ def catalog_specs(catalog: Catalog, *engines: str) -> list[ModelSpec]:
 def _can_load(spec: ModelSpec, offline: bool) -> bool:
     """In doubt it can, and a later error names what is wrong."""
     source, card = spec.source, spec.card
-    if spec.needs_gguf or source.quant or is_gguf(source.location) or (card and card.pooling):
+    # Only llama.cpp loads a single file, and Ollama stores its GGUFs without a suffix.
+    one_file = is_gguf(source.location) or (not source.is_repo and os.path.isfile(source.location))
+    if spec.needs_gguf or source.quant or one_file or (card and card.pooling):
         return spec.needs_gguf
     stated = {engine for engine in ENGINES if card and _states(card, engine, source)}
     if stated and spec.engine not in stated:

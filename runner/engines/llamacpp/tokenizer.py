@@ -84,8 +84,10 @@ def _wordpiece(model: Any, texts: list[str], added: Collection[int]) -> Any:
     )
     unknown = int(_metadata(model, "tokenizer.ggml.unknown_token_id") or 100)
     tokenizer = Tokenizer(models.WordPiece(vocab | {"[UNK]": unknown}, unk_token="[UNK]"))
+    if lowercase is None:
+        lowercase = "A" not in vocab  # an uncased model has no capitals
     tokenizer.normalizer = normalizers.BertNormalizer(
-        lowercase=lowercase is not False, strip_accents=strip_accents
+        lowercase=lowercase, strip_accents=strip_accents
     )
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return tokenizer

@@ -154,8 +154,8 @@ def _write(
     if BITS[quant] >= 16:
         writer.write(folder, quant, unquantized, progress)
         return unquantized
-    writer.write(folder, None, unquantized, progress)
     total = round(folder.parameters * BITS[quant] / 8)
+    writer.write(folder, None, unquantized, progress, spare=total)
 
     def report(written: int) -> None:
         progress(min(written, total - 1), total, "quantizing")

@@ -6,6 +6,7 @@ from functools import partial
 import gguf
 import numpy as np
 
+from runner.errors import RunnerError
 from runner.models.convert import VISION_PREFIXES, Unconvertible, architecture_of
 from runner.models.convert.vocabulary import write_bpe
 from runner.models.convert.writer import Array, Weight, renamed, write_shape
@@ -49,6 +50,8 @@ def weights(folder: ModelFolder) -> Iterator[Weight]:
     }
     if config.get("tie_word_embeddings") and "model.embed_tokens.weight" in tensors:
         tensors.pop("lm_head.weight", None)  # llama.cpp then uses the embeddings
+    elif config.get("tie_word_embeddings") is False and "lm_head.weight" not in tensors:
+        raise RunnerError(f"{folder.path} lacks the weights of lm_head: download it again")
     architecture = architecture_of(folder)
     interleaves = architecture in ("llama", "smollm3")
     for weight in renamed(tensors, architecture, config["num_hidden_layers"]):

@@ -72,8 +72,12 @@ def write(
     target: Path,
     progress: Progress,
     projector: bool = False,
+    spare: int = 0,
 ) -> None:
-    """With no `dtype`, each matrix keeps its own, so that nothing is lost before quantizing."""
+    """With no `dtype`, each matrix keeps its own, so that nothing is lost before quantizing.
+
+    The disk must have room for `spare` more bytes.
+    """
     writer, planned = plan(folder, projector)
     if dtype:
         writer.add_file_type(file_type(dtype))
@@ -84,8 +88,8 @@ def write(
         size = math.prod(weight.shape) * np.dtype(_STORAGE[stored]).itemsize
         writer.add_tensor_info(weight.name, weight.shape, np.dtype("f"), size, TensorType[stored])
         total += size
-    if shutil.disk_usage(target.parent).free < total:
-        raise OSError(errno.ENOSPC, f"No space for {format_size(total)}")
+    if shutil.disk_usage(target.parent).free < total + spare:
+        raise OSError(errno.ENOSPC, f"No space for {format_size(total + spare)}")
     with closing(writer):
         writer.write_header_to_file(target)
         writer.write_kv_data_to_file()

@@ -2,8 +2,10 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from types import SimpleNamespace
 
 import gguf
 import mlx.core as mx
@@ -182,6 +184,32 @@ def test_a_conversion_that_fails_halfway_leaves_nothing(spec, folder, monkeypatc
     with pytest.raises(RunnerError, match=r"No space left.*XDG_CACHE_HOME"):
         fetch(spec(folder))
     assert not conversions(tmp_path) and local_files(spec(folder)) is None
+
+
+def test_converting_holds_no_whole_tensor(spec, folder, monkeypatch):
+    monkeypatch.setattr(writer, "_CHUNK_VALUES", 2**16)
+    random_llama(folder, intermediate_size=2**16, num_hidden_layers=1)
+    tracemalloc.start()
+    fetch(spec(folder))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**16 * 64  # half of one matrix
+
+
+def test_the_disk_must_hold_both_copies_before_converting_starts(spec, folder, monkeypatch):
+    random_llama(folder)
+    room = SimpleNamespace(free=(folder / "model.safetensors").stat().st_size * 1.2)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: room)
+    with pytest.raises(RunnerError, match=r"No space for .*XDG_CACHE_HOME"):
+        fetch(spec(f"{folder}:Q8_0"), lambda *_: pytest.fail("it has started"))
+    assert fetch(spec(folder)).path.exists()
+
+
+def test_a_missing_output_matrix_is_not_replaced_by_the_embeddings(spec, folder):
+    random_llama(folder, tie_word_embeddings=True)
+    configure(folder, tie_word_embeddings=False)
+    with pytest.raises(RunnerError, match="lacks the weights of lm_head"):
+        fetch(spec(folder))
 
 
 def test_quantizing_reports_its_stages_and_keeps_only_the_result(spec, folder, tmp_path):

@@ -77,6 +77,16 @@ def test_a_tokenizers_own_rules_survive_conversion(spec, tmp_path):
     assert ours.frame(ours.encode([Span(text)])) == original_tokenizer(tmp_path).encode(text).ids
 
 
+def test_a_cased_gguf_that_states_no_rules_keeps_its_capitals(spec, tmp_path, monkeypatch):
+    saved = json.loads((stored_path(spec(MINILM)) / "tokenizer.json").read_text())
+    saved["normalizer"]["lowercase"] = False
+    saved["model"]["vocab"]["A"] = saved["model"]["vocab"].pop("[unused0]")
+    copy_minilm(spec, tmp_path, "tokenizer.json").write_text(json.dumps(saved))
+    monkeypatch.setattr("runner.engines.llamacpp.tokenizer._metadata", lambda *_: "")
+    ours, text = gguf_tokenizer(fetch(spec(tmp_path)).path), "A café a"
+    assert ours.frame(ours.encode([Span(text)])) == original_tokenizer(tmp_path).encode(text).ids
+
+
 def test_norms_named_gamma_and_beta_convert_alike(spec, tmp_path):
     original = stored_path(spec(MINILM))
     weights = {

@@ -112,6 +112,13 @@ def test_a_file_damaged_in_the_cache_is_repaired_by_a_refresh(hub, spec, folder,
     assert path.read_bytes() == (folder / name).read_bytes()
 
 
+def test_a_refresh_repairs_a_file_that_is_left_to_the_library(ggufs, spec, gguf_bytes, monkeypatch):
+    limits = SimpleNamespace(**vars(constants) | {"MAX_HTTP_DOWNLOAD_SIZE": 1})
+    monkeypatch.setattr("runner.models.hub.constants", limits)
+    fetch(spec("me/m-GGUF")).path.write_bytes(gguf_bytes[:-1] + bytes([gguf_bytes[-1] ^ 1]))
+    assert fetch(spec("me/m-GGUF"), refresh=True).path.read_bytes() == gguf_bytes
+
+
 def test_a_refresh_takes_a_newer_revision(ggufs, spec, gguf_bytes):
     old = fetch(spec("me/m-GGUF")).path
     ggufs.repos["me/m-GGUF"]["m-Q4_K_M.gguf"] = gguf_bytes + bytes(64)

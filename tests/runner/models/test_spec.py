@@ -79,6 +79,7 @@ def test_a_bad_source_says_why(spec, text, engine, words):
         ("me/embedder", "llamacpp"),
         ("me/unknown", "mlx"),
         ("m.gguf", "llamacpp"),
+        ("sha256-0a1b", "llamacpp"),
         ("./", "llamacpp"),
     ],
 )
@@ -90,6 +91,7 @@ def test_a_mac_gives_each_model_the_first_engine_that_can_load_it(
     hub.repos["me/embedder"] = {"model.safetensors": b"", "1_Pooling/config.json": b""}
     monkeypatch.chdir(tmp_path)
     (tmp_path / "m.gguf").touch()
+    (tmp_path / "sha256-0a1b").touch()
     assert parse_spec(text, Catalog.load(), "mlx", "llamacpp").engine == engine
     assert bool(hub.asked) == text.startswith("me/")
 

@@ -72,7 +72,8 @@ def _layers(metadata: ModelMetadata, card: Card) -> Iterator[Layer]:
         )
     )
     output = parsers.Format(reasoning, calls)
-    probe = TemplateProbe(ChatTemplate(metadata.template, metadata.template_tokens))
+    style = parsers.REASONING_FORMATS.get(reasoning or "")
+    probe = TemplateProbe(ChatTemplate(metadata.template, metadata.template_tokens, style))
 
     # A marker that the parser needs does not end the turn, whatever the metadata calls it.
     parsed = output.markers - set(output.stop_markers)

@@ -27,10 +27,11 @@ def split_opening(prompt: str, style: ReasoningFormat | None) -> tuple[str, Open
     """The prompt without the reasoning markers at its end, and where those leave the model."""
     if style is None:
         return prompt, Opening.TURN
-    text, opening = prompt.rstrip(), Opening.TURN
-    if text.endswith(style.close):
-        prompt = text.removesuffix(style.close)
-        text, opening = prompt.rstrip(), Opening.ANSWER
-    if text.endswith(opener := style.open + style.label):
+    before, text, opening = prompt, prompt.rstrip(), Opening.TURN
+    if closer := next(filter(text.endswith, style.closes), ""):
+        before = text.removesuffix(closer)
+        text, opening = before.rstrip(), Opening.ANSWER
+    if opener := next(filter(text.endswith, (tag + style.label for tag in style.opens)), ""):
         return text.removesuffix(opener), Opening.REASONING if opening is Opening.TURN else opening
-    return prompt, opening
+    # Where a turn is several messages, the marker that ends reasoning ends the user's text too.
+    return (prompt, Opening.TURN) if style.header else (before, opening)

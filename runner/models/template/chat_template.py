@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from enum import Enum, auto
 from typing import Any
 
@@ -13,7 +14,6 @@ from runner.models.template.sandbox import MAX_LENGTH, SANDBOX
 
 Json = dict[str, Any]
 
-THINKING_SWITCHES = ("enable_thinking", "thinking")
 # Reasoning may have no field, and be a part of the content or lead it between its markers.
 IN_PARTS, INLINE = "in parts", "inline"
 
@@ -38,6 +38,7 @@ class SchemaSupport(Enum):
 class TemplateCapabilities:
     """What a template can show. The defaults change nothing in a request."""
 
+    standard_variables: bool = True  # or it needs `functions` and `datetime`, as FireFunction's
     string_content: bool = True  # or only lists of text parts
     optional_reasoning: bool = True  # or an assistant must have `reasoning_content`, if only empty
 
@@ -93,6 +94,8 @@ class ChatTemplate:
         variables["messages"] = [self._convert(dict(message), caps) for message in messages]
         listed = [{"type": "function", "function": function} for function in tools]
         variables["tools"] = listed if tools or not caps.null_tools else None
+        if not caps.standard_variables:
+            variables |= {"functions": to_json(listed), "datetime": f"{date.today():%b %d %Y}"}
         text = SANDBOX.render(self.source, variables, now, max_length)
         if caps.reasoning_field == INLINE and (style := self.style):
             # Inline reasoning replaces the empty block with which a template may begin a turn.

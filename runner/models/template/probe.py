@@ -12,7 +12,6 @@ from runner.models.card import EFFORTS, OFF
 from runner.models.template.chat_template import (
     IN_PARTS,
     INLINE,
-    THINKING_SWITCHES,
     ChatTemplate,
     Json,
     Preamble,
@@ -33,7 +32,15 @@ def _object(**fields: Json) -> Json:
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 USUAL_EFFORTS = ("medium", "high", "low")
-ON, NOT_ON = (dict.fromkeys(THINKING_SWITCHES, value) for value in (True, False))
+THINKING_ON: Json = {"enable_thinking": True, "thinking": True}
+THINKING_OFF: Json = dict.fromkeys(THINKING_ON, False)
+# How the templates that have none of the usual switches turn thinking off.
+OTHER_SWITCHES: tuple[Json, ...] = (
+    {"reasoning_effort": "no_think"},
+    {"reasoning_effort": "none"},
+    {"thinking_mode": "disabled"},
+    {"thinking_budget": 0},
+)
 ONLY_TURNS_OFF = re.compile(r"if not enable_thinking *-?%\}")
 
 # Each word that begins with Q is searched for in the output.
@@ -73,6 +80,7 @@ class TemplateProbe:
         self._runnable = bool(template.source)
         self._now = time.time()  # fixed, or a clock in the prompt would make any two differ
         self._caps = TemplateCapabilities()
+        self._choose("standard_variables", [USER], "Quser")
         self._choose("string_content", [USER], "Quser")
         self._choose("null_tools", [USER], "Quser", tools=())
         self._choose("optional_reasoning", [USER, ANSWER, AGAIN], "Qanswer")
@@ -90,9 +98,22 @@ class TemplateProbe:
         return self._caps if self._runnable else TemplateCapabilities()
 
     @cached_property
+    def thinking_off(self) -> Json:
+        """The variables that switch thinking off."""
+        closes = self._template.style.closes if self._template.style else ()
+
+        def skips(switches: Json) -> bool:
+            return self._prompt(switches).rstrip().endswith(closes)
+
+        high = {"reasoning_effort": "high"}
+        if not closes or skips(THINKING_ON | high) or skips(THINKING_OFF | high):
+            return THINKING_OFF
+        return next(filter(skips, (THINKING_OFF | other for other in OTHER_SWITCHES)), THINKING_OFF)
+
+    @cached_property
     def toggleable(self) -> bool:
-        on, off = self._prompt(ON), self._prompt(NOT_ON)
-        return bool(on and off and on != off)
+        on, off = self._prompt(THINKING_ON), self._prompt(THINKING_OFF)
+        return self.thinking_off != THINKING_OFF or bool(on and off and on != off)
 
     @cached_property
     def efforts(self) -> tuple[str, ...]:
@@ -101,7 +122,7 @@ class TemplateProbe:
         named = [effort for effort in (*USUAL_EFFORTS, *EFFORTS[1:]) if effort in quoted]
         prompts: dict[str, str] = {}
         for effort in dict.fromkeys([*named, *USUAL_EFFORTS]):
-            if prompt := self._prompt(ON, reasoning_effort=effort):
+            if prompt := self._prompt(THINKING_ON, reasoning_effort=effort):
                 prompts.setdefault(prompt, effort)
         return tuple(e for e in EFFORTS if e in prompts.values()) if len(prompts) > 1 else ()
 
@@ -110,9 +131,13 @@ class TemplateProbe:
         # Copies edited for llama.cpp count on it to set the switch, and so have no default.
         source = self._template.source
         edited = 0 < len(ONLY_TURNS_OFF.findall(source)) == source.count("enable_thinking")
-        if self.toggleable and not edited and self._prompt({}) == self._prompt(NOT_ON):
+        if self.toggleable and not edited and self._prompt({}) == self._prompt(self.thinking_off):
             return OFF
-        same = [e for e in self.efforts if self._prompt(ON, reasoning_effort=e) == self._prompt(ON)]
+        same = [
+            e
+            for e in self.efforts
+            if self._prompt(THINKING_ON, reasoning_effort=e) == self._prompt(THINKING_ON)
+        ]
         return usual_effort(self.efforts, *same)
 
     def turn_end(self, markers: Collection[str], stops: Collection[str]) -> str | None:
@@ -147,6 +172,9 @@ class TemplateProbe:
             self._set(empty_content=None)  # an empty string gave a turn of its own
         self._check("calls", loop, "Qvalue")
         self._check("results", loop, "Qresult0")
+        as_user = [*loop[:-1], _message("user", "Qresult0")]
+        if not self._caps.calls and self._render(loop) == self._render(as_user):
+            self._set(results=False)  # nothing would tell a result from the user's words
         orphan = _message("tool", "Qorphan", tool_call_id=OTHER_CALL["id"])
         places = ([orphan, ANSWER, AGAIN], [*loop, orphan], [USER, ANSWER, orphan])
         texts = [self._render(place) for place in places]
@@ -253,7 +281,7 @@ class TemplateProbe:
         self,
         messages: list[Json],
         tools: Sequence[Json] = (TOOL,),
-        variables: Json = ON,
+        variables: Json = THINKING_ON,
         **trial: Any,
     ) -> str:
         try:

@@ -7,14 +7,14 @@ from parsers import REASONING_FORMATS, Opening
 from runner.engines.tokenizer import Span, Tokenizer
 from runner.errors import InvalidRequest
 from runner.models.profile import Profile
-from runner.models.template.chat_template import THINKING_SWITCHES, ChatTemplate
+from runner.models.template.chat_template import ChatTemplate
 from runner.models.template.named import NAMED_TEMPLATES
-from runner.models.template.probe import TemplateProbe
+from runner.models.template.probe import THINKING_ON, TemplateProbe
 from runner.prompts.conversation import Continuation, Conversation, Turn, paragraphs, with_speaker
 from runner.prompts.limits import PromptLimits
 from runner.prompts.prompt import PromptText
 from runner.prompts.reasoning import split_opening
-from runner.prompts.template.escaping import CUT, Escaper, unescape
+from runner.prompts.template.escaping import CUT, SEPARATOR, Escaper, unescape
 from runner.prompts.template.tools import disguise_keywords, fit_tool, tool_json
 from runner.prompts.template.turns import fit_turns, show_response_format, to_messages
 from tutti_proto.ipc import JobError
@@ -37,14 +37,15 @@ class TemplateRenderer:
         self._call_format = profile.call_format
         self._style = style = REASONING_FORMATS.get(profile.reasoning_format or "")
         # Where the reasoning tags are no tokens, a request's must still not pass for a template's.
-        tags = (style.open, style.close) if style else ()
+        tags = (*style.opens, *style.closes) if style else ()
         spelled = [tag for tag in tags if not any(marker in tag for marker in tokenizer.markers)]
         self._escaper = Escaper({*tokenizer.markers, *spelled})
         # Escaping would hide an option's value, such as `think`, from a template that tests for it.
         self._compared = [w for w in COMPARED.findall(source) if w not in tokenizer.markers]
         self._switches = SWITCH.findall(source)
         self._template = ChatTemplate(source, profile.template_tokens, style)
-        self._caps = TemplateProbe(self._template).capabilities
+        probe = TemplateProbe(self._template)
+        self._caps, self._thinking_off = probe.capabilities, probe.thinking_off
 
     def render(self, conversation: Conversation, limits: PromptLimits) -> PromptText:
         if not re.search(r"\{[{%]", source := self._template.source.strip()):
@@ -99,6 +100,8 @@ class TemplateRenderer:
         if reply.reasoning or reply.within_reasoning:
             conversation = replace(conversation, effort=replace(conversation.effort, thinking=True))
         reply = self._escaper.escape(reply)
+        if reply.empty_block and not reply.reasoning:
+            reply = replace(reply, reasoning=SEPARATOR)  # it is removed, and leaves its block
         text = self._cut_message(conversation, reply, limits)
         text = text or self._append(self._fill(conversation, limits), reply)
         start = text.rfind(reply.reasoning.strip() or reply.content.strip())
@@ -112,7 +115,7 @@ class TemplateRenderer:
     ) -> str:
         """Let the template write the message, and cut at its end. Empty if it leaves text out."""
         has_reasoning = reply.reasoning or reply.within_reasoning
-        if reply.empty_block or (has_reasoning and not self._caps.reasoning_field):
+        if has_reasoning and not self._caps.reasoning_field:
             return ""
         if reply.within_reasoning:
             last = Turn("assistant", reasoning=reply.reasoning + CUT)
@@ -128,8 +131,9 @@ class TemplateRenderer:
     def _append(self, prompt: str, reply: Continuation) -> str:
         """Write the message after the generation prompt, as the model would have."""
         stable, opening = split_opening(prompt, style := self._style)
-        needs_block = reply.reasoning or reply.within_reasoning or opening is Opening.REASONING
-        if style and (needs_block or (reply.empty_block and opening is Opening.TURN)):
+        if reply.reasoning == SEPARATOR and opening is Opening.ANSWER:
+            return prompt + reply.content
+        if style and (reply.reasoning or reply.within_reasoning or opening is Opening.REASONING):
             if opening is not Opening.REASONING:
                 prompt = f"{stable}{style.open}{style.label}\n"
             prompt += reply.reasoning + ("" if reply.within_reasoning else f"\n{style.close}\n\n")
@@ -140,12 +144,12 @@ class TemplateRenderer:
     ) -> str:
         """The template's output, still escaped."""
         caps, effort, tools = self._caps, conversation.effort, conversation.tools
-        turns = fit_turns(conversation.turns, tools, caps, self._call_format == "hermes")
+        turns = fit_turns(conversation.turns, tools, caps, self._call_format)
         variables = conversation.options | {"add_generation_prompt": generation_prompt}
         if effort.level:
             variables["reasoning_effort"] = effort.level
         if effort.thinking is not None:
-            variables |= dict.fromkeys(THINKING_SWITCHES, effort.thinking)
+            variables |= THINKING_ON if effort.thinking else self._thinking_off
         messages = [message for turn in turns for message in to_messages(turn, caps)]
         functions = [tool_json(tool, caps) for tool in tools if caps.tools]
         return self._template.render(

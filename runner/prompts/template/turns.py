@@ -2,10 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import groupby, zip_longest
+from itertools import count, groupby, zip_longest
 
+from parsers import write_call
 from runner.models.template.chat_template import Preamble, TemplateCapabilities, to_json
-from runner.prompts.conversation import Conversation, Json, ResponseFormat, Tool, Turn, paragraphs
+from runner.prompts.conversation import (
+    Conversation,
+    Json,
+    PastCall,
+    ResponseFormat,
+    Tool,
+    Turn,
+    paragraphs,
+)
 from runner.prompts.template.tools import tool_json
 
 # Inserted where a template requires a turn that is missing.
@@ -13,12 +22,16 @@ FILLERS = {"user": Turn("assistant", "OK."), "assistant": Turn("user", "Go on.")
 
 
 def fit_turns(
-    given: Iterable[Turn], tools: tuple[Tool, ...], caps: TemplateCapabilities, call_tags: bool
+    given: Iterable[Turn],
+    tools: tuple[Tool, ...],
+    caps: TemplateCapabilities,
+    call_format: str | None,
 ) -> list[Turn]:
-    """`call_tags` says that the model writes JSON calls between `<tool_call>` tags."""
     turns = [turn for turn in given if caps.empty_answers or not _is_empty_answer(turn)]
+    if call_format == "kimi-k2":
+        turns = _number_calls(turns)
     if tools and not caps.tools:
-        turns = _describe_tools(turns, tools, caps, call_tags)
+        turns = _describe_tools(turns, tools, caps, call_format)
     if not caps.reasoning_before_system:
         turns = _fold_late_system(turns)
     turns = _fit_system(turns, caps)
@@ -28,7 +41,7 @@ def fit_turns(
         ]
     if caps.preamble is Preamble.AFTER_RESULTS:
         turns = _move_preambles(turns, caps)
-    turns = [part for turn in turns for part in _fit_calls(turn, caps, call_tags)]
+    turns = [part for turn in turns for part in _fit_calls(turn, caps, call_format)]
     turns = _fit_start(turns, caps)
     return turns if caps.any_order else list(_alternate(turns))
 
@@ -68,6 +81,16 @@ def _is_empty_answer(turn: Turn) -> bool:
     return turn.role == "assistant" and not (turn.content or turn.reasoning or turn.calls)
 
 
+def _number_calls(turns: list[Turn]) -> list[Turn]:
+    """Kimi K2 names the function only in a call's id, and copies the form of earlier ids."""
+    numbers = count()
+
+    def numbered(call: PastCall) -> PastCall:
+        return replace(call, id=f"functions.{call.name}:{next(numbers)}")
+
+    return [replace(turn, calls=tuple(map(numbered, turn.calls))) for turn in turns]
+
+
 def _fit_start(turns: list[Turn], caps: TemplateCapabilities) -> list[Turn]:
     start = len(Conversation(tuple(turns)).instructions)
     roles = [turn.role for turn in turns[start:]]
@@ -78,9 +101,9 @@ def _fit_start(turns: list[Turn], caps: TemplateCapabilities) -> list[Turn]:
 
 
 def _describe_tools(
-    turns: list[Turn], tools: Iterable[Tool], caps: TemplateCapabilities, call_tags: bool
+    turns: list[Turn], tools: Iterable[Tool], caps: TemplateCapabilities, call_format: str | None
 ) -> list[Turn]:
-    example = caps.call_example or _call_text("FUNCTION", {"PARAMETER": "VALUE"}, call_tags)
+    example = caps.call_example or write_call(call_format, "FUNCTION", {"PARAMETER": "VALUE"})
     text = paragraphs(
         "You can call these functions:",
         "\n".join(to_json(tool_json(tool, caps)) for tool in tools),
@@ -146,7 +169,7 @@ def _move_preambles(turns: list[Turn], caps: TemplateCapabilities) -> list[Turn]
     return moved
 
 
-def _fit_calls(turn: Turn, caps: TemplateCapabilities, call_tags: bool) -> Iterator[Turn]:
+def _fit_calls(turn: Turn, caps: TemplateCapabilities, call_format: str | None) -> Iterator[Turn]:
     loses_name = turn.name and "tool" not in caps.named_roles
     if turn.role == "tool" and (loses_name or not caps.orphan_results):
         yield Turn("user", _result_text(turn.name, turn.content))
@@ -155,7 +178,7 @@ def _fit_calls(turn: Turn, caps: TemplateCapabilities, call_tags: bool) -> Itera
         yield turn
         return
     if not caps.calls:
-        written = (_call_text(call.name, call.arguments, call_tags) for call in turn.calls)
+        written = (write_call(call_format, call.name, call.arguments) for call in turn.calls)
         yield replace(turn, content=paragraphs(turn.content, "\n".join(written)), calls=())
     else:
         if turn.content and caps.preamble is Preamble.ELSEWHERE:
@@ -164,15 +187,16 @@ def _fit_calls(turn: Turn, caps: TemplateCapabilities, call_tags: bool) -> Itera
         together = turn.calls if caps.parallel_calls else turn.calls[:1]
         yield replace(turn, calls=together)
         yield from (Turn("assistant", calls=(call,)) for call in turn.calls[len(together) :])
-    if not caps.calls or not caps.results:
-        results = [_result_text(c.name, c.result) for c in turn.calls if c.result is not None]
-        if results:
-            yield Turn("user", paragraphs(*results))
-
-
-def _call_text(name: str, arguments: Json, call_tags: bool) -> str:
-    text = to_json({"name": name, "arguments": arguments})
-    return f"<tool_call>\n{text}\n</tool_call>" if call_tags else text
+    results = [
+        Turn("tool", call.result, call_id=call.id, name=call.name)
+        for call in turn.calls
+        if call.result is not None
+    ]
+    # A template may print any role, so one without calls is trusted only if the model has a format.
+    if caps.results and (caps.calls or call_format):
+        yield from () if caps.calls else results
+    elif results:
+        yield Turn("user", paragraphs(*(_result_text(r.name, r.content) for r in results)))
 
 
 def _result_text(name: str, result: str) -> str:

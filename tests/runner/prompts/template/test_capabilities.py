@@ -307,3 +307,28 @@ def test_an_object_gets_a_type_for_its_values_if_the_template_needs_one():
     head = FLAT.replace("v.type", "(v.additionalProperties.type if v.type == 'object' else '')")
     offered = tool(parameters={"properties": {"a": {"type": "object"}}})
     assert "[a:string]" in render(template(head=head), [user("Q")], tools=[offered])
+
+
+def render_calls(source, call_format):
+    return renderer_for(source, call_format=call_format).render(chat(*LOOP)).text
+
+
+def test_a_template_without_calls_gets_the_models_own_form_of_them():
+    assert render_calls(template(calls=""), "lfm2") == (
+        'user:Oslo?;assistant:<|tool_call_start|>[weather(city="Oslo")]<|tool_call_end|>;tool:4 C;'
+    )
+
+
+def test_a_result_that_would_look_like_the_users_words_is_labelled():
+    source = template(calls="").replace("m.role", "m.role | replace('tool', 'user')")
+    assert render_calls(source, "hermes").endswith("</tool_call>;user:Result of weather:\n4 C;")
+
+
+def test_kimi_k2_gets_ids_of_its_own_form():
+    source = template(reasoning="{{ m.tool_call_id }}{{ m.tool_calls[0].id if m.tool_calls }}")
+    assert render_calls(source, "kimi-k2").count("functions.weather:0") == 2
+
+
+def test_a_template_that_takes_tools_as_text_gets_them():
+    text = render(template(head="{{ functions + datetime }}"), [user("Q")], tools=[tool()])
+    assert text.startswith('[{"type": "function"') and text.count("The weather.") == 1

@@ -2,6 +2,9 @@ import pytest
 
 from parsers import Opening
 from runner.errors import InvalidRequest
+from runner.models.metadata import ModelMetadata
+from runner.models.resolve import profile_of
+from runner.prompts import Renderer
 from tests.support.prompts import (
     assistant,
     call,
@@ -10,6 +13,7 @@ from tests.support.prompts import (
     renderer_of,
     result,
     system,
+    tokenizer_of,
     tool,
     user,
 )
@@ -147,3 +151,32 @@ def test_the_tool_template_renders_the_requests_that_offer_tools():
     renderer = renderer_for(TURNS, tool_template="{{ tools[0].function.description }}" + TURNS)
     assert renderer.render(chat(user("Q"))).text == "Q;"
     assert renderer.render(chat(user("Q"), tools=[tool()])).text == "The weather.Q;"
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        "reasoning_effort | default('no_think') == 'no_think'",
+        "reasoning_effort == 'none'",
+        "thinking_mode == 'disabled'",
+        "thinking_budget == 0",
+    ],
+)
+def test_thinking_is_switched_by_the_templates_own_variable(off):
+    source = TURNS + "{{ reasoning_effort }}<think>{{ '</think>' if " + off + " }}"
+    renderer = Renderer(profile_of(ModelMetadata(template=source)), tokenizer_of("think"))
+    assert renderer.render(chat(user("Q"), thinking=True)).opening is Opening.REASONING
+    assert renderer.render(chat(user("Q"), thinking=False)).opening is Opening.ANSWER
+
+
+@pytest.mark.parametrize(
+    ("style", "tail", "opening"),
+    [
+        ("k2-horizon", "<ifm|think_fast>\n", Opening.REASONING),
+        ("kimi-k3", "<|open|>response<|sep|>", Opening.ANSWER),
+        ("inkling", "<|end_message|>", Opening.TURN),
+    ],
+)
+def test_the_opening_is_read_in_each_familys_markers(style, tail, opening):
+    renderer = renderer_for(TURNS + tail, reasoning_format=style)
+    assert renderer.render(chat(user("Q"))).opening is opening

@@ -55,7 +55,9 @@ class Shapes:
         return None if closed else FreeMembers(key, schema, least, most)
 
     def standalone(self, shape: Schema) -> Schema:
-        """The shape with all that its references point to."""
+        """The shape as a schema, with all that its references point to."""
+        if patterns := shape.get(PATTERNS):
+            shape = shape | {"allOf": [{"pattern": pattern} for pattern in patterns]}
         if '"$ref"' not in json.dumps(shape):
             return shape
         whole = json.dumps(shape | {"$defs": {"root": self.root}})

@@ -10,7 +10,7 @@ from parsers.elements import read_elements
 from parsers.events import Call
 from parsers.heads import HeadReader, significant, take_all, take_marker
 from parsers.json_calls import JsonReader, begins_call
-from parsers.jsontext import is_json
+from parsers.jsontext import is_json, repeats_key
 from parsers.literals import LiteralReader
 from parsers.syntax import (
     BareKeys,
@@ -86,7 +86,7 @@ class CallReader:
                 return False
             block.repairs += 1
             offered_only |= isinstance(syntax.body, Tags)
-        name = yield from self._read_head(block, offered_only)
+        name = yield from self._read_head(block, offered_only, first=True)
         if name is None:
             return False
         if block.deltas and offered_only:
@@ -118,10 +118,15 @@ class CallReader:
             yield from take_all(block, self._before[1:])
         return opened
 
-    def _read_head(self, block: Block, offered_only: bool) -> Reads[str | None]:
+    def _read_head(
+        self, block: Block, offered_only: bool, *, first: bool = False
+    ) -> Reads[str | None]:
         """Pass a call's head and return its name, which is "" if the body holds it. Or stay."""
         mark, body = block.mark(), self._syntax.body
         name = yield from self._head.read(block)
+        if name is None and first:
+            block.reset(mark)
+            name = yield from self._head.read_unopened(block)
         if name and name not in block.tools:
             if isinstance(body, Tags | BareKeys):
                 name = _without_namespace(block, name)
@@ -151,6 +156,8 @@ class CallReader:
                 block.deltas.begin(name)
             block.written.clear()
             arguments = yield from self._translate(block, name)
+            if arguments and repeats_key(arguments, block.schema(name).keys):
+                arguments = None
             call = Call(name, arguments) if arguments else None
         if call:
             yield from take_all(block, self._tail)
@@ -166,8 +173,8 @@ class CallReader:
             case Elements() as body:
                 read = yield from read_elements(block, body, block.schema(name))
                 read = read and (yield from block.look(block.skip_space())) in (END, *self._ends)
-            case Keywords():
-                reader = LiteralReader(block, block.write, ends=self._ends, keywords=True)
+            case Keywords() as body:
+                reader = LiteralReader(block, block.write, ends=self._ends, keywords=body)
                 yield from block.skip_space()
                 read = yield from reader.read(block.schema(name))
             case _:
@@ -187,14 +194,19 @@ class CallReader:
 
     def _read_bare_keys(self, block: Block, name: str, body: BareKeys) -> Reads[str | None]:
         unit = yield from block.look(block.skip_space())
-        if unit != "{":
+        if unit not in ("{", "("):
             return "{}" if unit in self._syntax.closers else None
         yield from block.skip_space()
         start, repairs = block.mark()
         schema = block.schema(name)
-        reader = LiteralReader(block, block.write, delimiter=body.quote, ends=self._ends)
+        doubled = yield from block.look(block.take_any(["{{"], spaced=True))
+        block.position += doubled
+        keywords = Keywords() if unit == "(" else None
+        reader = LiteralReader(
+            block, block.write, delimiter=body.quote, ends=self._ends, keywords=keywords
+        )
         if (yield from reader.read(schema)):
-            if (yield from block.take("}")):
+            if (yield from block.take("}")) or doubled or keywords:
                 block.repairs += 1
             if (yield from block.look(block.skip_space())) in (END, *self._ends):
                 return "".join(block.written)
@@ -204,7 +216,7 @@ class CallReader:
         text = shown('"' if u == body.quote else u for u in block.units[start : block.position])
         block.repairs = repairs
         known = schema.keys & set(re.findall(r"[\w.-]+", text))
-        as_written = unit in self._syntax.closers and not known and not is_json(text)
+        as_written = unit in self._syntax.closers and not (keywords or known or is_json(text))
         return text.rstrip() if as_written else None
 
 
@@ -213,7 +225,7 @@ call_reader = cache(CallReader)
 
 def _without_namespace(block: Block, name: str) -> str | None:
     """The offered tool that `server:tool` ends with. None if there are several."""
-    tools = [tool for tool in block.tools if name.endswith((f":{tool}", f".{tool}"))]
+    tools = [tool for tool in block.tools if name.endswith((f":{tool}", f".{tool}", f"/{tool}"))]
     if len(tools) > 1:
         return None
     block.repairs += len(tools)

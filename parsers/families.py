@@ -214,7 +214,7 @@ _LLAMA = CallSyntax((BODY,), JsonObject(arguments="parameters"), separator=(";",
 _LFM2 = CallSyntax(
     section=("<|tool_call_start|>", "[", CALLS, "]", "<|tool_call_end|>"),
     call=(NAME, BODY),
-    body=Keywords(),
+    body=Keywords(escaped=False),
     separator=_COMMA,
 )
 _FUNCTIONARY = CallSyntax((NAME, "\n", BODY), separator=(">>>",))  # the prompt ends with `>>>`
@@ -476,7 +476,10 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         accepts=(
             replace(_LLAMA, section=("<|python_tag|>", CALLS)),
             replace(
-                _LFM2, section=("<|python_tag|>", Maybe("["), CALLS, Maybe("]")), offered_only=True
+                _LFM2,
+                section=("<|python_tag|>", Maybe("["), CALLS, Maybe("]")),
+                body=Keywords(),
+                offered_only=True,
             ),
             _LLAMA,
         ),

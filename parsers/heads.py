@@ -4,7 +4,18 @@ from collections.abc import Iterable
 
 from parsers.blocks import Block
 from parsers.cursor import SPACES, Reads
-from parsers.syntax import CallSyntax, Maybe, Part, Parts, Slot, Tags, around, is_marker
+from parsers.syntax import (
+    BareKeys,
+    CallSyntax,
+    Maybe,
+    Part,
+    Parts,
+    Slot,
+    Tags,
+    around,
+    is_marker,
+    markers_in,
+)
 
 _ENDS_NAME = SPACES | set('<>{}[]()"`')
 
@@ -45,13 +56,30 @@ class HeadReader:
         self._parts = significant(around(syntax.call, Slot.BODY)[0])
         self.ends_in_marker = any(map(is_marker, self._parts[-1:]))
         self._after_key = None
-        if isinstance(syntax.body, Tags):
+        self._proofs: tuple[str, ...] = ()  # after a name, what shows that it began a call
+        if isinstance(syntax.body, BareKeys):
+            self._proofs = ("{",)
+        elif isinstance(syntax.body, Tags):
+            self._proofs = (*markers_in(syntax.body.head), *syntax.closers)
             after_key = around(syntax.body.pair, Slot.KEY)[1][0]
             self._after_key = after_key if is_marker(after_key) else None
 
     def read(self, block: Block) -> Reads[str | None]:
         """The call's name, "" if the body holds it, or None if no call begins here."""
         return (yield from self._read(block, self._parts, ""))
+
+    def read_unopened(self, block: Block) -> Reads[str | None]:
+        """The name of an offered tool, if its call lacks the first marker and nothing else."""
+        if not self._proofs:
+            return None
+        before, after = around(tuple(self._parts[1:]), Slot.NAME)
+        heads = ["".join(map(str, before)) + name for name in block.tools]
+        # Most answers are told from a call here, by their first letters.
+        if not (yield from block.look(block.take_any(heads, spaced=True))):
+            return None
+        block.repairs += 1
+        name = yield from self._read(block, [*before, Slot.NAME, *after], "")
+        return name if (yield from block.look(block.skip_space())) in self._proofs else None
 
     def _read(self, block: Block, parts: list[Part], name: str) -> Reads[str | None]:
         for place, part in enumerate(parts):

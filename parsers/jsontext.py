@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 
 from parsers.events import Call
 from parsers.syntax import JsonObject
@@ -34,6 +35,16 @@ def _value_end(text: str, start: int) -> int | None:
 def is_json(text: str) -> bool:
     text = text.strip(" \t\r\n")
     return text[-1:] in _LAST and _value_end(text, 0) == len(text)
+
+
+def repeats_key(text: str, keys: Container[str]) -> bool:
+    """Whether this JSON object gives one of `keys` two different values."""
+    try:
+        pairs = json.loads(text, parse_int=str, object_pairs_hook=list)
+        last = dict(pairs)
+        return any(key in keys and last[key] != value for key, value in pairs)
+    except (ValueError, RecursionError):
+        return False
 
 
 def quote(text: str) -> str:

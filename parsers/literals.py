@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from parsers.cursor import END, LONGEST_KEY, SPACES, Cursor, Reads, shown
 from parsers.jsontext import PYTHON_WORDS, escape, escape_controls, quote, unquote
 from parsers.schema import Schema
+from parsers.syntax import Keywords
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_QUOTES = ('"', "'")
+_QUOTES = {'"': '"', "'": "'", "`": "`", "“": "”", "‘": "’"}
 _ENDS_WORD = SPACES | set("{}[](),:=\"'")
 _ENDS_KEY = frozenset('{}[],"')
 _SCALAR = re.compile(
@@ -22,6 +23,7 @@ _SCALAR = re.compile(
 _VALUE_START = re.compile(rf"\s*+(?:'|(?:{_SCALAR.pattern})\s)")
 _KEYWORD = re.compile(r"[^\s=:]++(?=\s*+=)")
 _KEY_IN_TEXT = re.compile(r"(?<![\w.-])([\w.-]++)\s*+[:=]")
+_UNDECLARED_KEY = re.compile(r"\s[A-Za-z_]\w*+[:=](?![\s/])")
 _NEXT_KEY = re.compile(r"""(["']?),\s*+([\w.-]++)\s*+[:=]\s*+""")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _HELD = 64  # the end of an unescaped string is held back: it may turn out to be the next key
@@ -33,7 +35,7 @@ class _Container:
     schema: Schema
     is_object: bool
     keys: set[str] = field(default_factory=set)
-    empty: bool = True
+    members: int = 0
     unquoted: bool = False  # an item had no quotes, so its comma may have been part of a string
 
 
@@ -50,7 +52,7 @@ class LiteralReader:
         *,
         delimiter: str | None = None,
         ends: Collection[str] = (),
-        keywords: bool = False,
+        keywords: Keywords | None = None,
     ) -> None:
         self._source, self._write = source, write
         self._delimiter, self._ends, self._keywords = delimiter, ends, keywords
@@ -63,7 +65,7 @@ class LiteralReader:
             write(space)
             if unit in _CLOSERS:
                 source.position += 1
-                is_object = unit == "{" or (self._keywords and not stack)
+                is_object = unit == "{" or (self._keywords is not None and not stack)
                 stack.append(_Container(_CLOSERS[unit], schema, is_object))
                 write("{" if is_object else "[")
             elif unit == self._delimiter:
@@ -90,19 +92,22 @@ class LiteralReader:
             top = stack[-1]
             space, unit = yield from self._space()
             before = ""
-            if comma := unit == "," and not top.empty:
+            if comma := unit == "," and top.members > 0:
                 source.position += 1
+                source.repairs += yield from source.take(",")
                 before = space
                 space, unit = yield from self._space()
             if unit == top.closer or (unit in self._ends and len(stack) == 1):
+                if unit == ")" and not (top.is_object or comma) and top.members == 1:
+                    return None  # `(2)` is no tuple
                 source.repairs += comma + (unit != top.closer)
                 source.position += unit == top.closer
                 self._write(space + ("}" if stack.pop().is_object else "]"))
                 continue
-            missing = not (comma or top.empty)
+            missing = top.members > 0 and not comma
             source.repairs += missing
-            before += "" if top.empty else ","
-            top.empty = False
+            before += "," if top.members else ""
+            top.members += 1
             if not top.is_object:
                 self._write(before + space)
                 return top.schema.item
@@ -124,7 +129,7 @@ class LiteralReader:
         unit = yield from source.skip_space()
         start = source.position
         parts: list[str] = []
-        if unit in _QUOTES or unit == self._delimiter:
+        if unit in ('"', "'", self._delimiter):
             if not (yield from LiteralReader(source, parts.append)._plain_string(unit)):
                 return None
             key = unquote("".join(parts))
@@ -155,7 +160,10 @@ class LiteralReader:
         alone = scalar and scalar[0] == word
         if self._delimiter and "string" in schema.types and not (alone and unit in tuple(",}]")):
             source.position = start
-            return (yield from self._unopened())
+            return (yield from self._unopened(certain=True))
+        if self._delimiter and not (scalar or schema.types or self._stack[-1].schema.keys):
+            source.position = start
+            return (yield from self._unopened(certain=False))
         # With no comma, a scalar runs into the next key.
         if not scalar or not (alone or unit in (":", "=")):
             return False
@@ -163,8 +171,8 @@ class LiteralReader:
         self._write(PYTHON_WORDS.get(scalar[0], scalar[0]))
         return True
 
-    def _unopened(self) -> Reads[bool]:
-        """A string that lacks its opening delimiter, or both."""
+    def _unopened(self, *, certain: bool) -> Reads[bool]:
+        """A string that lacks its opening delimiter or, if it is `certain` to be one, both."""
         source, top = self._source, self._stack[-1]
         start = source.position
         while True:
@@ -176,9 +184,11 @@ class LiteralReader:
         text = source.since(start)
         if closed := unit == self._delimiter:
             source.position += 1
+        elif not certain or _UNDECLARED_KEY.search(text):
+            return False
         else:
             text, top.unquoted = text.strip(), True
-        merged = any(key in top.schema.keys for key in _KEY_IN_TEXT.findall(text))
+        merged = any(not certain or key in top.schema.keys for key in _KEY_IN_TEXT.findall(text))
         if not text.strip() or merged or (closed and top.unquoted and not top.is_object):
             return False
         source.repairs += 1
@@ -196,11 +206,13 @@ class LiteralReader:
         """A string with backslash escapes."""
         source, write = self._source, self._write
         source.position += 1
+        mark = _QUOTES[mark]
         if (yield from source.peek()) == mark and (yield from source.take(mark * 2)):
             mark *= 3
         stops = (mark[0], "\\")
         # Templates that write Python calls do not escape their strings.
-        lenient = self._keywords and len(self._stack) == 1 and len(mark) == 1
+        unescaped = self._keywords is not None and not self._keywords.escaped
+        lenient = unescaped and len(self._stack) == 1 and len(mark) == 1
         slipped = mark != '"'
         write('"')
         while True:
@@ -213,7 +225,7 @@ class LiteralReader:
             elif unit == mark[0] and (yield from source.take(mark)):
                 if not lenient or (yield from source.look(self._at_end())):
                     break
-                if _ends_in_key(source, source.position - 1):
+                if _key_before(source, source.position - 1):
                     return False
                 write(escape(mark))
             elif unit == END or (unit in self._ends and (yield from source.look(self._cut_off()))):
@@ -268,15 +280,18 @@ class LiteralReader:
             if unit == self._delimiter:
                 source.position += 1
                 if not inner:
-                    if (yield from source.look(self._at_end())):
-                        break
                     if (yield from source.look(self._closes_again())):
                         source.position += 1
                         source.repairs += 1
                         break
-                    if _ends_in_key(source, end):
+                    if (yield from source.look(self._at_end())):
+                        break
+                    if (key := _key_before(source, end)) and self._may_follow(key):
                         return self._close_early(schema, start, sent, end)
                     source.repairs += 1
+                    if units[end - 1] == "," and not (quoting or self._stack[-1].is_object):
+                        source.position = end = end - 1  # it opens the next item
+                        break
                 inner, quoting = not inner, True
                 write(escape(shown(units[sent:end]) + '"'))
                 sent = source.position
@@ -372,7 +387,7 @@ def _bare_key(run: str, top: _Container) -> str:
     return first if first.strip() in top.schema.keys or _VALUE_START.match(rest) else last
 
 
-def _ends_in_key(source: Cursor, end: int) -> bool:
-    """Whether the text before a quotation mark ends as if that opened the next value."""
+def _key_before(source: Cursor, end: int) -> str:
+    """The key that the text before a quotation mark ends with, as if that opened its value."""
     tail = "".join(source.units[max(0, end - _HELD) : end])
-    return any(key.end() == len(tail) for key in _NEXT_KEY.finditer(tail))
+    return next((key[2] for key in _NEXT_KEY.finditer(tail) if key.end() == len(tail)), "")

@@ -34,6 +34,10 @@ class Schema:
     def types(self) -> set[str]:
         return {name for node in self._nodes for name in _types(node)}
 
+    @property
+    def excludes_strings(self) -> bool:
+        return bool(self.types) and "string" not in self.types
+
     @cached_property
     def choices(self) -> list[object]:
         return [choice for node in self._nodes for choice in _choices(node)]

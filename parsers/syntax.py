@@ -115,6 +115,8 @@ class BareKeys:
 class Keywords:
     """The body is a Python call's `(key=value, ...)`."""
 
+    escaped: bool = True  # or a string may hold its own quotation marks
+
 
 @dataclass(frozen=True)
 class Elements:

@@ -3,23 +3,20 @@
 Values are not escaped, so a tag in one is judged by what follows it and by the tool's schema.
 """
 
+import re
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple
 
 from parsers.blocks import Block
-from parsers.cursor import END, LONGEST_KEY, Reads, shown
-from parsers.heads import significant, take_marker
+from parsers.cursor import END, Reads, shown
 from parsers.jsontext import json_object, quote
-from parsers.syntax import OTHER_TYPES, CallSyntax, Maybe, Part, Slot, Tags, is_marker, markers_in
+from parsers.syntax import CallSyntax, Tags, markers_in
+from parsers.tag_keys import Key, KeyReader
 from parsers.values import RawValue
 
 _CDATA, _CDATA_END = "<![CDATA[", "]]>"
-
-
-class _Key(NamedTuple):
-    name: str
-    string: bool | None  # whether the value is said to be a string
+_LAST_TAG = re.compile(r"(</[^<>\s]*+>?)\s*+\Z")
+_NEW_LINE = re.compile(r"\n[ \t]*+\Z")
 
 
 class _Tag(Enum):
@@ -39,74 +36,41 @@ class TagsReader:
         assert isinstance(syntax.body, Tags)
         self._block, self._syntax, self._tags = block, syntax, syntax.body
         self._schema, self._next_call = block.schema(name), next_call
-        self._head = significant(self._tags.head)
+        self._keys = KeyReader(block, self._tags, self._schema)
         self._markers = list(markers_in(self._tags.head))
         self._values: dict[str, str] = {}
         self._key = ""
         self._later: set[str] | None = None
+        self._quotes_tags = False  # the value holds what begins as a key's tag does
 
     def read(self) -> Reads[str | None]:
         block, values = self._block, self._values
-        while key := (yield from self._read_key()):
-            self._key = key.name
+        own_line = False
+        while True:
+            own_line |= (yield from block.peek()) == "\n"
+            key = (yield from self._keys.read()) or (yield from self._keys.read_misspelled())
+            if not key:
+                return json_object(values)
+            self._key, self._quotes_tags = key.name, False
             block.repairs += key.name in values
             if block.deltas and key.name not in values:
                 block.deltas.write(f"{', ' if values else '{'}{quote(key.name)}: ")
-            value = yield from self._read_value(key)
+            value = yield from self._read_value(key, own_line)
             if value is None or values.setdefault(key.name, value) != value:
                 return None
-        return json_object(values)
 
-    def _read_key(self) -> Reads[_Key | None]:
-        """Pass all that precedes a value, or else stay. A declared key may lack one marker."""
-        block = self._block
-        mark, slots = block.mark(), dict[Slot, str]()
-        missing = yield from self._read_parts(self._head, slots)
-        name = slots.get(Slot.KEY, "")
-        if name not in self._schema.keys and name.strip("\"'") in self._schema.keys:
-            name = name.strip("\"'")
-            block.repairs += 1
-        if missing > (name in self._schema.keys) or not name:
-            block.reset(mark)
-            return None
-        block.repairs += missing
-        kind, (string, other) = slots.get(Slot.TYPE), self._tags.types
-        said = kind in (string, *([other] if other else OTHER_TYPES))
-        return _Key(name, kind == string if said else None)
-
-    def _read_parts(self, parts: list[Part], slots: dict[Slot, str]) -> Reads[int]:
-        """Returns how many markers are missing, or 2 if these are not the parts at all."""
-        block, missing = self._block, 0
-        for place, part in enumerate(parts):
-            if isinstance(part, Maybe):
-                mark = block.mark()
-                if (yield from self._read_parts(list(part), slots)):
-                    block.reset(mark)
-            elif isinstance(part, Slot):
-                if (yield from block.skip_space()) in self._markers[:1]:
-                    return 2
-                stops = ("\n", str(parts[place + 1])[0].strip("<"))
-                slots[part] = (yield from block.read_until(stops, LONGEST_KEY)).strip()
-            elif part == self._tags.head[-1] and (yield from block.take(part)):
-                # White space after the last marker is the value's.
-                doubled = is_marker(part) and (yield from block.peek()) == part
-                block.position += doubled
-                block.repairs += doubled
-            elif not (yield from take_marker(block, part)):
-                missing += 1 if is_marker(part) and Slot.KEY in parts else 2
-            if missing > 1:
-                break
-        return missing
-
-    def _read_value(self, key: _Key) -> Reads[str | None]:
+    def _read_value(self, key: Key, own_line: bool) -> Reads[str | None]:
+        """`own_line` says that the call's keys begin their lines."""
         block, tags = self._block, self._tags
         mark = block.mark()
         if (yield from block.skip_space()) == self._markers[0] and (
-            yield from self._read_key()
+            yield from self._keys.read()
         ) == key:
             block.repairs += 1  # the key's tags were written twice
         else:
             block.reset(mark)
+        if key.unopened and own_line:
+            block.position += (yield from block.peek()) == "\n"
         start = block.position
         cdata = tags.cdata and (yield from block.read_until("[", 2)) == "<!"
         if not (cdata and (yield from block.take(_CDATA[2:]))):
@@ -121,14 +85,30 @@ class TagsReader:
             else:
                 tag = yield from self._judge(unit, passed, start)
             if tag is _Tag.END:
-                return value.close(_CDATA_END if cdata else "")
-            if tag is _Tag.AMBIGUOUS:
+                unclosed = unit != tags.closer
+                end = self._stray_end(value.text, own_line) if unclosed else ""
+                if key.misspelled and unclosed and not end.strip():
+                    return None  # neither of its tags is right
+                written = value.close(_CDATA_END if cdata else end)
+                # What cannot be a string, and holds tags, has run into another argument.
+                merged = passed and written[0] == '"' and schema.excludes_strings
+                return None if merged else written
+            if tag is _Tag.AMBIGUOUS or (key.unopened and unit in self._markers):
                 return None
             block.reset(mark)
             block.position += 1
             passed.add(unit)
             value.feed(shown([unit]))
         return None
+
+    def _stray_end(self, text: str, own_line: bool) -> str:
+        """What ends a value that was left open, and is no part of it: a wrong tag, or layout."""
+        if tag := _LAST_TAG.search(text):
+            by_key = tag[1] == f"</{self._key}>" and f"<{self._key}" not in text
+            if by_key or tag[1] in self._markers or self._tags.closer.startswith(tag[1]):
+                return tag[0]
+        layout = own_line and not self._tags.padding and _NEW_LINE.search(text)
+        return layout[0] if layout else ""
 
     def _judge(self, unit: str, passed: set[str], start: int) -> Reads[_Tag]:
         """At an END, the block is left where the value's own syntax ends."""
@@ -138,8 +118,11 @@ class TagsReader:
             mid_line = self._mid_line(start)
             block.position += 1
             if not mid_line or (yield from block.peek()) == closer:
-                block.repairs += yield from block.take(closer)
-            return _Tag.END if (yield from block.look(self._follows_value())) else _Tag.TEXT
+                for _ in range(2):
+                    block.repairs += yield from block.take(closer)
+            ends = yield from block.look(self._follows_value())
+            ends = ends or (yield from block.look(self._misspelled_key_follows(start)))
+            return _Tag.END if ends else _Tag.TEXT
         if unit in self._syntax.closers:
             if not (yield from block.look(self._ends_call())):
                 return _Tag.TEXT
@@ -152,7 +135,7 @@ class TagsReader:
             if closer in passed or before.endswith(markers[1]):
                 return _Tag.AMBIGUOUS  # the start of a value whose key cannot be read
         if unit in self._syntax.openers and (yield from self._next_call()):
-            return _Tag.AMBIGUOUS if (yield from self._read_key()) else _Tag.TEXT
+            return _Tag.AMBIGUOUS if (yield from self._keys.read()) else _Tag.TEXT
         return _Tag.TEXT
 
     def _mid_line(self, start: int) -> bool:
@@ -174,7 +157,17 @@ class TagsReader:
                 *self._markers,
                 *self._syntax.closers,
             )
-        return (yield from self._read_key()) is not None
+        return (yield from self._keys.read()) is not None
+
+    def _misspelled_key_follows(self, start: int) -> Reads[bool]:
+        end = self._block.position
+        key = None if self._quotes_tags else (yield from self._keys.read_misspelled())
+        if not key or key.name in (self._key, *self._values):
+            return False
+        # In a document of such tags, as in XML, the closer has a partner.
+        stem = self._tags.closer.replace("/", "").removesuffix(">")
+        self._quotes_tags = stem in shown(self._block.units[start:end])
+        return not self._quotes_tags
 
     def _ends_call(self) -> Reads[bool]:
         """Whether a closing tag of the call is followed by another, by a call, or by nothing."""
@@ -186,7 +179,7 @@ class TagsReader:
     def _judge_key(self, after_closer: bool, start: int) -> Reads[_Tag]:
         """A key's tag in a value: either the value was never closed, or it quotes the tag."""
         block, schema = self._block, self._schema
-        key = yield from block.look(self._read_key())
+        key = yield from block.look(self._keys.read())
         if not key or key.name in (self._key, *self._values):
             return _Tag.TEXT
         if self._mid_line(start) and not schema.requires(key.name):
@@ -209,7 +202,7 @@ class TagsReader:
                 return keys
             block.position += 1
             if unit == self._tags.closer:
-                if key := (yield from self._read_key()):
+                if key := (yield from self._keys.read()):
                     keys.add(key.name)
                 elif (yield from block.skip_space()) in self._syntax.closers:
                     return keys

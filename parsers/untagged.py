@@ -42,7 +42,7 @@ def _read_group(block: Block, calls: list[Call]) -> Reads[bool]:
     python = True
     if fenced := (yield from block.take(FENCE)):
         language = yield from block.read_until(_ENDS_LANGUAGE, max(map(len, _LANGUAGES)) + 1)
-        if language not in _LANGUAGES:
+        if (language := language.lower()) not in _LANGUAGES:
             return False
         python = _LANGUAGES[language]
     listed = yield from block.take("[")

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from parsers.blocks import Block
 from parsers.cursor import Cursor
-from parsers.jsontext import PYTHON_WORDS, escape, is_json, quote
+from parsers.jsontext import PYTHON_WORDS, escape, is_json, quote, unquote
 from parsers.literals import LiteralReader
 from parsers.schema import Schema
 
 _TYPE_BY_START = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 _MAY_BE_SCALAR = re.compile(r"\s*+(?:[-+.\deE]*+|true|false|null|True|False|None)\s*+")
 _UNDECIDED = 64  # characters by which a value's type is told, before it is streamed
-_HELD = 4  # the end of a value may be padding, or close a CDATA section
+_HELD = 32  # the end of a value may be padding, a wrong tag, or the end of a CDATA section
 
 
 def typed(raw: str, schema: Schema, *, string: bool | None = None) -> tuple[str, int]:
@@ -29,9 +29,10 @@ def typed(raw: str, schema: Schema, *, string: bool | None = None) -> tuple[str,
     # Strings are not quoted, so a value's own quotation marks are part of it.
     if is_json(literal) and literal[0] != '"' and (_fits(literal, types) or "string" not in types):
         return literal, 0
-    if schema.types and "string" not in schema.types:
+    if schema.excludes_strings:
         in_quotes = literal[:1] == literal[-1:] in ('"', "'")
-        fixed, repairs = _translate(literal[1:-1] if in_quotes else literal, schema)
+        literal = (unquote(literal) or literal[1:-1]) if in_quotes else literal
+        fixed, repairs = _translate(literal, schema)
         if fixed and _fits(fixed, schema.types):
             return fixed, max(repairs, 1)
     return quote(raw), 0
@@ -92,7 +93,7 @@ class RawValue:
 
     def close(self, suffix: str = "") -> str:
         """The value as JSON, less its padding and `suffix`."""
-        raw = self.text.removeprefix(self._padding).removesuffix(self._padding + suffix)
+        raw = self.text.removeprefix(self._padding).removesuffix(suffix).removesuffix(self._padding)
         value, repairs = typed(raw, self._schema, string=self._string)
         self._block.repairs += repairs
         if deltas := self._deltas:

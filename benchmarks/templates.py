@@ -54,6 +54,9 @@ def _run(path: Path) -> Iterator[tuple[str, list[str]]]:
         return
     yield "renders every accepted body, losing no text", checks.bodies(model)
     yield "keeps quoted markers as text", _faults(checks.markers, model)
+    yield "shows schemas and names whole", checks.details(model)
+    if model.profile.reasoning_format:
+        yield "has one empty reasoning block at most", _faults(checks.empty_blocks, model)
     if model.profile.call_format:
         yield "parses a rendered call back", _faults(checks.round_trip, model)
 

@@ -10,7 +10,7 @@ from benchmarks.template_checks.model import TemplateModel
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
 from coordinator.api.parsing import parse_json
 from coordinator.api.validation import validate
-from parsers import REASONING_FORMATS, Call, Event, Format, Reasoning, TokenParser, merge
+from parsers import REASONING_FORMATS, Call, Event, Format, Opening, Reasoning, TokenParser, merge
 from runner.errors import InvalidRequest
 from runner.prompts import Prompt
 from runner.prompts.reasoning import split_opening
@@ -30,6 +30,32 @@ SCHEMA = {
     "type": "object",
     "properties": {key: {"type": TYPES.get(key, "string")} for _, call in CALLS for key in call},
 }
+DETAILED = {
+    "type": "object",
+    "properties": {
+        "description": {"type": "string", "description": "Why it runs"},
+        "type": {"enum": ["ferry", "train"]},
+        "rate": {"type": "integer", "enum": [9600, 115200]},
+        "version": {"const": 31337},
+        "mode": {"anyOf": [{"const": "dry-run"}, {"const": 271828}, {"type": "null"}]},
+        "seats": {"type": "array", "items": {"type": "integer", "enum": [4711]}},
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}},
+        "filter": {"type": "object", "required": True, "properties": {"author": {}}},
+    },
+    "required": ["description"],
+    "$defs": {"stop": {"properties": {"type": {"type": "string", "description": "Its kind"}}}},
+}
+DETAILS = [
+    "Why it runs",
+    "ferry",
+    "115200",
+    "31337",
+    "dry-run",
+    "271828",
+    "4711",
+    "Its kind",
+    "author",
+]
 QUESTION = {"role": "user", "content": "Plan two trips."}
 
 
@@ -47,6 +73,35 @@ def bodies(model: TemplateModel) -> list[str]:
         if case["status"] == 200
         for fault in _missing(model, case["body"], case.get("prompt_has", []))
     ]
+
+
+def details(model: TemplateModel) -> list[str]:
+    """The model sees all of a tool's schema and of an answer's, and who is speaking."""
+    tool = {"type": "function", "function": {"name": "plan", "parameters": DETAILED}}
+    answer = {"type": "json_schema", "json_schema": {"name": "plan", "schema": DETAILED}}
+    messages = [QUESTION | {"name": "Ingrid"}]
+    return [
+        fault
+        for asked in ({"tools": [tool]}, {"response_format": answer})
+        for fault in _missing(model, {"messages": messages} | asked, [*DETAILS, "Ingrid"])
+    ]
+
+
+def empty_blocks(model: TemplateModel) -> list[str]:
+    """An empty block as the last message skips thinking, and none precedes a turn's reasoning."""
+    style, faults = REASONING_FORMATS[model.profile.reasoning_format or ""], []
+    skip = {"role": "assistant", "content": "<think>\n\n</think>\n\n"}
+    for thinking in (True, False):
+        options = {"chat_template_kwargs": {"enable_thinking": thinking}}
+        prompt = render(model, {"messages": [QUESTION, skip]} | options)
+        turn = prompt.text.rpartition(QUESTION["content"])[2]
+        answering = prompt.opening in (Opening.ANSWER, Opening.WITHIN_CONTENT)
+        if not answering or turn.count(style.open) > 1:
+            faults.append(f"thinking is not skipped: {turn!r}")
+        turn = render(model, _loop(CALLS[:1]) | options).text.rpartition(QUESTION["content"])[2]
+        if THOUGHT in turn and turn.partition(THOUGHT)[0].count(style.open) > 1:
+            faults.append(f"a turn has two blocks: {turn!r}")
+    return faults
 
 
 def round_trip(model: TemplateModel) -> list[str]:

@@ -20,6 +20,7 @@ BFLOAT16 = np.dtype(np.uint16)  # numpy has no such type, so these are its bits
 _EXPONENTS: dict[np.dtype[Any], int] = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80, FLOAT32: 0x7F80_0000}
 
 Attention = Literal["full", "window"]
+Part = Literal["keys", "values"]
 
 
 class Spec(NamedTuple):
@@ -29,7 +30,7 @@ class Spec(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def name(attention: Attention, layer: int, part: Literal["keys", "values"]) -> str:
+def name(attention: Attention, layer: int, part: Part) -> str:
     """`layer` counts only the layers that have this kind of attention, and a cache of their own."""
     return f"{attention}.{layer}.{part}"
 

@@ -23,6 +23,7 @@ _GEMMA_LOW_DETAIL_TOKENS = 70  # the least that it was trained on
 class Encoder(Protocol):
     modules: Sequence[Any]  # all that have weights
     image_token: int
+    mrope: bool  # an image takes fewer positions than tokens
 
     def layout(self, height: int, width: int, low_detail: bool) -> list[int]:
         """An image's tokens. Each run of `image_token` is a tile. Raises ValueError."""
@@ -45,6 +46,8 @@ def load_encoder(
 
 class _Idefics3:
     """Square tiles in rows and columns, and then the whole image as one more."""
+
+    mrope = False
 
     def __init__(self, whole: Any, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
         self.modules: Sequence[Any] = whole.vision_model, whole.connector
@@ -79,6 +82,8 @@ class _Idefics3:
 class _Qwen35:
     """One grid of tokens, whose positions are their rows and columns."""
 
+    mrope = True
+
     def __init__(self, whole: Any, settings: dict[str, Any], model: MlxModel) -> None:
         config = whole.config
         self.modules: Sequence[Any] = [whole.vision_tower]
@@ -110,6 +115,8 @@ class _Qwen35:
 
 class _Gemma4:
     """One grid of tokens. In the larger models they all attend to each other."""
+
+    mrope = False
 
     def __init__(self, whole: Any, settings: dict[str, Any]) -> None:
         config = whole.config

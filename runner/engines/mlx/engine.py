@@ -1,5 +1,6 @@
 """The MLX engine: executing plans on mlx-lm's models and caches."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -16,12 +17,15 @@ from runner.engines.interface import (
     Engine,
     EngineRequest,
     EngineSettings,
+    LayoutError,
     Sample,
     StepPlan,
+    Tensors,
     Vision,
 )
 from runner.engines.mlx.attention import shifted
 from runner.engines.mlx.device import on_cpu, probe, set_wired_limit, use_threads
+from runner.engines.mlx.export import Exporter
 from runner.engines.mlx.kv_cache import SequenceCaches
 from runner.engines.mlx.limits import choose_limits, spare_memory
 from runner.engines.mlx.model import MlxModel
@@ -31,7 +35,9 @@ from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.engines.mlx.vision import MlxVision, load_vision
 from runner.engines.sampling import SamplingError, logprobs
 from runner.engines.tokenizer import Tokenizer
-from runner.errors import InvalidRequest, RunnerError
+from runner.errors import InvalidRequest
+
+log = logging.getLogger(__name__)
 
 _MIN_BUFFER_POOL = 256 << 20
 _IDLE_SEQUENCES = 128  # each look-up reads them all, and Metal limits the number of buffers
@@ -44,8 +50,6 @@ _FLUSH_EVERY = 64  # tokens
 def load(
     path: Path, settings: EngineSettings, progress: Callable[[float], None] | None = None
 ) -> Engine:
-    if settings.shards:
-        raise RunnerError("MLX cannot split a model across machines: use --engine llamacpp")
     use_threads(settings.threads)
     set_wired_limit(settings.wired_bytes, settings.memory_bytes)
     model, tokenizer = MlxModel(path, progress), MlxTokenizer(path)
@@ -68,6 +72,8 @@ class MlxEngine:
         limits = choose_limits(settings, size, model.trained_context, spare)
         self.tokenizer, self.device = tokenizer, device.name
         self.slots, self.context = limits.slots, limits.context
+        self._caches = SequenceCaches(model.new_state, size)
+        self._exporter = _load_exporter(model, self._caches, bool(vision and vision.mrope))
         self.capabilities = Capabilities(
             vocabulary=model.vocabulary,
             sequences=limits.slots + _IDLE_SEQUENCES,
@@ -76,6 +82,7 @@ class MlxEngine:
             sequence_bytes=size.at(0),
             trims_anywhere=empty.trims_anywhere,
             recurrent=empty.recurrent,
+            exports=self._exporter is not None,
             batch_size=max(settings.batch_size or _BATCH_SIZE, limits.slots),
             max_draft_tokens=_MAX_DRAFT_TOKENS if settings.speculate else 0,
             pads=True,
@@ -88,7 +95,6 @@ class MlxEngine:
         mx.set_cache_limit(max(limits.cache_bytes // 4, _MIN_BUFFER_POOL))
         self.vision: Vision | None = vision
         self._model, self._vision = model, vision
-        self._caches = SequenceCaches(model.new_state, size)
         self._checkpoints: WeakSet[Snapshot] = WeakSet()
         self._logits = self._sampled = mx.zeros(0)
 
@@ -96,10 +102,7 @@ class MlxEngine:
         chunks = plan.chunks
         sequences = [chunk.sequence for chunk in chunks]
         width = max(len(chunk.tokens) for chunk in chunks)
-        needed = self._caches.bytes_with(sequences, max(chunk.start for chunk in chunks) + width)
-        needed += len(self._checkpoints) * self._model.cache_size.fixed
-        if needed > self.capabilities.cache_bytes:
-            raise CacheFull
+        self._check_room(sequences, max(chunk.start for chunk in chunks) + width)
         silent = not any(chunk.outputs for chunk in chunks)
         if chunks[0].media or (silent and (width > 1 or not chunks[0].start)):
             return self._prefill(chunks, width)
@@ -118,6 +121,12 @@ class MlxEngine:
         flush = chunks[0].start % _FLUSH_EVERY < width
         mx.async_eval(logits, arrays_of(layers) if flush else [])
         return {}
+
+    def _check_room(self, sequences: list[int], length: int) -> None:
+        needed = self._caches.bytes_with(sequences, length)
+        needed += len(self._checkpoints) * self._model.cache_size.fixed
+        if needed > self.capabilities.cache_bytes:
+            raise CacheFull
 
     def _prefill(self, chunks: list[Chunk], width: int) -> dict[int, Exception]:
         """Logits that are never used cost nothing."""
@@ -195,6 +204,24 @@ class MlxEngine:
     def free(self, sequence: int) -> None:
         self._caches.free(sequence)
 
+    def export_tokens(self, sequence: int, start: int, end: int) -> Tensors:
+        assert self._exporter
+        return self._exporter.export_tokens(sequence, start, end)
+
+    def export_checkpoint(self, checkpoint: Snapshot, length: int) -> Tensors:
+        assert self._exporter
+        return self._exporter.export_checkpoint(checkpoint, length)
+
+    def import_tokens(self, sequence: int, start: int, end: int, tensors: Tensors) -> None:
+        assert self._exporter
+        self._check_room([sequence], end)
+        self._exporter.import_tokens(sequence, start, end, tensors)
+
+    def import_checkpoint(self, sequence: int, length: int, tensors: Tensors) -> None:
+        assert self._exporter
+        self._check_room([sequence], length)
+        self._exporter.import_checkpoint(sequence, length, tensors)
+
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         raise InvalidRequest("this model generates text and gives no embeddings", "model")
 
@@ -202,8 +229,18 @@ class MlxEngine:
         use_threads(threads)
 
     def close(self) -> None:
-        del self._caches, self._logits, self._model, self._vision, self.vision
+        del self._caches, self._exporter, self._logits, self._model, self._vision, self.vision
         mx.clear_cache()
+
+
+def _load_exporter(model: MlxModel, caches: SequenceCaches, mrope: bool) -> Exporter | None:
+    example = model.new_state()
+    model(mx.array([[0]]), example.layers)  # never computed: only its shapes are read
+    try:
+        return Exporter(caches, example, mrope)
+    except LayoutError as error:
+        log.warning("this model's prompts are cached only on the device: %s", error)
+        return None
 
 
 def _rows(array: mx.array, rows: list[int]) -> mx.array:

@@ -6,7 +6,7 @@ Merging and splitting copy, so a batch stays merged until a step needs it otherw
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from runner.engines.mlx.state import CacheSize, LayerCache, State
+from runner.engines.mlx.state import Block, CacheSize, LayerCache, State
 
 
 @dataclass(eq=False)
@@ -20,6 +20,8 @@ class SequenceCaches:
         self._new_state, self._size = new_state, size
         self.states: dict[int, State] = {}  # in a batch, a state has its length and no layers
         self._batches: dict[int, _Batch] = {}
+        # Joining copies the whole sequence, so imported blocks wait until it is used.
+        self._imported: dict[int, list[Block]] = {}
 
     def bytes_with(self, sequences: list[int], length: int) -> int:
         """What all would take, with these in one batch and `length` long."""
@@ -38,19 +40,37 @@ class SequenceCaches:
             self._keep(batch, [])
         if sequence not in self.states:
             self.states[sequence] = self._new_state()
+        if blocks := self._imported.pop(sequence, None):
+            self.states[sequence].join(blocks)
         return self.states[sequence]
+
+    def append(self, sequence: int, block: Block, count: int) -> State:
+        """Add `count` imported tokens."""
+        if sequence not in self._imported:
+            self.own(sequence)
+        self._imported.setdefault(sequence, []).append(block)
+        state = self.states[sequence]
+        state.length, state.surplus = state.length + count, 0
+        return state
+
+    def row_of(self, sequence: int) -> tuple[list[LayerCache], int]:
+        """The layers that hold a sequence, and its row in them. Its batch stays merged."""
+        if batch := self._batches.get(sequence):
+            return batch.layers, batch.sequences.index(sequence)
+        return self.own(sequence).layers, 0
 
     def copy(self, sequence: int) -> State:
         if batch := self._batches.get(sequence):
             row = batch.sequences.index(sequence)
             layers = [layer.extract(row) for layer in batch.layers]
             return replace(self.states[sequence], layers=layers, surplus=0)
-        return self.states[sequence].copy()
+        return self.own(sequence).copy()
 
     def free(self, sequence: int) -> None:
         if batch := self._batches.pop(sequence, None):
             self._keep(batch, [other for other in batch.sequences if other != sequence])
         self.states.pop(sequence, None)
+        self._imported.pop(sequence, None)
 
     def merged(self, sequences: list[int]) -> list[LayerCache]:
         """The layers for one pass over these sequences, with their rows in this order."""

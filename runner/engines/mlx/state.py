@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 LayerCache = Any  # one of mlx-lm's cache classes
+Block = dict[int, tuple[mx.array, mx.array]]  # keys and values, by the index of their part
 
 _SLACK: int = KVCache.step  # mlx-lm grows a cache by this many tokens at a time
 
@@ -42,15 +43,15 @@ class State:
 
     @property
     def trims_anywhere(self) -> bool:
-        return not _untrimmable(self.layers)
+        return not untrimmable(self.layers)
 
     @property
     def recurrent(self) -> bool:
-        return any(type(part) is not RotatingKVCache for part in _untrimmable(self.layers))
+        return any(type(part) is not RotatingKVCache for part in untrimmable(self.layers))
 
     @property
     def can_batch(self) -> bool:
-        return all(hasattr(p, "merge") and not getattr(p, "keep", 0) for p in _parts(self.layers))
+        return all(hasattr(p, "merge") and not getattr(p, "keep", 0) for p in parts_of(self.layers))
 
     def has_nan(self) -> bool:
         """A NaN anywhere reaches the last layer."""
@@ -58,7 +59,7 @@ class State:
 
     def checkpoint(self) -> Snapshot:
         # A round trip through a batch drops a window's surplus.
-        parts = [part.merge([part]).extract(0) for part in _untrimmable(self.layers)]
+        parts = [part.merge([part]).extract(0) for part in untrimmable(self.layers)]
         mx.eval(arrays_of(parts))
         return Snapshot(parts)
 
@@ -70,10 +71,10 @@ class State:
         count, self.length = self.length - length, length
         self.shifts = tuple((end, shift) for end, shift in self.shifts if end <= length)
         if checkpoint:
-            for part, saved in zip(_untrimmable(self.layers), checkpoint.parts, strict=True):
+            for part, saved in zip(untrimmable(self.layers), checkpoint.parts, strict=True):
                 part.state = copy.deepcopy(saved.state)
         self.surplus = 0 if checkpoint else max(self.surplus - count, 0)
-        for part in _parts(self.layers) if count else ():
+        for part in parts_of(self.layers) if count else ():
             if part.empty():  # it borrows another layer's cache
                 continue
             if type(part) is KVCache:
@@ -85,9 +86,19 @@ class State:
                 part.trim(count)
                 part.keys, part.values = part.keys[..., :-count, :], part.values[..., :-count, :]
 
+    def join(self, blocks: list[Block]) -> None:
+        """Append imported blocks, which `length` already counts, to the parts that they name."""
+        parts = list(parts_of(self.layers))
+        for index in blocks[0]:
+            part = parts[index]
+            pieces = [] if part.empty() else [part.keys_and_values()]
+            pieces += [block[index] for block in blocks]
+            keys, values = (mx.concatenate(list(a), axis=2) for a in zip(*pieces, strict=True))
+            part.state = keys, values, self.length
+
     def detach(self) -> None:
         """Let go of the arrays that these layers were cut from."""
-        for part in _parts(self.layers):
+        for part in parts_of(self.layers):
             if isinstance(part, ArraysCache):
                 part.cache = [mx.contiguous(array) for array in part.cache]
         mx.async_eval(arrays_of(self.layers))
@@ -102,7 +113,7 @@ class CacheSize(NamedTuple):
     @classmethod
     def of(cls, state: State) -> "CacheSize":
         fixed = per_token = 0
-        for part in _parts(state.layers):
+        for part in parts_of(state.layers):
             if getattr(part, "keys", None) is None:
                 fixed += part.nbytes
             elif isinstance(part, RotatingKVCache):
@@ -121,18 +132,18 @@ class CacheSize(NamedTuple):
         return max(nbytes - self.at(0), 0) // (self.per_token or 1)
 
 
-def _parts(layers: list[LayerCache]) -> Iterator[LayerCache]:
+def parts_of(layers: list[LayerCache]) -> Iterator[LayerCache]:
     for layer in layers:
         if isinstance(layer, CacheList):
-            yield from _parts(layer.caches)
+            yield from parts_of(layer.caches)
         else:
             yield layer
 
 
-def _untrimmable(layers: list[LayerCache]) -> list[LayerCache]:
-    return [part for part in _parts(layers) if type(part) is not KVCache]
+def untrimmable(layers: list[LayerCache]) -> list[LayerCache]:
+    return [part for part in parts_of(layers) if type(part) is not KVCache]
 
 
 def arrays_of(layers: list[LayerCache]) -> list[mx.array]:
-    leaves = dict(tree_flatten([part.state for part in _parts(layers)])).values()
+    leaves = dict(tree_flatten([part.state for part in parts_of(layers)])).values()
     return [leaf for leaf in leaves if isinstance(leaf, mx.array)]

@@ -78,7 +78,7 @@ class MlxVision:
         weights = list(dict(tree_flatten(parameters)).values())
         mx.eval(weights)
         self.weight_bytes = sum(weight.nbytes for weight in weights)
-        self._encoder = encoder
+        self._encoder, self.mrope = encoder, encoder.mrope
         self._tiles: LRUCache[bytes, Any] = LRUCache(_IMAGES_IN_PROGRESS)
 
     def tokenize(self, image: Image) -> tuple[list[int], list[MediaSpan]]:

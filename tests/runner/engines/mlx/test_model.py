@@ -85,9 +85,7 @@ def test_a_cpu_computes_in_float32(mlx_rig):
     assert mlx_rig(dtype=mx.float16).model.weight_bytes == mlx_rig().model.weight_bytes
 
 
-def test_what_mlx_does_not_do_is_refused(tmp_path, mlx_rig):
-    with pytest.raises(RunnerError, match="--engine llamacpp"):
-        load_engine("mlx", tmp_path, EngineSettings(shards=("127.0.0.1:1",)))
+def test_what_mlx_does_not_do_is_refused(mlx_rig):
     with pytest.raises(InvalidRequest, match="no embeddings"):
         mlx_rig().scheduler().engine.embed([1])
 

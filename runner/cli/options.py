@@ -82,6 +82,8 @@ _OPTIONS = [
            help="RAM for each model's saved prompts; 0 is none.  [default: 1/32 of the RAM]"),
     option("--cache-disk", metavar="SIZE", default="20G", callback=_size_or_zero,
            help="Disk for all models' saved prompts, in --home; 0 is none."),
+    option("--role", type=click.Choice(["both", "prefill", "decode"]), default="both",
+           help="prefill reads long prompts for other nodes; decode reads none for them."),
     option("--ignore-fit", is_flag=True, help="Load a model that seems too large."),
     option("--speculate/--no-speculate", default=True, help="Draft tokens from repeated text."),
     option("--gpu-layers", type=click.IntRange(0),
@@ -117,7 +119,12 @@ def engines_from(flags: dict[str, Any]) -> tuple[str, ...]:
 
 def cache_settings_from(flags: dict[str, Any]) -> CacheSettings:
     folder = flags["home"].absolute() / CACHE_FOLDER
-    return CacheSettings(flags["cache_ram"], flags["cache_disk"], folder)
+    transfers = flags.get("cache_transfer") != "never"
+    if flags["role"] == "prefill" and not transfers:
+        raise click.UsageError("--role prefill needs transfers: leave out --cache-transfer never")
+    if flags["role"] == "prefill" and flags["cache_ram"] == flags["cache_disk"] == 0:
+        raise click.UsageError("--role prefill needs --cache-ram or --cache-disk above 0")
+    return CacheSettings(flags["cache_ram"], flags["cache_disk"], folder, transfers, flags["role"])
 
 
 def engine_settings_from(flags: dict[str, Any]) -> EngineSettings:

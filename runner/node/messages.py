@@ -26,6 +26,8 @@ class CacheSettings:
     ram_bytes: int | None = None  # for each model; None suits it to the machine
     disk_bytes: int = 0  # for all models in `folder`
     folder: Path | None = None
+    transfers: bool = True  # to and from other nodes
+    role: str = "both"  # or "prefill" or "decode"
 
 
 @dataclass(frozen=True)

@@ -199,6 +199,8 @@ class Scheduler:
                 lengths.append(request.prompt_length - 1)
             latest = lengths[KEPT_CHECKPOINTS - MAX_CHECKPOINTS :]
             slot.checkpoint_at = {*lengths[:KEPT_CHECKPOINTS], *latest}
+            # Another question may follow the same image.
+            slot.checkpoint_at.update(span.end for span in request.media[-1:])
             # Where one prompt has branched off, others will.
             if match.common >= match.length + _WORTH_SHARING:
                 slot.checkpoint_at.add(match.common)

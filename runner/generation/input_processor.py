@@ -18,6 +18,7 @@ from tutti_proto import generation_pb2 as pb
 
 _CUT_WORD_TOKENS = 128  # the most tokens that cutting a text in the middle of a word can change
 _MAX_CHARACTERS_PER_TOKEN = 256  # on average, in an input to embed
+_MAX_INPUT_LENGTH = 2**20  # characters; WordPiece takes hundreds of bytes for each
 
 
 class InputProcessor:
@@ -121,6 +122,8 @@ class InputProcessor:
     def _raw_prompt(self, request: pb.Request) -> list[int]:
         raw, tokenizer = request.raw, self._model.tokenizer
         if not self._renderer:
+            if len(raw.text) > _MAX_INPUT_LENGTH:
+                raise _too_many_characters(raw.text, _MAX_INPUT_LENGTH)
             return self._embeddable(raw, truncate=False, limit=MAX_RENDER_TOKENS)
         limits = self._renderer.limit(request)
         if len(raw.tokens) > limits.tokens:
@@ -151,16 +154,15 @@ class InputProcessor:
         No bound follows from its size, since WordPiece gives no token for white space.
         """
         enough = limit + _CUT_WORD_TOKENS
-        for size in (8 * enough, _MAX_CHARACTERS_PER_TOKEN * enough):
+        sizes = {min(each * enough, _MAX_INPUT_LENGTH) for each in (8, _MAX_CHARACTERS_PER_TOKEN)}
+        for size in sorted(sizes):
             tokens = self._model.tokenizer.encode([Span(text[:size])])
             if len(text) <= size:
                 return tokens, len(tokens)
             if len(tokens) > enough:
                 return tokens, len(tokens) * len(text) // size
         if not truncate:
-            raise InvalidRequest(
-                f"input is too long: {len(text)} characters > {size} maximum; shorten it", "input"
-            )
+            raise _too_many_characters(text, size)
         return tokens, len(tokens)
 
     def _check_length(self, length: int, field: str) -> None:
@@ -177,3 +179,8 @@ class InputProcessor:
             raise InvalidRequest(
                 f"{field} has the token id {highest}; this model's ids are 0 to {size - 1}", field
             )
+
+
+def _too_many_characters(text: str, limit: int) -> InvalidRequest:
+    message = f"input is too long: {len(text)} characters > {limit} maximum; shorten it"
+    return InvalidRequest(message, "input")

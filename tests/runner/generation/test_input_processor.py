@@ -97,3 +97,9 @@ def test_only_the_start_of_a_huge_input_to_embed_is_tokenized(monkeypatch):
         assert embed(PROSE, True).embeddings.prompt_tokens == 64
         assert embed(" " * 9000 + "a cat").embeddings == embed("a cat").embeddings
         assert max(lengths) < 50_000
+
+        for text in (PROSE, " " * len(PROSE)):
+            raw = pb.RawPrompt(text=text)
+            failure = worker.ask(pb.Request(task=pb.TASK_RENDER, raw=raw)).failure
+            assert "characters > 1048576 maximum" in failure.message
+        assert max(lengths) < 50_000

@@ -192,6 +192,8 @@ class Dispatcher:
         state.on_cancel = None
         del self.requests[state.id]
         fields = state.describe() | {"outcome": outcome}
+        # An error's traceback may keep the state for long, so it must not keep the input.
+        state.request = pb.Request()
         if not self._registry.known(state.model):
             fields["model"] = ""  # a client's text, which may become neither a label nor a log
         self._metrics.requests.labels(fields["model"], outcome).inc()

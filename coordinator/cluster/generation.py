@@ -178,6 +178,7 @@ class GenerationStream(ClusterRequest):
 
     def abort(self, error: ApiError | None) -> None:
         self._queue.close(error)
+        self._chat = b""
         self._count_tokens()
 
     def tick(self, seconds: float) -> None:

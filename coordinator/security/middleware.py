@@ -1,6 +1,7 @@
 """Checks the origin, key and rate limit of every HTTP request, and gives it an id."""
 
 import secrets
+import traceback
 from collections.abc import Awaitable
 
 from starlette.exceptions import HTTPException
@@ -58,6 +59,7 @@ class AuthMiddleware:
             response = error_response(scope["path"], as_api_error(error, scope))
             if isinstance(error, HTTPException):
                 response.headers.update(error.headers or {})
+            _clear_frames(error)
             await response(scope, receive, send_with_id)
 
     async def _caller(self, scope: Scope) -> Caller:
@@ -89,3 +91,10 @@ class AuthMiddleware:
                 code="rate_limit_exceeded",
                 retry_after=wait,
             )
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """An error and its frames form a cycle, which would keep the body until a rare collection."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

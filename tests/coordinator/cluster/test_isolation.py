@@ -1,6 +1,8 @@
 """Requests share a stream and a worker, and must not hurt or spy on each other."""
 
 import asyncio
+import gc
+import json
 
 import pytest
 
@@ -80,6 +82,53 @@ async def test_a_long_history_is_restored_and_routed_like_a_short_one(cluster):
     others = [await cluster.worker(name) for name in "bcdefg"]
     cluster.chat(messages=messages + conversation("", "Hi", "More")[1:])
     assert await taker(worker, *others) is worker
+
+
+@pytest.fixture
+def no_collections():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def held_bytes():
+    """Of the requests and raw bodies that are still in memory, in a cycle or not."""
+    found = {id(each): each for each in gc.get_referents(*gc.get_objects())}.values()
+    messages = [each.ByteSize() for each in found if isinstance(each, pb.Request)]
+    return sum(messages) + sum(len(e) for e in found if type(e) is bytes and b"The tide" in e)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/chat/completions", {}),
+        ("/v1/chat/completions", {"stream": True, "n": 2}),
+        ("/v1/messages", {"max_tokens": 1}),
+        ("/v1/messages/count_tokens", {}),
+        ("/v1/responses", {}),
+        ("/v1/responses/input_tokens", {}),
+        ("/api/chat", {}),
+    ],
+)
+@with_cluster()
+async def test_a_refused_request_is_freed_at_once(cluster, no_collections, path, fields):
+    """Collections go by the count of objects, so large ones in a cycle would pile up."""
+
+    async def body():  # generated, so that the client keeps no copy
+        name = "input" if "responses" in path else "messages"
+        messages = [{"role": "user", "content": "The tide turns. " * 20_000}]
+        yield json.dumps({"model": "m", name: messages, **fields}).encode()
+
+    worker = await cluster.worker("a")
+    before = held_bytes()
+    response = asyncio.create_task(cluster.http.post(path, content=body()))
+    for _ in range(fields.get("n", 1)):
+        failure = pb.Failure(kind=pb.FAILURE_KIND_TOO_LONG, message="prompt is too long")
+        worker.say(await worker.requests.get(), failure=failure)
+    assert (await response).status_code == 400
+    await cluster.get("/health")
+    assert held_bytes() - before < 100_000
 
 
 async def salts_and_cached(cluster):

@@ -17,9 +17,9 @@ from tests.support.models import ROOT
 ARCHITECTURES = ("llama", "gpt-oss", "mamba", "qwen35")
 WINDOW = 32
 VOCABULARY = 259
-_HEADS, _KV_HEADS, _EXPERTS, _STATE = 4, 2, 4, 16
+_HEADS, _KV_HEADS, _EXPERTS, _STATE, _LATENT = 4, 2, 4, 16, 32
 _PER_LAYER, _EYE, _PATCH = 8, 32, 4  # Gemma's inputs to each layer; an encoder's width and patch
-_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
 def random_gguf(architecture, width=64, layers=2):
@@ -48,7 +48,7 @@ def _built(name, build):
 def write(path, architecture, width=64, layers=2, **writer_options):
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     _describe(writer, architecture, width, layers)
-    _add_vocabulary(writer)
+    add_vocabulary(writer)
     shapes = {"token_embd": (VOCABULARY, width), "output_norm": (width,)}
     shapes["output"] = (VOCABULARY, width)
     for layer in range(layers):
@@ -61,6 +61,8 @@ def write(path, architecture, width=64, layers=2, **writer_options):
             "per_layer_model_proj": (layers * _PER_LAYER, width),
             "per_layer_proj_norm": (_PER_LAYER,),
         }
+    if architecture == "phi3":  # LongRoPE
+        shapes |= {f"rope_factors_{kind}": (width // _HEADS // 2,) for kind in ("long", "short")}
     _finish(writer, shapes)
 
 
@@ -114,6 +116,8 @@ def _values(random, name, shape):
     values = random.standard_normal(shape, np.float32)
     if name.endswith(("norm", "ln1", "ln2", "rope_freqs")):
         return np.ones(shape)
+    if name.startswith("rope_factors"):
+        return np.full(shape, 4 if name.endswith("long") else 1)
     if name.endswith("ssm_a"):
         return -0.02 * np.abs(values)  # forgets slowly
     if name == "output":
@@ -133,7 +137,7 @@ def _describe(writer, architecture, width, layers):
     writer.add_feed_forward_length(2 * width * attends)
     writer.add_head_count(_HEADS * attends)
     if attends:
-        writer.add_head_count_kv(_KV_HEADS)
+        writer.add_head_count_kv(1 if architecture == "deepseek2" else _KV_HEADS)
         writer.add_rope_dimension_count(head)
     if architecture == "gpt-oss":
         writer.add_sliding_window(WINDOW)
@@ -148,6 +152,18 @@ def _describe(writer, architecture, width, layers):
         writer.add_embedding_length_per_layer_input(_PER_LAYER)
         writer.add_key_length_swa(head)
         writer.add_value_length_swa(head)
+    if architecture == "phi3":
+        writer.add_rope_scaling_orig_ctx_len(2048)
+    if architecture == "deepseek2":
+        writer.add_leading_dense_block_count(layers)
+        writer.add_expert_feed_forward_length(width)
+        writer.add_expert_shared_count(0)
+        writer.add_q_lora_rank(0)
+        writer.add_kv_lora_rank(_LATENT)
+        writer.add_key_length(_LATENT + head)
+        writer.add_value_length(_LATENT)
+        writer.add_key_length_mla(2 * head)
+        writer.add_value_length_mla(head)
     if architecture in ("mamba", "qwen35"):
         writer.add_ssm_conv_kernel(4)
         writer.add_ssm_state_size(_STATE)
@@ -159,7 +175,7 @@ def _describe(writer, architecture, width, layers):
         writer.add_rope_dimension_sections([head // 4, head // 8, head // 8, 0])
 
 
-def _add_vocabulary(writer):
+def add_vocabulary(writer):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([*bytes_to_unicode().values(), "th", "<|start|>", "<|stop|>"])
@@ -168,7 +184,7 @@ def _add_vocabulary(writer):
     writer.add_bos_token_id(VOCABULARY - 2)
     writer.add_eos_token_id(VOCABULARY - 1)
     writer.add_add_bos_token(False)
-    writer.add_chat_template(_TEMPLATE)
+    writer.add_chat_template(TEMPLATE)
 
 
 def _attention(width):
@@ -243,10 +259,33 @@ def _gemma4(width, layer):
     )
 
 
+def _deepseek2(width, _):
+    head = width // _HEADS
+    return _feed_forward(width) | {
+        "ffn_norm": (width,),
+        "attn_q": (2 * width, width),
+        "attn_kv_a_mqa": (_LATENT + head, width),
+        "attn_kv_a_norm": (_LATENT,),
+        "attn_k_b": (_HEADS, _LATENT, head),
+        "attn_v_b": (_HEADS, head, _LATENT),
+        "attn_output": (width, width),
+    }
+
+
+def _phi3(width, _):
+    return _attention(width) | {
+        "ffn_norm": (width,),
+        "ffn_up": (4 * width, width),
+        "ffn_down": (width, 2 * width),
+    }
+
+
 _LAYERS = {
     "llama": _llama,
     "gpt-oss": _gpt_oss,
     "mamba": _mamba,
     "qwen35": _qwen35,
     "gemma4": _gemma4,
+    "deepseek2": _deepseek2,
+    "phi3": _phi3,
 }

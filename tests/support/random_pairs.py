@@ -138,7 +138,7 @@ def _write_folder(folder, config, weights):
     tokenizer.add_special_tokens(["<|start|>", "<|stop|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<|start|>", "eos_token": "<|stop|>"}
-    settings["chat_template"] = random_gguf._TEMPLATE
+    settings["chat_template"] = random_gguf.TEMPLATE
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
@@ -162,7 +162,7 @@ def _write_gguf(path, architecture, config, weights):
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(_YARN["factor"])
         writer.add_rope_scaling_orig_ctx_len(_YARN["original_max_position_embeddings"])
-    random_gguf._add_vocabulary(writer)
+    random_gguf.add_vocabulary(writer)
     second_norm = "post_attention_norm" if architecture == "gpt-oss" else "ffn_norm"
     for name, values in weights.items():
         if architecture in ("llama", "smollm3") and ("q_proj" in name or "k_proj" in name):

@@ -1,7 +1,7 @@
 """One llama.cpp context: evaluating batches, and editing the sequences in its KV cache."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from runner.engines.interface import Chunk
 from runner.engines.llamacpp import native
 from runner.engines.llamacpp.limits import Limits
+from runner.engines.llamacpp.positions import PlacedImage, position
 
 MAX_DRAFT_TOKENS = 63
 
@@ -39,8 +40,7 @@ class Context:
         hybrid = llama_cpp.llama_model_is_hybrid(model)
         self.recurrent: bool = hybrid or llama_cpp.llama_model_is_recurrent(model)
 
-        # By sequence, the index and the position at which the text after each image starts.
-        self._positions: dict[int, list[tuple[int, int]]] = {}
+        self._images: dict[int, list[PlacedImage]] = {}  # by sequence
 
         params = self._params = llama_cpp.llama_context_default_params()
         params.n_seq_max = limits.sequences
@@ -106,13 +106,13 @@ class Context:
 
     def evaluate(self, chunks: Iterable[Chunk]) -> bool:
         """Compute a batch. False means that the KV cache is full, and nothing has changed."""
-        batch, position = self._batch, ctypes.c_int32()
+        batch, place = self._batch, ctypes.c_int32()
         native.batch_clear(batch)
         for chunk in chunks:
             row, start = 0, self.position(chunk.sequence, chunk.start)
-            for position.value, token in enumerate(chunk.tokens, start):
+            for place.value, token in enumerate(chunk.tokens, start):
                 row = native.batch_add(batch, chunk.sequence, token)
-                native.batch_set_position(batch, row, position)
+                native.batch_set_position(batch, row, place)
             for output in range(chunk.outputs):
                 native.batch_set_output(batch, row - output, True)
         status = native.process(self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
@@ -126,27 +126,28 @@ class Context:
 
     def truncate(self, sequence: int, length: int) -> None:
         native.sequence_remove(self._memory, sequence, self.position(sequence, length), -1)
-        self._copy_positions(sequence, sequence, length)
+        self._copy_images(sequence, sequence, length)
 
     def share(self, source: int, target: int, length: int) -> None:
         """Give `target` the first cells of `source`. Nothing is copied."""
-        llama_cpp.llama_memory_seq_cp(
-            self._memory, source, target, 0, self.position(source, length)
-        )
-        self._copy_positions(source, target, length)
+        self.share_cells(source, target, 0, self.position(source, length))
+        self._copy_images(source, target, length)
+
+    def share_cells(self, source: int, target: int, start: int, end: int) -> None:
+        """Add the cells between two positions to `target`, and replace its recurrent state."""
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
 
     def position(self, sequence: int, index: int) -> int:
-        """With M-RoPE, an image takes fewer positions than cells."""
-        for start, position in reversed(self._positions.get(sequence, ())):
-            if start <= index:
-                return position + index - start
-        return index
+        return position(self.images(sequence), index)
 
-    def set_position(self, sequence: int, index: int, position: int) -> None:
-        self._positions.setdefault(sequence, []).append((index, position))
+    def images(self, sequence: int) -> Sequence[PlacedImage]:
+        return self._images.get(sequence, ())
 
-    def _copy_positions(self, source: int, target: int, length: int) -> None:
-        self._positions[target] = [p for p in self._positions.get(source, ()) if p[0] <= length]
+    def add_image(self, sequence: int, image: PlacedImage) -> None:
+        self._images.setdefault(sequence, []).append(image)
+
+    def _copy_images(self, source: int, target: int, length: int) -> None:
+        self._images[target] = [image for image in self.images(source) if image.end <= length]
 
     def min_length(self, sequence: int, length: int) -> int:
         """llama.cpp trims a sliding window anywhere without complaint, and gives wrong logits."""
@@ -156,37 +157,41 @@ class Context:
         skipped = length - self.position(sequence, length)
         return min(length, oldest + skipped + self.window - 1) if oldest else 0
 
-    def save(self, sequence: int) -> State:
-        """Copy out a sequence's window or recurrent state."""
-        size = llama_cpp.llama_state_seq_get_size_ext(self.pointer, sequence, _PARTIAL)
+    def save(self, sequence: int, whole: bool = False) -> State:
+        """Copy out a sequence's window or recurrent state, or else the `whole` of it."""
+        flags = 0 if whole else _PARTIAL
+        size = llama_cpp.llama_state_seq_get_size_ext(self.pointer, sequence, flags)
         state = np.empty(size, np.uint8)
-        llama_cpp.llama_state_seq_get_data_ext(
-            self.pointer, _bytes(state), size, sequence, _PARTIAL
-        )
+        llama_cpp.llama_state_seq_get_data_ext(self.pointer, _bytes(state), size, sequence, flags)
         return state
 
-    def restore(self, sequence: int, state: State) -> bool:
-        """False means that there was no room, and the sequence must be cleared."""
-        return bool(
-            llama_cpp.llama_state_seq_set_data_ext(
-                self.pointer, _bytes(state), len(state), sequence, _PARTIAL
-            )
+    def restore(self, sequence: int, state: State, whole: bool = False) -> bool:
+        """False means that there was no room, and the sequence has lost what this replaces."""
+        read = llama_cpp.llama_state_seq_set_data_ext(
+            self.pointer, _bytes(state), len(state), sequence, 0 if whole else _PARTIAL
         )
+        if not read:
+            native.last_failure()  # or it would be given as the cause of a later one
+        return bool(read)
 
     def set_threads(self, threads: int) -> None:
         self._params.n_threads = self._params.n_threads_batch = threads
         llama_cpp.llama_set_n_threads(self.pointer, threads, threads)
 
-    def warm_up(self) -> None:
-        """Compute a batch, so that a lack of memory shows now and not in the first reply."""
+    def warm_up(self) -> int:
+        """Compute a batch, so that a lack of memory shows now and not in the first reply.
+
+        Returns how many tokens it leaves in sequence 0.
+        """
         try:
-            self.evaluate([Chunk(0, 0, [0, 0], 2)])
+            self.evaluate([Chunk(0, 0, [0, 0, 0], 2)])
         except RuntimeError as error:
             raise native.LoadError(str(error)) from None
         llama_cpp.llama_synchronize(self.pointer)
         # Some compressed caches cannot be trimmed either, and only trying tells.
-        self.recurrent |= not native.sequence_remove(self._memory, 0, 1, -1)
-        self.truncate(0, 0)
+        trimmed = native.sequence_remove(self._memory, 0, 2, -1)
+        self.recurrent |= not trimmed
+        return 2 if trimmed else 3
 
     def close(self) -> None:
         self._free()

@@ -20,14 +20,16 @@ from runner.engines.interface import (
     EngineSettings,
     Sample,
     StepPlan,
+    Tensors,
     Vision,
     check_tokens,
 )
 from runner.engines.llamacpp import device, group, native
 from runner.engines.llamacpp.context import MAX_DRAFT_TOKENS, Context, State
+from runner.engines.llamacpp.export import Exporter, Heads, proven_exporter
 from runner.engines.llamacpp.footprint import Footprint
 from runner.engines.llamacpp.limits import Limits, plan_memory, uploads_experts
-from runner.engines.llamacpp.model import POOLING, measure, read_weights
+from runner.engines.llamacpp.model import POOLING, measure, metadata, read_weights
 from runner.engines.llamacpp.offload import MemoryBudget, Placement
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
 from runner.engines.machine import host_memory, usable_cores
@@ -121,7 +123,8 @@ class LlamaEngine:
                 self._model, limits, self._threads, pooling if model.embedding else None, grows
             )
             stack.callback(context.close)
-            context.warm_up()
+            self._exporter = self._load_exporter(model, limits, context.warm_up())
+            context.truncate(0, 0)
             stack.enter_context(group.watched(settings.shards))
             self.tokenizer: Tokenizer = LlamaTokenizer(self._model)
             self._vision = self._load_vision(settings.projector, memory)
@@ -139,19 +142,31 @@ class LlamaEngine:
         token_bytes = max(1, model.per_token)
         self.capabilities = Capabilities(
             vocabulary=context.vocabulary,
-            sequences=limits.sequences,
+            sequences=limits.sequences - (self._exporter is not None),
             cache_bytes=max(limits.cells, context.cells) * token_bytes,
             token_bytes=token_bytes,
             checkpoint_bytes=limits.checkpoint_bytes,
             shares_cells=True,
             trims_anywhere=context.trims_anywhere,
             recurrent=context.recurrent,
+            exports=self._exporter is not None,
             batch_size=context.batch_size,
             max_draft_tokens=drafts if settings.speculate else 0,
             tile=_GPU_TILE if memory.local else _CPU_TILE,
             prefill_overhead=_UPLOAD_OVERHEAD if uploads else overhead,
             weight_bytes=model.weights,
         )
+
+    def _load_exporter(self, model: Footprint, limits: Limits, length: int) -> Exporter | None:
+        """Sequence 0 holds `length` tokens to try it on. It keeps the last sequence for itself."""
+        if model.embedding or limits.sequences <= limits.slots:
+            return None
+        heads = Heads.of(
+            metadata(self._model, "general.architecture"),
+            llama_cpp.llama_model_n_head_kv(self._model),
+            None if model.resizable else self._context.cells,
+        )
+        return proven_exporter(self._context, length, limits.sequences - 1, heads)
 
     def _load_vision(self, projector: Path | None, memory: MemoryBudget) -> "LlamaVision | None":
         """A model whose projector cannot be used still serves text."""
@@ -220,6 +235,23 @@ class LlamaEngine:
 
     def free(self, sequence: int) -> None:
         self._context.truncate(sequence, 0)
+
+    def export_tokens(self, sequence: int, start: int, end: int) -> Tensors:
+        assert self._exporter
+        return self._exporter.export_tokens(sequence, start, end)
+
+    def export_checkpoint(self, checkpoint: State, length: int) -> Tensors:
+        assert self._exporter
+        return self._exporter.export_checkpoint(checkpoint, length)
+
+    def import_tokens(self, sequence: int, start: int, end: int, tensors: Tensors) -> None:
+        assert self._exporter
+        self._grow_until(partial(self._exporter.import_tokens, sequence, start, end, tensors))
+
+    def import_checkpoint(self, sequence: int, length: int, tensors: Tensors) -> None:
+        assert self._exporter
+        if not self._exporter.import_checkpoint(sequence, length, tensors):
+            raise CacheFull  # the windows' own pool never grows
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         if not self._embedding:

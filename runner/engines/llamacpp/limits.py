@@ -24,7 +24,7 @@ class Limits(NamedTuple):
     slots: int
     context: int
     cells: int
-    sequences: int  # the slots, and more for idle prefixes
+    sequences: int  # the slots, more for idle prefixes, and a spare one for exports and imports
     checkpoint_bytes: int = 0
     batch_size: int = BATCH_SIZE
 
@@ -110,8 +110,8 @@ def _count_sequences(slots: int | None, affordable: int) -> tuple[int, int]:
     slots = slots or max(1, min(_SLOTS, affordable * 2 // 3))
     if slots > _MAX_SEQUENCES:
         raise RunnerError(f"llama.cpp runs at most {_MAX_SEQUENCES} slots: lower --slots")
-    idle = max(1, min(affordable - slots, max(_SLOTS, slots)))
-    return slots, min(slots + idle, _MAX_SEQUENCES)
+    idle = max(1, min(affordable - slots - 1, max(_SLOTS, slots)))
+    return slots, min(slots + idle + 1, _MAX_SEQUENCES)
 
 
 def _useful_cells(context: int, slots: int, affordable: int, memory: MemoryBudget) -> int:

@@ -34,7 +34,7 @@ def measure(path: Path, pooled: bool = False) -> Footprint:
             f"llama.cpp cannot load {path} ({error}): download or convert it again"
         ) from None
     try:
-        architecture = _metadata(model, "general.architecture")
+        architecture = metadata(model, "general.architecture")
         embedding = pooled or _is_embedding_model(path, model, architecture)
         parts = _parts(path, model)
         count, window = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_swa(model)
@@ -105,7 +105,7 @@ def _read(path: Path, params: Any, devices: Sequence[int]) -> int:
 
 
 def _parts(path: Path, model: int) -> list[Path]:
-    count = int(_metadata(model, "split.count") or 1)
+    count = int(metadata(model, "split.count") or 1)
     if count <= 1:
         return [path]
     stem = path.name.removesuffix(f"-00001-of-{count:05}.gguf")
@@ -113,10 +113,10 @@ def _parts(path: Path, model: int) -> list[Path]:
 
 
 def _is_embedding_model(path: Path, model: int, architecture: str) -> bool:
-    if _metadata(model, f"{architecture}.pooling_type") in map(str, POOLING.values()):
+    if metadata(model, f"{architecture}.pooling_type") in map(str, POOLING.values()):
         return True
     if (
-        _metadata(model, f"{architecture}.attention.causal") == "false"
+        metadata(model, f"{architecture}.attention.causal") == "false"
         or llama_cpp.llama_model_has_encoder(model)
         or llama_cpp.llama_model_is_diffusion(model)
     ):
@@ -127,7 +127,7 @@ def _is_embedding_model(path: Path, model: int, architecture: str) -> bool:
     return False
 
 
-def _metadata(model: int, key: str) -> str:
+def metadata(model: int, key: str) -> str:
     value = ctypes.create_string_buffer(128)
     llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
     return value.value.decode(errors="replace")

@@ -14,6 +14,7 @@ from llama_cpp import mtmd_cpp as mtmd
 from runner.engines.interface import Chunk, Image, MediaSpan
 from runner.engines.llamacpp import native
 from runner.engines.llamacpp.context import Context
+from runner.engines.llamacpp.positions import PlacedImage
 from runner.errors import InvalidRequest
 
 _OVERVIEW = "<global-img>"  # Idefics3 tiles even a small image, and puts all of it after this
@@ -130,7 +131,7 @@ class LlamaVision:
             *(mtmd.mtmd_helper_post_decode_callback(), None),
         )
         if status == 0:
-            context.set_position(chunk.sequence, span.end, end.value)
+            context.add_image(chunk.sequence, PlacedImage(span.start, span.end, end.value))
             if all(map(_is_text, rest)):
                 del self._preprocessed[image.digest]
             return True

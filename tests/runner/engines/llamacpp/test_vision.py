@@ -156,7 +156,7 @@ def test_qwens_text_goes_on_from_the_images_longer_side(seeing, check, monkeypat
     (span,), sequence = request.media, scheduler.plans[-1].chunks[0].sequence
     assert span.end - span.start == 12 * 16
     assert scheduler.engine._context.position(sequence, span.end) == span.start + 16
-    monkeypatch.setattr(Context, "set_position", lambda *_: None)
+    monkeypatch.setattr(Context, "add_image", lambda *_: None)
     run(scheduler, wrong := asking(scheduler, text(2, 9), picture(1), [7]))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         check(wrong)

@@ -11,6 +11,7 @@ from runner.errors import InvalidRequest, PromptTooLong
 MAX_RENDER_TOKENS = 2**20  # for TASK_RENDER, which is not held to the context
 # Text up to this length is cheap to tokenize, so its refusal gives the exact count.
 SHORT_TEXT = 2**18
+MAX_PROMPT_LENGTH = 2**23  # a tokenizer takes about 100 bytes of memory for each character
 MAX_TEMPLATE_OUTPUT = 2**26  # keeps a rendered prompt within one gRPC message
 MAX_SCHEMA_EXPANSION = 2**22
 
@@ -68,6 +69,10 @@ class PromptLimits:
         text, stop = "".join(texts), slack * self.tokens
         if len(text) > SHORT_TEXT and (tokens := self._bound.count(text, stop)) > stop:
             raise PromptTooLong(tokens, self.tokens, field)
+        # A run of spaces or dashes has few tokens, however long it is.
+        if len(text) > slack * MAX_PROMPT_LENGTH:
+            message = f"prompt is too long: {len(text)} characters > {MAX_PROMPT_LENGTH} maximum"
+            raise InvalidRequest(f"{message}. Shorten it.", field)
 
     def expand(self, length: int) -> None:
         """Count text that a schema is about to gain, by references or indentation."""

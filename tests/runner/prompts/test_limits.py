@@ -10,7 +10,13 @@ from runner.engines.tokenizer import Span
 from runner.errors import InvalidRequest, PromptTooLong
 from runner.models.profile import Profile
 from runner.prompts import Renderer
-from runner.prompts.limits import MAX_RENDER_TOKENS, SHORT_TEXT, TokenBound
+from runner.prompts.limits import (
+    MAX_PROMPT_LENGTH,
+    MAX_RENDER_TOKENS,
+    SHORT_TEXT,
+    PromptLimits,
+    TokenBound,
+)
 from tests.support.models import SMOLLM
 from tests.support.prompts import assistant, call, chat, result, tokenizer_of, tool, user
 from tutti_proto import generation_pb2 as pb
@@ -156,3 +162,10 @@ def test_a_repeated_type_is_written_once():
         schema = {"type": ["array", "array"], "items": schema}
     request = chat(user("Q"), tools=[tool(parameters=nested(schema, 1))])
     assert "a?: string" + "[]" * 60 in render(HARMONY, request).text
+
+
+def test_a_long_text_of_few_tokens_is_refused():
+    limits = PromptLimits(TokenBound([b" " * 128]), MAX_RENDER_TOKENS, 0)
+    limits.check([" " * MAX_PROMPT_LENGTH])
+    with pytest.raises(InvalidRequest, match="8388609 characters > 8388608 maximum"):
+        limits.check([" " * MAX_PROMPT_LENGTH, " "])

@@ -15,6 +15,7 @@ from parsers.tag_keys import Key, KeyReader
 from parsers.values import RawValue
 
 _CDATA, _CDATA_END = "<![CDATA[", "]]>"
+_OPENERS_AHEAD = 4  # or each of many broken calls would read all those after it
 _LAST_TAG = re.compile(r"(</[^<>\s]*+>?)\s*+\Z")
 _NEW_LINE = re.compile(r"\n[ \t]*+\Z")
 
@@ -194,11 +195,12 @@ class TagsReader:
 
     def _later_keys(self) -> Reads[set[str]]:
         """The keys that the rest of the call gives in the proper way."""
-        block, keys = self._block, set[str]()
+        block, keys, openers = self._block, set[str](), 0
         while True:
             yield from block.read_until()
             unit = yield from block.peek()
-            if unit == END:
+            openers += unit in self._syntax.openers
+            if unit == END or openers > _OPENERS_AHEAD:
                 return keys
             block.position += 1
             if unit == self._tags.closer:

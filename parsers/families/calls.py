@@ -1,11 +1,12 @@
-"""Every family's declaration, by name. `detect` takes the first whose signs a template has."""
+"""How each family writes its calls."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from re import escape
 from typing import Any
 
-from parsers.harmony_header import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from parsers.families.reasoning import REASONING_FORMATS
+from parsers.families.signs import all_of, hunyuan_tag
 from parsers.llama_builtins import read_builtin
 from parsers.syntax import (
     BareKeys,
@@ -17,7 +18,6 @@ from parsers.syntax import (
     Maybe,
     Part,
     Parts,
-    ReasoningFormat,
     Slot,
     Tags,
 )
@@ -25,20 +25,6 @@ from parsers.syntax import (
 CALLS, NAME, BODY, ID, INDEX, KEY, TYPE, VALUE, SPACE = Slot
 _LINE = Maybe("\n")
 _COMMA = (",", Maybe(" "))
-
-
-def _all(*texts: str) -> tuple[str, ...]:
-    return tuple(map(escape, texts))
-
-
-def _hunyuan(tag: str) -> tuple[str, ...]:
-    """Its template joins each tag from two parts."""
-    return rf"<{tag}(\{{\}}|:opensource)>", ":opensource"
-
-
-def _tags(opener: str, closer: str, **fields: Any) -> ReasoningFormat:
-    fields.setdefault("signs", _all(opener, closer))
-    return ReasoningFormat(open=opener, close=closer, spelled=(closer,), **fields)
 
 
 def _json_list(before: Parts, after: Parts = (), **keys: str) -> CallSyntax:
@@ -64,110 +50,7 @@ def _keys_and_values(tag: str, *between: Part) -> Tags:
     return Tags((*head, VALUE, f"</{value}>"))
 
 
-_K3_ANSWER, _K3_ANSWER_END = "<|open|>response<|sep|>", "<|close|>response<|sep|>"
-_MUSE_HEADER = (Maybe("<|start|>", "assistant"), SPACE, "to=")
-_HARMONY = ReasoningFormat(
-    signs=_all(START, CHANNEL, MESSAGE),
-    tokens=(START, END, CHANNEL, MESSAGE, "<|return|>", "<|call|>"),
-    open=f"{CHANNEL}analysis{MESSAGE}",
-    close=END,
-    markers=(START, END, CHANNEL, CONSTRAIN, MESSAGE),
-    control=True,
-    stops=("<|return|>", "<|call|>"),
-)
-_GEMMA_STOPS = ("<turn|>", "<|tool_response>")
-
-REASONING_FORMATS: Mapping[str, ReasoningFormat] = {
-    "harmony": _HARMONY,
-    "gemma": ReasoningFormat(
-        signs=_all("<|channel>", "<channel|>"),
-        tokens=("<|channel>", "<channel|>"),
-        open="<|channel>",
-        label="thought",
-        close="<channel|>",
-        spelled=("<channel|>",),
-        control=True,
-        stops=_GEMMA_STOPS,
-    ),
-    "mistral": _tags("[THINK]", "[/THINK]", control=True),
-    "kimi-k3": ReasoningFormat(
-        signs=_all("<|open|>", "<|close|>", "<|sep|>"),
-        open="<|open|>think<|sep|>",
-        close="<|close|>think<|sep|>",
-        other_closes=(_K3_ANSWER,),
-        answer=(Maybe(_K3_ANSWER), BODY, _K3_ANSWER_END, "<|close|>message<|sep|>"),
-        before_calls=(Maybe(_K3_ANSWER), Maybe(_K3_ANSWER_END)),
-        control=True,
-        stops=("<|end_of_msg|>",),
-    ),
-    "cohere": ReasoningFormat(
-        signs=_all("<|START_THINKING|>"),
-        open="<|START_THINKING|>",
-        close="<|END_THINKING|>",
-        answer=(
-            *(Maybe("<|START_RESPONSE|>"), Maybe("<|START_TEXT|>")),
-            *(BODY, "<|END_RESPONSE|>", "<|END_TEXT|>"),
-        ),
-        control=True,
-    ),
-    "solar": ReasoningFormat(
-        signs=_all("<|begin|>", "<|think|>"),
-        header="<|begin|>",
-        open="<|think|>",
-        close="<|end|>",
-        answer=(Maybe(Maybe("<|begin|>", "assistant"), "<|content|>"), BODY, "<|end|>"),
-        before_calls=(Maybe("<|begin|>", "assistant"),),
-        control=True,
-        stops=("<|flush|>", "<|calls|>"),
-    ),
-    "inkling": ReasoningFormat(
-        signs=_all("<|content_thinking|>"),
-        header="<|message_model|>",
-        open="<|content_thinking|>",
-        close="<|end_message|>",
-        answer=(Maybe(Maybe("<|message_model|>"), "<|content_text|>"), BODY, "<|end_message|>"),
-        before_calls=(Maybe("<|message_model|>"), Maybe(NAME)),
-        control=True,
-        stops=("<|content_model_end_sampling|>",),
-    ),
-    "muse": ReasoningFormat(
-        signs=_all("to=self<|message|>"),
-        header="<|start|>",
-        open="to=self<|message|>",
-        close="<|eom|>",
-        answer=(Maybe(*_MUSE_HEADER, "user", "<|message|>"), BODY, "<|eom|>"),
-        before_calls=(Maybe(*_MUSE_HEADER, NAME, "<|message|>"),),
-        control=True,
-        stops=("<|eot|>",),
-    ),
-    "apriel": ReasoningFormat(
-        signs=_all("[BEGIN FINAL RESPONSE]"),
-        open="Here are my reasoning steps:",
-        close="[BEGIN FINAL RESPONSE]",
-        answer=(BODY, "[END FINAL RESPONSE]"),
-        markers=("[BEGIN FINAL RESPONSE]", "[END FINAL RESPONSE]"),
-        spelled=("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
-        control=True,
-        stops=("<|end|>",),
-    ),
-    "apertus": _tags("<|inner_prefix|>", "<|inner_suffix|>", control=True),
-    "seed": _tags("<seed:think>", "</seed:think>"),
-    "hunyuan": _tags("<think:opensource>", "</think:opensource>", signs=_hunyuan("think")),
-    # A turn with no reasoning begins with the closing tag alone.
-    "minimax-m3": _tags("<mm:think>", "</mm:think>", control=True),
-    "k2-horizon": _tags(
-        "<ifm|think>",
-        "</ifm|think>",
-        signs=_all("ifm|think"),
-        other_opens=("<ifm|think_fast>", "<ifm|think_faster>"),
-        other_closes=("</ifm|think_fast>", "</ifm|think_faster>"),
-    ),
-    # MiniMax M1 and MiMo-VL reason in these tags, though their templates never name them.
-    "think": _tags(
-        "<think>", "</think>", signs=("</?think>|<beginning_of_sentence>|You are MiMo",)
-    ),
-}
-
+_HARMONY = REASONING_FORMATS["harmony"]
 _HERMES = CallSyntax(("<tool_call>", SPACE, BODY, SPACE, "</tool_call>"), JsonObject())
 _XML_TAGS = ("<function=", "</function>", "<parameter=", "</parameter>")
 _QWEN = CallSyntax(
@@ -202,7 +85,7 @@ _MISTRAL_NEMO = CallSyntax(
     separator=_COMMA,
 )
 _MISTRAL = CallFormat(
-    signs=_all("[TOOL_CALLS]", "[ARGS]"),
+    signs=all_of("[TOOL_CALLS]", "[ARGS]"),
     syntax=CallSyntax(("[TOOL_CALLS]", NAME, "[ARGS]", BODY)),
     accepts=(_MISTRAL_SMALL, _MISTRAL_NEMO),
     control=True,
@@ -231,11 +114,11 @@ _INDENT = Maybe("\n    ")
 CALL_FORMATS: Mapping[str, CallFormat] = {
     "harmony": CallFormat(signs=_HARMONY.signs, tokens=_HARMONY.tokens, stops=_HARMONY.stops),
     "gemma": CallFormat(
-        signs=_all("<|tool_call>call:"),
+        signs=all_of("<|tool_call>call:"),
         tokens=("<|tool_call>", "<tool_call|>", '<|"|>'),
         syntax=CallSyntax(("<|tool_call>", "call:", NAME, BODY, "<tool_call|>"), BareKeys('<|"|>')),
         control=True,
-        stops=_GEMMA_STOPS,
+        stops=REASONING_FORMATS["gemma"].stops,
     ),
     "seed": CallFormat(
         signs=("<seed:tool_call>",),
@@ -248,7 +131,7 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         spelled=("</seed:tool_call>", *_XML_TAGS),
     ),
     "hunyuan": CallFormat(
-        signs=_hunyuan("tool_sep"),
+        signs=hunyuan_tag("tool_sep"),
         syntax=CallSyntax(
             section=("<tool_calls:opensource>", "\n", CALLS, "\n", "</tool_calls:opensource>"),
             call=(
@@ -261,7 +144,7 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         stops=("<｜hy_eos:opensource｜>",),
     ),
     "k2-horizon": CallFormat(
-        signs=_all("<ifm|tool_call>"),
+        signs=all_of("<ifm|tool_call>"),
         syntax=_HORIZON,
         accepts=(
             _HORIZON,
@@ -289,7 +172,7 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         signs=("<minimax:tool_call>",), syntax=_invokes("minimax:tool_call"), stops=("[e~[",)
     ),
     "minimax-m3": CallFormat(
-        signs=_all(_M3),
+        signs=all_of(_M3),
         syntax=CallSyntax(
             section=(f"{_M3}<tool_call>", "\n", CALLS, "\n", f"{_M3}</tool_call>"),
             call=(f'{_M3}<invoke name="', NAME, '">', BODY, f"{_M3}</invoke>"),
@@ -309,7 +192,7 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         stops=("<|im_end|>",),
     ),
     "kimi-k2": CallFormat(
-        signs=_all("<|tool_call_argument_begin|>"),
+        signs=all_of("<|tool_call_argument_begin|>"),
         syntax=CallSyntax(
             section=("<|tool_calls_section_begin|>", CALLS, "<|tool_calls_section_end|>"),
             call=(
@@ -340,7 +223,7 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         control=True,
     ),
     "solar": CallFormat(
-        signs=_all("<|tool_call:begin|>"),
+        signs=all_of("<|tool_call:begin|>"),
         syntax=CallSyntax(
             section=("<|tool_calls|>", CALLS),
             call=(
@@ -352,14 +235,14 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         control=True,
     ),
     "inkling": CallFormat(
-        signs=_all("<|content_invoke_tool_json|>"),
+        signs=all_of("<|content_invoke_tool_json|>"),
         syntax=CallSyntax(
             ("<|content_invoke_tool_json|>", BODY, "<|end_message|>"), JsonObject(arguments="args")
         ),
         control=True,
     ),
     "cohere": CallFormat(
-        signs=_all("<|START_ACTION|>"),
+        signs=all_of("<|START_ACTION|>"),
         syntax=CallSyntax(
             section=("<|START_ACTION|>", "[", _INDENT, CALLS, _LINE, "]", "<|END_ACTION|>"),
             call=(BODY,),
@@ -399,18 +282,18 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         stops=("<SPECIAL_12>",),
     ),
     "apriel": CallFormat(
-        signs=_all("<tool_calls>", "[BEGIN FINAL RESPONSE]"),
+        signs=all_of("<tool_calls>", "[BEGIN FINAL RESPONSE]"),
         syntax=_json_list(("<tool_calls>",), ("</tool_calls>",)),
         spelled=("</tool_calls>",),
     ),
     "apertus": CallFormat(
-        signs=_all("<|tools_prefix|>"),
+        signs=all_of("<|tools_prefix|>"),
         syntax=_json_list(("<|tools_prefix|>",), name=""),
         control=True,
         stops=("<|tools_suffix|>", "<|assistant_end|>"),
     ),
     "firefunction": CallFormat(
-        signs=_all("functools["),
+        signs=all_of("functools["),
         syntax=CallSyntax((BODY,), JsonObject(), ("functools[", CALLS, "]"), _COMMA),
         spelled=("functools[",),
     ),
@@ -429,7 +312,7 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         stops=_LLAMA_STOPS,
     ),
     "gigachat-3.1": CallFormat(
-        signs=_all("<|function_call|>"),
+        signs=all_of("<|function_call|>"),
         syntax=CallSyntax(("<|function_call|>", BODY), JsonObject(), single=True),
         control=True,
     ),
@@ -489,7 +372,7 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         stops=_LLAMA_STOPS,
     ),
     "granite": CallFormat(
-        signs=_all("<|tool_call|>", "<|start_of_role|>"),
+        signs=all_of("<|tool_call|>", "<|start_of_role|>"),
         syntax=_json_list(("<|tool_call|>", Maybe(" "))),
         answer=(Maybe("<response>"), BODY, "</response>"),
         markers=("<|tool_call|>",),

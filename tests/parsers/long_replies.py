@@ -58,6 +58,8 @@ REPLIES = {
     "Gemma file": Reply(GEMMA, '<|tool_call>call:f{s:<|"|>', _CODE, '<|"|>}<tool_call|>'),
     "XML edits": Reply(XML, "<function=f><parameter=a>[", "{'old': 'a = 1'}, ", "]</parameter>"),
     "quoted keys": Reply(XML, "<function=f><parameter=s>", "a\n<parameter=a>\n<parameter=b>"),
+    "endless open values": Reply(XML, "", "<function=f><parameter=a><parameter=s>x\n"),
+    "misspelled keys": Reply(XML, "<function=f><parameter=s>", "<parameter>a</parameter><a>"),
     "Gemma quotes": Reply(GEMMA, '<|tool_call>call:f{s:<|"|>', 'a <|"|>b<|"|> ', '<|"|>}'),
     "Python quotes": Reply(Format(None, "lfm2"), "<|tool_call_start|>[f(s='", "it's 'a', ", "')]"),
     "untagged call": Reply(HERMES, '```json\n{"name": "f", "arguments": {"s": "', "a b ", '"}}!'),

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import parsers
-from parsers import CALL_FORMATS, Call, Content, Format, detect, families
+from parsers import CALL_FORMATS, Call, Content, Format, detect
+from parsers.families import calls
 from runner.models.card_reader import read_card
 from tests.parsers import test_conformance as conformance
 from tests.support.models import ROOT
@@ -45,7 +46,7 @@ def test_the_page_names_every_export_and_format():
 
 def test_the_example_of_a_new_family(monkeypatch, tmp_path):
     _, source, rows = examples("python")
-    monkeypatch.setitem(CALL_FORMATS, "acme", eval(f"{{{source}}}", vars(families))["acme"])
+    monkeypatch.setitem(CALL_FORMATS, "acme", eval(f"{{{source}}}", vars(calls))["acme"])
 
     [(format, rows)] = eval(f"{{{rows}}}", vars(conformance)).items()
     for _, fields in rows:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 import psutil
 
 from runner.engines.llamacpp import device, native, rpc
+from runner.engines.shard_network import endpoints_of, is_mlx_shard, set_timeouts
 from runner.errors import RunnerError
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 # A shard may be starting. It also answers one head at a time, and llama.cpp would wait for ever.
 CONNECT_SECONDS = 5.0
 _POLL_SECONDS = 0.25
-_UNACKNOWLEDGED_MILLISECONDS = 10_000
 _MAX_DEVICES = 16
 _MEMORY_STEP = 16 << 20
 
@@ -30,9 +30,7 @@ def connect(addresses: Sequence[str]) -> list[device.Processor]:
     rpc.require_rpc()
     # A shard claims to have every kernel, and AMD's and older NVIDIA cards lack this one.
     os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"
-    endpoints = [_endpoint(address) for address in addresses]
-    if len(set(endpoints)) < len(endpoints):
-        raise RunnerError("--shards names one shard twice: list each once")
+    endpoints = endpoints_of(addresses)
     found = [processor for endpoint in endpoints for processor in _devices_at(endpoint)]
     if len(found) + len(device.gpus()) > _MAX_DEVICES:
         raise RunnerError(f"llama.cpp uses at most {_MAX_DEVICES} devices: name fewer --shards")
@@ -45,13 +43,13 @@ def watched(addresses: Sequence[str]) -> Iterator[None]:
 
     llama.cpp aborts it anyway, but not before the next request, which would be sent here in vain.
     """
-    endpoints = set(map(_endpoint, addresses))
+    endpoints = endpoints_of(addresses)
     connections: dict[str, socket.socket] = {}
     with ExitStack() as stack:
         for found in psutil.Process().net_connections("tcp4") if endpoints else ():
             if (endpoint := ":".join(map(str, found.raddr))) in endpoints:
                 connections[endpoint] = stack.enter_context(socket.socket(fileno=os.dup(found.fd)))
-                _set_timeouts(connections[endpoint])
+                set_timeouts(connections[endpoint])
         if connections:
             stopped = threading.Event()
             watcher = threading.Thread(target=_watch, args=(connections, stopped), daemon=True)
@@ -59,12 +57,6 @@ def watched(addresses: Sequence[str]) -> Iterator[None]:
             stack.callback(watcher.join)
             stack.callback(stopped.set)
         yield
-
-
-def _set_timeouts(connection: socket.socket) -> None:
-    rpc.enable_keepalive(connection)
-    if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # probes pause while data is unanswered
-        connection.setsockopt(socket.IPPROTO_TCP, option, _UNACKNOWLEDGED_MILLISECONDS)
 
 
 def _watch(connections: dict[str, socket.socket], stopped: threading.Event) -> None:
@@ -80,13 +72,6 @@ def _is_open(connection: socket.socket) -> bool:
         return bool(connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
     except OSError as error:
         return isinstance(error, BlockingIOError)
-
-
-def _endpoint(address: str) -> str:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        raise RunnerError(f"--shards takes HOST:PORT, as `runner shard` prints it, not {address!r}")
-    return f"{rpc.resolve(host, '--shards')}:{int(port)}"
 
 
 def _describe(handle: int) -> device.Processor:
@@ -126,4 +111,6 @@ def _devices_at(endpoint: str) -> list[device.Processor]:
             f"the shard at {endpoint} does not answer, and each serves one model at a time: stop "
             f"the model that holds it, or check the network and, {cure}"
         )
+    if is_mlx_shard(endpoint, CONNECT_SECONDS):
+        raise RunnerError(f"the shard at {endpoint} runs MLX: use --engine mlx here, or {cure}")
     raise RunnerError(f"no shard of this version of Tutti is at {endpoint}: {cure}")

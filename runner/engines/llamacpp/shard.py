@@ -1,6 +1,5 @@
 """A member of a split model: lends this machine's devices to a head elsewhere, on ggml RPC."""
 
-import ipaddress
 import os
 import resource
 import socket
@@ -12,6 +11,7 @@ import psutil
 
 from runner.engines.llamacpp import device, native, rpc
 from runner.engines.machine import host_memory, usable_cores
+from runner.engines.shard_network import cannot_listen, enable_keepalive, listening_address
 from runner.errors import RunnerError
 
 
@@ -21,7 +21,7 @@ def serve_shard(
     """Serve until interrupted. `on_ready` gets the address and the devices' name."""
     native.start()
     rpc.require_rpc()
-    host = _listening_address(host)
+    host = listening_address(host)
     local = device.gpus()
     handles = [processor.handle for processor in local or [device.cpu()]]
     arguments = (f"{host}:{port}", threads or usable_cores(), handles)
@@ -31,13 +31,10 @@ def serve_shard(
     while not (listeners := _listeners()):
         server.join(0.02)
         if not server.is_alive():
-            raise RunnerError(
-                f"cannot listen on {host}:{port} ({native.last_failure()}): choose a free --port, "
-                "and a --host that is this machine's"
-            )
+            raise cannot_listen(host, port, native.last_failure())
     descriptor, port = listeners[0]
     with socket.socket(fileno=os.dup(descriptor)) as listener:
-        rpc.enable_keepalive(listener)
+        enable_keepalive(listener)
     limited = not local and sys.platform == "linux"
     if limited:
         _limit_allocations()
@@ -54,16 +51,6 @@ def _limit_allocations() -> None:
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     soft = psutil.Process().memory_info().data + max(0, host_memory()[1])
     resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
-
-
-def _listening_address(host: str) -> str:
-    address = rpc.resolve(host, "--host")
-    if ipaddress.ip_address(address).is_unspecified:
-        raise RunnerError(
-            "a shard has no authentication, so it never listens on every interface: give --host "
-            "this machine's address on a network that you trust"
-        )
-    return address
 
 
 def _listeners() -> list[tuple[int, int]]:

@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from runner.cli.shard import _announce
-from runner.engines.llamacpp import group, rpc
+from runner.engines.llamacpp import group
 from runner.engines.llamacpp.shard import serve_shard
 from runner.engines.machine import host_memory
+from runner.engines.shard_network import resolve
 from runner.errors import RunnerError
 from tests.support.engines import checked_request, run, saying, text
 from tests.support.processes import Coordinator, Node, Process, free_port
@@ -96,7 +97,7 @@ def test_an_unknown_host_is_named(monkeypatch):
 
     monkeypatch.setattr(socket, "gethostbyname", unknown)
     with pytest.raises(RunnerError, match="--shards 'nowhere' is no IPv4 address"):
-        rpc.resolve("nowhere", "--shards")
+        resolve("nowhere", "--shards")
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "0", ""])

@@ -17,7 +17,7 @@ _COUNT = click.IntRange(1)
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *([KMGT])(?:i?B)?", re.IGNORECASE)
 
 
-def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+def parse_size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
     if not (match := _SIZE.fullmatch(text.strip())) or not float(match[1]):
@@ -25,8 +25,10 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
     return int(float(match[1]) * 1024 ** (1 + "KMGT".index(match[2].upper())))
 
 
-def _size_or_zero(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    return 0 if text and text.strip() == "0" else _size(context, option, text)
+def parse_size_or_zero(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> int | None:
+    return 0 if text and text.strip() == "0" else parse_size(context, option, text)
 
 
 def _addresses(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, ...]:
@@ -74,13 +76,13 @@ _OPTIONS = [
            help="The most prompt tokens in one step.  [default: by the measured cost]"),
     option("--threads", type=_COUNT,
            help="Compute threads for each model.  [default: the cores, divided among busy models]"),
-    option("--memory", metavar="SIZE", callback=_size,
+    option("--memory", metavar="SIZE", callback=parse_size,
            help="What loaded models may need in all, such as 24G."),
-    option("--cache-memory", metavar="SIZE", callback=_size,
+    option("--cache-memory", metavar="SIZE", callback=parse_size,
            help="The bound on each model's KV cache."),
-    option("--cache-ram", metavar="SIZE", callback=_size_or_zero,
+    option("--cache-ram", metavar="SIZE", callback=parse_size_or_zero,
            help="RAM for each model's saved prompts; 0 is none.  [default: 1/32 of the RAM]"),
-    option("--cache-disk", metavar="SIZE", default="20G", callback=_size_or_zero,
+    option("--cache-disk", metavar="SIZE", default="20G", callback=parse_size_or_zero,
            help="Disk for all models' saved prompts, in --home; 0 is none."),
     option("--role", type=click.Choice(["both", "prefill", "decode"]), default="both",
            help="prefill reads long prompts for other nodes; decode reads none for them."),
@@ -91,8 +93,8 @@ _OPTIONS = [
     option("--cpu-moe", metavar="[LAYERS]", is_flag=False, flag_value="all", callback=_layers,
            help="llama.cpp: keep the experts of this many layers, or all, on the CPU."),
     option("--shards", metavar="ADDRESS[,ADDRESS]", callback=_addresses,
-           help="llama.cpp: split the model with these `runner shard` processes."),
-    option("--wired-memory", metavar="SIZE", callback=_size_or_zero,
+           help="Split the model with these `runner shard` processes; for MLX, add --engine mlx."),
+    option("--wired-memory", metavar="SIZE", callback=parse_size_or_zero,
            help="MLX on a Mac: what each model may keep from being paged out; 0 is none."),
     option("--keep-awake/--no-keep-awake", default=True,
            help="Keep a Mac from idle sleep while it has work."),
@@ -108,13 +110,13 @@ def node_options(command: Command) -> Command:
 
 
 def engines_from(flags: dict[str, Any]) -> tuple[str, ...]:
-    """A flag that only llama.cpp has makes `auto` choose that."""
+    """`--shards`, or a flag that only llama.cpp has, makes `auto` choose that."""
     given = [name for name in ("gpu_layers", "cpu_moe", "shards") if flags[name] not in (None, ())]
-    if given and flags["engine"] == "mlx":
+    if flags["engine"] == "mlx" and given and given[0] != "shards":
         raise click.UsageError(f"--{given[0].replace('_', '-')} needs --engine llamacpp")
     if flags["shards"] and len(flags["models"]) != 1:
         raise click.UsageError("--shards needs exactly one --model, the one to split")
-    return choose_engines("llamacpp" if given else flags["engine"])
+    return choose_engines("llamacpp" if given and flags["engine"] == "auto" else flags["engine"])
 
 
 def cache_settings_from(flags: dict[str, Any]) -> CacheSettings:

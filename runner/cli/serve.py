@@ -8,6 +8,7 @@ import socket
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,11 @@ def _prepare_models(
     for engine in {spec.engine for spec in specs}:
         if warning := launcher.device(engine).warning:
             log.warning("%s", warning)
-    if flags["models"] and not flags["ignore_fit"] and not flags["shards"]:
+    if flags["shards"] and engines[0] == "mlx":
+        specs = [replace(spec, ranks=len(flags["shards"]) + 1) for spec in specs]
+    # llama.cpp deals a split model's layers by the memory that it finds at load.
+    measured_later = flags["shards"] and engines[0] == "llamacpp"
+    if flags["models"] and not flags["ignore_fit"] and not measured_later:
         for spec in specs:
             check_fit(spec, launcher.device(spec.engine))
     # A split model has its shards to itself.

@@ -61,5 +61,8 @@ def load_engine(
     progress: Callable[[float], None] | None = None,
 ) -> "Engine":
     """`progress` is given the fraction of the weights that is loaded."""
-    loaded: Engine = import_module(f"runner.engines.{engine}.engine").load(path, settings, progress)
+    package = "mlx.split" if engine == "mlx" and settings.shards else engine
+    loaded: Engine = import_module(f"runner.engines.{package}.engine").load(
+        path, settings, progress
+    )
     return loaded

@@ -43,6 +43,13 @@ def known_need(spec: ModelSpec) -> int | None:
 
 
 def memory_need(spec: ModelSpec) -> int:
+    """On this machine, which may hold only a part of the model."""
+    whole = _whole_need(spec)
+    on_each = min(_with_overhead(_embedding_size(spec)), whole) if spec.ranks > 1 else whole
+    return on_each + (whole - on_each) // spec.ranks
+
+
+def _whole_need(spec: ModelSpec) -> int:
     if need := known_need(spec):
         return need
     # For a path, this says what it lacks.
@@ -53,9 +60,12 @@ def memory_need(spec: ModelSpec) -> int:
 
 def check_fit(spec: ModelSpec, device: Device) -> None:
     if (need := memory_need(spec)) > device.memory_total:
+        part, hint = "", _llamacpp_hint(spec, need)
+        if spec.ranks > 1:
+            part, hint = f" on each of {spec.ranks} machines", "name more --shards, "
         raise RunnerError(
-            f"{spec.name} needs about {format_size(need)} of memory, and this machine has "
-            f"{format_size(device.memory_total)} ({device.name}): {_llamacpp_hint(spec, need)}"
+            f"{spec.name} needs about {format_size(need)} of memory{part}, and this machine has "
+            f"{format_size(device.memory_total)} ({device.name}): {hint}"
             "choose a smaller model (`runner models`), or pass --ignore-fit to try anyway"
         )
 
@@ -142,6 +152,18 @@ def _size_of_cards_projector(spec: ModelSpec) -> int:
     else:
         sizes = {name: (place / name).stat().st_size for name in filenames.list_folder(place)}
     return sizes.get(filenames.projector_file(sizes, source.quant) or "", 0)
+
+
+def _embedding_size(spec: ModelSpec) -> int:
+    """Of the input and output embeddings, which every rank holds whole. 0 if not on disk."""
+    path, half = path_on_disk(spec), 4 if _uses_float32(spec) else 2
+    with suppress(RunnerError):
+        return sum(
+            math.prod(tensor.shape) * (half if tensor.dtype.endswith("F16") else 4)
+            for name, tensor in (ModelFolder(path).tensors if path else {}).items()
+            if "embed_tokens" in name or "lm_head" in name
+        )
+    return 0
 
 
 def _loaded_size_of_repo(spec: ModelSpec) -> float:

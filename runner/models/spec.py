@@ -27,6 +27,7 @@ class ModelSpec:
     engine: str
     source: ModelSource
     card: Card | None = None
+    ranks: int = 1  # the machines that MLX splits it over
 
     @property
     def needs_gguf(self) -> bool:

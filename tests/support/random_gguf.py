@@ -152,6 +152,11 @@ def _describe(writer, architecture, width, layers):
         writer.add_embedding_length_per_layer_input(_PER_LAYER)
         writer.add_key_length_swa(head)
         writer.add_value_length_swa(head)
+    if architecture == "llama4":  # chunked attention, and no layer that has experts
+        writer.add_expert_count(_EXPERTS)
+        writer.add_expert_used_count(1)
+        writer.add_expert_feed_forward_length(width)
+        writer.add_interleave_moe_layer_step(0)
     if architecture == "phi3":
         writer.add_rope_scaling_orig_ctx_len(2048)
     if architecture == "deepseek2":
@@ -288,4 +293,5 @@ _LAYERS = {
     "gemma4": _gemma4,
     "deepseek2": _deepseek2,
     "phi3": _phi3,
+    "llama4": _llama,
 }

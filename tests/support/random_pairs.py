@@ -42,7 +42,7 @@ _YARN = {
     "original_max_position_embeddings": 128,
     "beta_fast": 32.0,
     "beta_slow": 1.0,
-    "truncate": False,
+    "truncate": False,  # as gpt-oss states. Both engines ignore it; one alone would break the pair
 }
 # By llama.cpp's name for the architecture.
 _CONFIGS = {
@@ -162,6 +162,7 @@ def _write_gguf(path, architecture, config, weights):
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(_YARN["factor"])
         writer.add_rope_scaling_orig_ctx_len(_YARN["original_max_position_embeddings"])
+        writer.add_bool(f"{architecture}.rope.scaling.yarn_truncate", _YARN["truncate"])
     random_gguf.add_vocabulary(writer)
     second_norm = "post_attention_norm" if architecture == "gpt-oss" else "ffn_norm"
     for name, values in weights.items():

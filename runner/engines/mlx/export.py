@@ -69,6 +69,7 @@ class Exporter:
         tensors = kv_layout.conform(tensors, specs)
         block = {index: _from_host("full", n, tensors) for n, index in enumerate(self._full)}
         state = self._caches.append(sequence, block, end - start)
+        assert state.length == end
         for image_end, shift in enumerate(tensors[_SHIFTS].tolist() if self._mrope else (), 1):
             if shift != state.shift:
                 state.shifts = (*state.shifts, (start + image_end, shift))

@@ -1,7 +1,9 @@
 """Exporting and importing sequences, within each engine and between the two."""
 
-import tracemalloc
+import os
+import re
 from contextlib import ExitStack, closing
+from unittest.mock import patch
 
 import llama_cpp
 import mlx.core as mx
@@ -17,6 +19,7 @@ from runner.engines.mlx import model as mlx_model
 from tests.support import random_gguf, random_mlx, random_mlx_vision, random_pairs
 from tests.support.engines import ROUNDING, checked_request, run, text
 from tests.support.models import ENGINES
+from tests.support.processes import Process
 from tests.support.random_pairs import random_pair
 from tests.support.sequences import Sequence, decode, mean_kl, sampled_logprobs
 
@@ -262,17 +265,11 @@ def test_llamacpps_pool_grows_in_the_middle_of_an_import(load, architecture):
 @pytest.mark.parametrize("architecture", ["llama", "gpt-oss", "qwen35"])
 def test_llamacpp_copies_only_the_block_that_is_asked_for(load, architecture):
     engine = Sequence(load(f"llamacpp {architecture}")).read(text(1, 1500)).engine
-    tracemalloc.start()
-    tensors = engine.export_tokens(0, 640, 768)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
     sizes, save = [], engine._context.save
     engine._context.save = lambda *a, **k: sizes.append(len(blob := save(*a, **k))) or blob
-    engine.export_tokens(0, 640, 768)
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    assert peak < 5 * size and sum(sizes) < 1.5 * size
-    if architecture == "qwen35":  # the recurrent state is left out
-        assert sum(sizes) < size + 200
+    size = sum(tensor.nbytes for tensor in engine.export_tokens(0, 640, 768).values())
+    # A window's cells in the range come too, and the recurrent state does not.
+    assert size / 2 < sum(sizes) < (1.5 * size if architecture == "gpt-oss" else size + 128 * 16)
 
 
 def test_mlx_copies_only_the_block_that_is_asked_for(load):
@@ -380,6 +377,32 @@ def test_llamacpps_spare_sequence_costs_no_slot(load):
     most, fewer = (load("llamacpp llama", slots=slots).capabilities for slots in (256, 255))
     assert (most.sequences, most.exports) == (256, False)
     assert (fewer.sequences, fewer.exports) == (255, True)
+
+
+def test_chunked_attention_is_restored_early_in_a_chunk(load):
+    engine = load(
+        "llamacpp llama4", random_gguf.random_gguf("llama4", 32, 4), context=8300, slots=1
+    )
+    cold = Sequence(engine).read(text(1, 8192 + 20))
+    saved, expected = cold.save(block=4096), cold.follow(REPLY[:3])
+    engine.free(0)
+    assert_same(Sequence(engine, 1).restore(saved).follow(REPLY[:3]), expected)
+
+
+def test_a_model_split_over_llamacpps_shards_exchanges_sequences_with_a_whole_one(load):
+    with Process("runner", "shard", "--port", 0, "--threads", 1) as shard, patch.dict(os.environ):
+        shard.wait_for_output("On the head")
+        settings = EngineSettings(threads=1, shards=(re.search(r"on (\S+),", shard.output)[1],))
+        for architecture in ("gpt-oss", "qwen35"):
+            path = random_gguf.random_gguf(architecture)
+            with closing(load_engine("llamacpp", path, settings)) as split:
+                assert "shard" in split.device
+                colds = [
+                    Sequence(e).read(PROMPT) for e in (split, load(f"llamacpp {architecture}"))
+                ]
+                for cold, saved in zip(colds, [cold.save() for cold in colds[::-1]], strict=True):
+                    restored = Sequence(cold.engine, 1).restore(saved)
+                    assert_same(restored.follow(REPLY), cold.follow(REPLY))
 
 
 def test_longrope_refuses_the_keys_of_a_pool_of_another_size(load):

@@ -9,7 +9,6 @@ from parsers.literals.context import Context
 from parsers.literals.quoted import HELD, NEXT_KEY, cut_off, key_before
 from parsers.schema import Schema
 
-_PIECE = 16  # characters that are written at a time
 _KEY_IN_TEXT = re.compile(r"(?<![\w.-])([\w.-]++)\s*+[:=]")
 _UNDECLARED_KEY = re.compile(r"\s[A-Za-z_]\w*+[:=](?![\s/])")
 
@@ -31,9 +30,9 @@ class DelimitedReader:
         write('"')
         while True:
             source.scan()
-            while source.position - sent >= HELD + _PIECE:
-                write(escape(shown(units[sent : sent + _PIECE])))
-                sent += _PIECE
+            if source.position - sent > HELD:
+                write(escape(shown(units[sent : source.position - HELD])))
+                sent = source.position - HELD
             end = source.position
             unit = yield from source.peek()
             if unit == self._context.delimiter:

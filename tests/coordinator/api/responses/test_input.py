@@ -106,7 +106,7 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}
         ({"input": None}, "input: this field is required"),
         ({"input": []}, "input: expected 1 to"),
         ({"input": [user([IMAGE])]}, "Could not process image in input: "),
-        ({"input": [user([FILE])]}, "Tutti stores no files. Send it as base64."),
+        ({"input": [user([FILE])]}, "Tutti stores no files. Send the file itself"),
         ({"input": [user([AUDIO])]}, "'input_audio' content is not supported"),
         ({"input": [past_call("a"), result("a", [AUDIO])]}, "input[1].output[0]: 'input_audio'"),
         ({"input": [{"role": "user"}]}, "input[0].content: this field is required"),

@@ -49,7 +49,7 @@ def stored_item(runner: Runner, characters: int) -> str:
     items = [{"type": "function_call", **call}, {"role": "user", "content": "Hello"}]
     response = runner.http.post(RESPONSES, json={"model": "m", "input": items})
     listed = runner.http.get(f"{RESPONSES}/{response.raise_for_status().json()['id']}/input_items")
-    return next(item["id"] for item in listed.json()["data"] if item["type"] == "function_call")
+    return next(str(item["id"]) for item in listed.json()["data"] if "call_id" in item)
 
 
 def heavy_requests(runner: Runner) -> Iterator[tuple[str, Send]]:

@@ -24,7 +24,7 @@ TEXT = {"type": "string"}
 Send = Callable[[], str]  # sends a request, and returns its status
 
 
-def endless(cue: str, tokens: int, **fields: object) -> dict[str, object]:
+def endless(cue: str, tokens: int, **fields: object) -> object:
     return chat_body(text=cue, max_tokens=tokens, loop_guard=False, **fields)
 
 

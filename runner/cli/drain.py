@@ -20,7 +20,7 @@ def drain(client: Client, node: str, undo: bool) -> None:
         click.echo(f"{node} takes requests again.")
         return
     while any(
-        entry["name"] == node and entry["running"] + entry["waiting"]
+        entry["name"] == node and entry["running"] + entry["waiting"] + entry.get("exports", 0)
         for entry in client.get("/api/cluster")["nodes"]
     ):
         time.sleep(0.2)

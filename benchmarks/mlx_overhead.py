@@ -33,6 +33,7 @@ class CountedRequest:
     def __init__(self, prompt: list[int], count: int, sampling: SamplingParams) -> None:
         self.tokens, self.prompt_length, self.limit = list(prompt), len(prompt), len(prompt) + count
         self.sampling, self.next, self.guided, self.cached_tokens = sampling, ANYTHING, False, 0
+        self.cache_sources: dict[str, int] = {}
         self.checkpoints: Any = ()
         self.media: Any = ()
         self.cache_salt = ""

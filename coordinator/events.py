@@ -1,7 +1,7 @@
 """The one stream that every API dialect writes out, whichever workers produced it."""
 
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tutti_proto.generation_pb2 import (
@@ -13,6 +13,7 @@ from tutti_proto.generation_pb2 import (
 )
 
 CUT_SHORT = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
+CACHE_SOURCES = ("device", "ram", "disk", "peer")
 
 
 @dataclass(slots=True)
@@ -64,6 +65,7 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_sources: dict[str, int] = field(default_factory=dict)  # they add up to `cached_tokens`
 
 
 @dataclass(slots=True)

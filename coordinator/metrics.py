@@ -9,7 +9,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from coordinator.events import Finished
+from coordinator.events import CACHE_SOURCES, Finished
 from tutti_proto.generation_pb2 import Finish
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -26,6 +26,11 @@ class Metrics:
         self.requests = self._counter("requests", "Requests that have ended.", "outcome")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished replies.")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in a cache.")
+        self.cache_sources = self._counter(
+            "cache_source_tokens", "Cached prompt tokens, by where they came from.", "source"
+        )
+        self.transfers = self._counter("cache_transfers", "Fetches from other nodes.", "outcome")
+        self.transfer_bytes = self._counter("cache_transfer_bytes", "Bytes relayed for those.")
         self.cache_hits = self._counter("cache_hits", "Replies that reused a cached prefix.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
         self.failovers = self._counter("failovers", "Requests taken from a worker.", "cause")
@@ -55,6 +60,7 @@ class Metrics:
             self.prompt_tokens,
             self.cached_tokens,
             self.cache_hits,
+            self.transfer_bytes,
             self.generated_tokens,
             self.loops,
             self.malformed,
@@ -66,6 +72,10 @@ class Metrics:
             series.labels(model)
         for cause in ("lost", "stalled", "fault", "drain"):
             self.failovers.labels(model, cause)
+        for source in CACHE_SOURCES:
+            self.cache_sources.labels(model, source)
+        for outcome in ("done", "skipped", "refused", "failed", "cancelled"):
+            self.transfers.labels(model, outcome)
 
     def count_reply(self, model: str, reply: Finished, finish: Finish) -> None:
         usage = reply.usage
@@ -79,6 +89,9 @@ class Metrics:
         ):
             if amount:
                 counter.labels(model).inc(amount)
+        for source, tokens in usage.cache_sources.items():
+            if tokens:
+                self.cache_sources.labels(model, source).inc(tokens)
         if gaps := max(usage.completion_tokens - 1, 0):
             self.per_token.labels(model).observe(reply.decode_seconds / gaps)
 

@@ -46,10 +46,10 @@ class Affinity:
                 prefixes.last_turn_node = nodes[0]
         return prefixes
 
-    def record(self, prefixes: Prefixes, node: str) -> None:
+    def record(self, prefixes: Prefixes, *latest: str) -> None:
         for key, nodes in prefixes.holders.items():
-            others = [other for other in nodes if other != node]
-            self._cache.put(key, "\n".join([node, *others][:_HOLDERS]).encode())
+            holders = prefixes.holders[key] = [*dict.fromkeys([*latest, *nodes])][:_HOLDERS]
+            self._cache.put(key, "\n".join(holders).encode())
 
 
 def marks_of(request: Request) -> Marks:

@@ -16,6 +16,7 @@ from coordinator.cluster.membership import Membership
 from coordinator.cluster.output_queue import FlushScheduler
 from coordinator.cluster.reasoning import ReasoningCache, without_reasoning
 from coordinator.cluster.registry import Registry
+from coordinator.cluster.relay import CacheRelay
 from coordinator.cluster.request_state import ClusterRequest, UnaryRequest, check_size, holds_images
 from coordinator.cluster.service import Service
 from coordinator.cluster.watchdog import Watchdog
@@ -60,7 +61,8 @@ class Cluster:
     ) -> AsyncIterator[None]:
         """Admit nodes, which must give `secret` if there is one."""
         server = grpc.aio.server(options=SERVER_OPTIONS)
-        service: Any = Service(secret, self.members, self.dispatcher)
+        relay = CacheRelay(self.registry, self.metrics, self.settings.stall_timeout)
+        service: Any = Service(secret, self.members, self.dispatcher, relay)
         add_ClusterServicer_to_server(service, server)
         self._bind(server, credentials)
         await server.start()

@@ -11,9 +11,12 @@ from contextlib import contextmanager
 
 from coordinator.cluster.affinity import Affinity
 from coordinator.cluster.members import Worker
+from coordinator.cluster.peers import Peers
 from coordinator.cluster.pool import WorkerPool
+from coordinator.cluster.probes import record_transfer
 from coordinator.cluster.registry import Registry
 from coordinator.cluster.request_state import ClusterRequest
+from coordinator.cluster.routing import PREFILL_SPEED
 from coordinator.cluster.transcript import unreadable_call
 from coordinator.errors import ApiError
 from coordinator.metrics import Metrics
@@ -69,18 +72,28 @@ class Dispatcher:
                 self._assign(*choice, pool)
 
     def _assign(self, state: ClusterRequest, worker: Worker, pool: WorkerPool) -> None:
-        worker.assign(state)
+        speed = worker.load.prefill_speed or PREFILL_SPEED
+        plan, holders = Peers(state, pool.transferring).choose(worker, speed), [worker.node]
+        state.request.ClearField("cache_peer")
+        if plan.source:
+            state.request.cache_peer.CopyFrom(plan.peer(pool.cache_transfer == "always"))
+            if plan.source_seconds is not None:
+                plan.source.backlog += state.prefixes.uncached_on(plan.source.node)
+                holders.append(plan.source.node)
+        worker.assign(state, plan.source)
         if not state.nodes:
             self._metrics.queue_wait.labels(pool.model).observe(time.monotonic() - state.arrived)
         state.nodes.append(worker.node)
         state.unserved_seconds = 0.0
-        worker.backlog += state.prefixes.uncached_on(worker.node)
-        self._affinity.record(state.prefixes, worker.node)
+        worker.backlog += plan.tokens
+        self._affinity.record(state.prefixes, *holders)
         pool.review(worker)
 
     def receive(self, worker: Worker, report: WorkerReport) -> None:
         worker.silent_seconds = 0.0
         changed = report.HasField("load")
+        for transfer in report.transfers:
+            record_transfer(self._registry.pool(worker.model), worker, transfer, self._metrics)
         for update in report.updates:
             state = worker.assigned.get(update.id)
             if state is None:
@@ -143,8 +156,12 @@ class Dispatcher:
         self.dispatch(pool)
 
     def _take_back(self, state: ClusterRequest, worker: Worker, *, cancel: bool) -> None:
+        # One that is still fetching or has refused it holds no more than before.
+        computed = cancel and state.request.id not in worker.fetching
         worker.release(state, cancel=cancel)
         state.interrupt()
+        if computed:
+            state.prefixes.cached[worker.node] = state.prefixes.tokens
 
     def _retry(self, state: ClusterRequest, pool: WorkerPool, cause: str) -> None:
         if cause != "drain":

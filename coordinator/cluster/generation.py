@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,17 @@ from coordinator.cluster.reasoning import ReasoningCache
 from coordinator.cluster.request_state import ClusterRequest, copy_of
 from coordinator.cluster.transcript import Transcript, mismatch, unreadable_call
 from coordinator.errors import ApiError
-from coordinator.events import CUT_SHORT, Event, Finished, Idle, Moved, Output, Started, Usage
+from coordinator.events import (
+    CACHE_SOURCES,
+    CUT_SHORT,
+    Event,
+    Finished,
+    Idle,
+    Moved,
+    Output,
+    Started,
+    Usage,
+)
 from coordinator.metrics import Metrics
 from coordinator.security.caller import Caller
 from tutti_proto.generation_pb2 import Accepted, FinishReason, Request, ToolCall, Update
@@ -161,6 +171,7 @@ class GenerationStream(ClusterRequest):
         usage.reasoning_tokens = finish.reasoning_tokens
         # A worker that resumed the reply may have had generated tokens in its cache, too.
         usage.cached_tokens = min(finish.cached_tokens, usage.prompt_tokens)
+        usage.cache_sources = _by_source(usage.cached_tokens, finish.cache_sources)
         first = now if self._first_token_at is None else self._first_token_at
         seconds = (first - self.arrived, now - first)
         event = Finished(finish.reason, usage, finish.stop_string, *seconds)
@@ -209,3 +220,13 @@ class GenerationStream(ClusterRequest):
             "first_token_seconds": None if first is None else round(first - self.arrived, 3),
             "moves": max(len(self.nodes) - 1, 0),
         }
+
+
+def _by_source(cached: int, reported: Mapping[str, int]) -> dict[str, int]:
+    """Counts that add up to `cached`. An older worker has only its device, and reports none."""
+    counts = dict.fromkeys(CACHE_SOURCES, 0)
+    for source in CACHE_SOURCES:
+        counts[source] = min(reported.get(source, 0), cached)
+        cached -= counts[source]
+    counts["device"] += cached
+    return counts

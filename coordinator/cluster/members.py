@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from coordinator.cluster.request_state import ClusterRequest, check_size
 from tutti_proto import cluster_pb2 as pb
+from tutti_proto.transfer_pb2 import CachePeer, FetchRequest, PeerLink
 from tutti_proto.transport import BATCH_BYTES, HEARTBEAT_SECONDS, MAX_ITEM_BYTES
 
 Command = TypeVar("Command")
@@ -92,6 +93,13 @@ class Worker(Member[pb.WorkerCommand]):
         self.generated_tokens = 0
         self._batch_bytes = 0
 
+        self.prefills_only = False  # set by its pool, which knows whether transfers are on
+        self.links: dict[Worker, PeerLink] = {}  # what it has measured of each source
+        self.probing: Worker | None = None
+        self.probed_at: dict[Worker, float] = {}
+        self.fetching: dict[int, Worker] = {}  # by Request.id, the source that it may still need
+        self.exports = 0  # the requests on other workers for which it is that source
+
     @property
     def serving(self) -> bool:
         return not (self.load.draining or self.stalled)
@@ -121,21 +129,43 @@ class Worker(Member[pb.WorkerCommand]):
         self.backlog = load.prefill_backlog
         self.foreign = max(requests - len(self.assigned), 0)
 
-    def assign(self, state: ClusterRequest) -> None:
+    def assign(self, state: ClusterRequest, source: "Worker | None" = None) -> None:
         """Raises ApiError if the request has grown too large to send."""
         check_size(size := state.request.ByteSize(), MAX_ITEM_BYTES)
         state.request.id = next(_ids)
         state.worker = self.hello
         self.assigned[state.request.id] = state
         self._batch(size).requests.append(state.request)
+        if source:
+            self.fetching[state.request.id] = source
+            source._count_exports(1)
 
     def release(self, state: ClusterRequest, *, cancel: bool) -> None:
         del self.assigned[state.request.id]
+        self.end_fetch(state.request.id)
         state.worker = None
         if not self.requests:  # a short reply can come and go between two reports of the load
             self.backlog = 0
         if cancel:
             self._batch(_ID_BYTES).cancels.append(state.request.id)
+
+    def as_peer(self) -> CachePeer:
+        return CachePeer(node=self.node, worker=self.hello.cache.worker)
+
+    def probe(self, source: "Worker") -> None:
+        self.probing = source
+        self._batch(_ID_BYTES).probes.append(source.as_peer())
+
+    def export(self, fetch: FetchRequest) -> None:
+        self._batch(fetch.ByteSize()).exports.append(fetch)
+
+    def end_fetch(self, request_id: int) -> None:
+        if source := self.fetching.pop(request_id, None):
+            source._count_exports(-1)
+
+    def _count_exports(self, change: int) -> None:
+        self.exports += change
+        self._batch(_ID_BYTES).linger = self.exports > 0
 
     def _batch(self, size: int) -> pb.WorkerCommand:
         """The unsent message that has room for `size` bytes more."""

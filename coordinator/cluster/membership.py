@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from coordinator.cluster.dispatcher import Dispatcher
 from coordinator.cluster.members import Node, Worker
+from coordinator.cluster.probes import start_probes
 from coordinator.cluster.registry import MAX_NAME, Registry
 from coordinator.metrics import Metrics
 from coordinator.store import Store
@@ -85,6 +86,7 @@ class Membership:
         log.info("worker joined", extra={"fields": {"node": worker.node, "model": worker.model}})
         worker.observe(report.load)
         pool.review(worker)
+        start_probes(pool)
         self._dispatcher.dispatch(pool)
         return worker
 

@@ -6,15 +6,18 @@ import time
 
 from coordinator.cluster import routing
 from coordinator.cluster.members import Worker
+from coordinator.cluster.peers import Peers
 from coordinator.cluster.queue import FairQueue
 from coordinator.cluster.request_state import ClusterRequest
 from coordinator.cluster.vocabularies import Vocabularies
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import TASK_RENDER
+from tutti_proto.transfer_pb2 import WORKER_ROLE_PREFILL, CachePeer
 
 # In a large pool only this many free workers are weighed, beside those that hold the prompt.
 _SAMPLE = 16
 _SMOOTHING = 0.05
+_LONG_PROMPT = 512  # tokens; several times the probe's
 
 
 def combined(models: list[ModelInfo]) -> ModelInfo:
@@ -25,13 +28,22 @@ def combined(models: list[ModelInfo]) -> ModelInfo:
     return best
 
 
+def _is_measuring(worker: Worker, state: ClusterRequest) -> bool:
+    """Whether it is about to learn its speeds, which would decide where the prompt is read."""
+    unmeasured = worker.probing is not None and not worker.load.prefill_speed
+    return unmeasured and state.prefixes.uncached_on(worker.node) >= _LONG_PROMPT
+
+
 class WorkerPool:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, cache_transfer: str = "auto") -> None:
         self.model = model
+        self.cache_transfer = cache_transfer
         self.info = ModelInfo(name=model)
         self.workers: dict[str, Worker] = {}  # by node
         self.free: dict[Worker, None] = {}  # those that have room
         self.draining: dict[Worker, None] = {}
+        self.transferring: dict[Worker, None] = {}  # those that send and receive caches
+        self._prefill_only: set[Worker] = set()
         self.queue = FairQueue()
         self.vocabularies = Vocabularies()
         self.last_departure = -math.inf
@@ -40,16 +52,32 @@ class WorkerPool:
 
     def add(self, worker: Worker) -> None:
         self.workers[worker.node] = worker
+        if worker.hello.HasField("cache") and self.cache_transfer != "never":
+            self.transferring[worker] = None
+            if worker.hello.cache.role == WORKER_ROLE_PREFILL:
+                worker.prefills_only = True
+                self._prefill_only.add(worker)
         self._changed(worker)
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.node]
+        self.transferring.pop(worker, None)
+        self._prefill_only.discard(worker)
+        for other in self.transferring:
+            other.links.pop(worker, None)
+            other.probed_at.pop(worker, None)
         self.last_departure = time.monotonic()
         self._changed(worker)
 
     def _changed(self, worker: Worker) -> None:
         self.review(worker)
         self.info = combined([w.hello.model for w in self.workers.values() or [worker]])
+
+    def source(self, peer: CachePeer) -> Worker | None:
+        """None if it has left, or has restarted since it was named."""
+        worker = self.workers.get(peer.node)
+        same = worker is not None and worker.hello.cache.worker == peer.worker
+        return worker if same and worker in self.transferring else None
 
     def serving(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.serving]
@@ -93,13 +121,17 @@ class WorkerPool:
         else:
             large_enough = (w for w in self.workers.values() if w.context >= min_context)
             workers = [w for w in large_enough if self._suits(w, state)]
+        if self._prefill_only and any(w.serving and not w.prefills_only for w in workers):
+            workers = [w for w in workers if not w.prefills_only]
+        if state.prefixes.tokens >= _LONG_PROMPT:  # worth a wait for the speeds that a probe gives
+            workers = [w for w in workers if not _is_measuring(w, state)]
         if state.maybe_poison:  # one at a time, so that a poison request takes no other with it
             workers = [w for w in workers if not any(s.maybe_poison for s in w.assigned.values())]
         if not any(worker in self.free for worker in workers):
             return None
         # A short wait at a fast worker, or at the prompt's cache, can beat a free slow one.
         workers = [w for w in workers if w.serving and not w.refusing and w.requests < 2 * w.slots]
-        return routing.choose(state, workers, self._typical_tokens)
+        return routing.choose(state, workers, self._typical_tokens, Peers(state, self.transferring))
 
     def learn(self, tokens: int, seconds: float) -> None:
         """A reply has finished."""

@@ -13,11 +13,13 @@ import grpc
 from coordinator.cluster.dispatcher import Dispatcher
 from coordinator.cluster.members import Member
 from coordinator.cluster.membership import JoinError, Membership
+from coordinator.cluster.relay import CacheRelay, Context, RelayError
+from tutti_proto.transfer_pb2 import FetchRequest, Supplied
+from tutti_proto.transfers import TICKET_KEY
 from tutti_proto.transport import PROTOCOL_KEY, PROTOCOL_VERSION, REFUSAL_KEY, SECRET_KEY
 
 log = logging.getLogger(__name__)
 
-Context = grpc.aio.ServicerContext[Any, Any]
 M = TypeVar("M", bound=Member[Any])
 
 _HELLO_SECONDS = 30.0
@@ -26,7 +28,10 @@ _REFUSAL_SECONDS = 0.1
 
 
 class Service:
-    def __init__(self, secret: str | None, members: Membership, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, secret: str | None, members: Membership, dispatcher: Dispatcher, relay: CacheRelay
+    ) -> None:
+        self._relay = relay
         self._secret = secret
         self._members = members
         self._dispatcher = dispatcher
@@ -39,6 +44,26 @@ class Service:
         worker = await self._admit(context, self._members.add_worker)
         receive = partial(self._dispatcher.receive, worker)
         await _run_stream(context, worker, receive, self._members.drop_worker)
+
+    async def Fetch(self, fetch: FetchRequest, context: Context) -> None:
+        await self._authenticate(context)
+        try:
+            await self._relay.fetch(fetch, context)
+        except RelayError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    async def Supply(self, _: object, context: Context) -> Supplied:
+        metadata = await self._authenticate(context)
+        await self._relay.supply(str(metadata.get(TICKET_KEY)), context)
+        return Supplied()
+
+    async def _authenticate(self, context: Context) -> dict[str, Any]:
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+        try:
+            self._check(metadata)
+        except JoinError as error:
+            await context.abort(error.status, str(error))
+        return metadata
 
     async def _admit(self, context: Context, add: Callable[[Any], M]) -> M:
         try:

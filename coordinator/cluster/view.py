@@ -8,6 +8,7 @@ from coordinator.cluster.cluster import Cluster
 from coordinator.cluster.members import Node, Worker
 from coordinator.store import Store
 from tutti_proto.cluster_pb2 import NodeReport, Offer, OfferState
+from tutti_proto.transfer_pb2 import PeerLink, WorkerRole
 
 
 def overview(cluster: Cluster, store: Store) -> dict[str, Any]:
@@ -37,7 +38,15 @@ def overview(cluster: Cluster, store: Store) -> dict[str, Any]:
 
 def _warnings(cluster: Cluster) -> list[str]:
     nodes = cluster.registry.nodes
-    return [
+    refused = [
+        f"{target.node} takes no cache of {pool.model} from {source.node}: {link.refusal}. "
+        "Give both the same weights and settings."
+        for pool in cluster.registry.pools.values()
+        for target in pool.transferring
+        for source, link in target.links.items()
+        if link.refusal
+    ]
+    return refused + [
         f"{name} ignores the cache salt, so API keys share its prefix cache. Upgrade Tutti on it."
         for name in sorted(nodes)
         if not (nodes[name].report.honors_cache_salt or cluster.settings.share_cache)
@@ -60,6 +69,7 @@ def _node(node: Node | None, workers: list[Worker]) -> dict[str, Any]:
         "joined": node.joined if node else None,
         "running": sum(worker.load.running for worker in workers),
         "waiting": sum(worker.load.waiting for worker in workers),
+        "exports": sum(worker.exports for worker in workers),
         "workers": [_worker(worker) for worker in workers],
         "offers": [_offer(offer, report) for offer in report.offers],
         "catalog": [_offer(offer, report) for offer in report.catalog],
@@ -78,6 +88,16 @@ def _worker(worker: Worker) -> dict[str, Any]:
         "prefill_speed": round(worker.load.prefill_speed, 1),
         "decode_speed": round(worker.load.decode_speed, 1),
         "generated_tokens": worker.generated_tokens,
+        "role": WorkerRole.Name(worker.hello.cache.role).removeprefix("WORKER_ROLE_").lower(),
+        "peers": {source.node: _link(link) for source, link in worker.links.items()},
+    }
+
+
+def _link(link: PeerLink) -> dict[str, Any]:
+    return {
+        "refusal": link.refusal or None,
+        "kl": None if link.refusal and not link.divergence else float(f"{link.divergence:.3g}"),
+        "bytes_per_second": round(link.bytes_per_second),
     }
 
 

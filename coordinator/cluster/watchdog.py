@@ -9,6 +9,7 @@ from coordinator.cluster.dispatcher import Dispatcher
 from coordinator.cluster.loading import Loader
 from coordinator.cluster.members import Worker
 from coordinator.cluster.membership import Membership
+from coordinator.cluster.probes import start_probes
 from coordinator.cluster.registry import Registry
 from coordinator.cluster.request_state import UnaryRequest
 from coordinator.settings import Settings
@@ -48,6 +49,7 @@ class Watchdog:
             for worker in list(pool.workers.values()):
                 self._check_worker(worker, seconds)
                 pool.review(worker)
+            start_probes(pool)
             self.dispatcher.dispatch(pool)
             self.loader.check(pool, seconds)
         self.registry.prune()

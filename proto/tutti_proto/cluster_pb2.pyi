@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tutti_proto import generation_pb2 as _generation_pb2
+from tutti_proto import transfer_pb2 as _transfer_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -296,6 +297,7 @@ class WorkerReport(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___WorkerHello:
         """In the first message only."""
@@ -308,16 +310,21 @@ class WorkerReport(_message.Message):
     def load(self) -> Global___Load:
         """In the first message, in heartbeats, and when the number of requests has changed."""
 
+    @_builtins.property
+    def transfers(self) -> _containers.RepeatedCompositeFieldContainer[_transfer_pb2.TransferReport]:
+        """Probes and cache transfers that have ended."""
+
     def __init__(
         self,
         *,
         hello: Global___WorkerHello | None = ...,
         updates: _abc.Iterable[_generation_pb2.Update] | None = ...,
         load: Global___Load | None = ...,
+        transfers: _abc.Iterable[_transfer_pb2.TransferReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "load", b"load", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "load", b"load", "transfers", b"transfers", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,6 +361,7 @@ class WorkerHello(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     VOCABULARY_SIZE_FIELD_NUMBER: _builtins.int
     VOCABULARY_PREFIX_HASHES_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """NodeReport.name."""
     instance: _builtins.str
@@ -375,6 +383,10 @@ class WorkerHello(_message.Message):
         this one on all the ids that they share.
         """
 
+    @_builtins.property
+    def cache(self) -> _transfer_pb2.CacheInfo:
+        """Unset if it neither sends nor receives caches, as with older workers."""
+
     def __init__(
         self,
         *,
@@ -385,10 +397,11 @@ class WorkerHello(_message.Message):
         slots: _builtins.int = ...,
         vocabulary_size: _builtins.int = ...,
         vocabulary_prefix_hashes: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        cache: _transfer_pb2.CacheInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "instance", b"instance", "model", b"model", "node", b"node", "slots", b"slots", "vocabulary_prefix_hashes", b"vocabulary_prefix_hashes", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "engine", b"engine", "instance", b"instance", "model", b"model", "node", b"node", "slots", b"slots", "vocabulary_prefix_hashes", b"vocabulary_prefix_hashes", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -528,6 +541,11 @@ class WorkerCommand(_message.Message):
 
     REQUESTS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    EXPORTS_FIELD_NUMBER: _builtins.int
+    PROBES_FIELD_NUMBER: _builtins.int
+    LINGER_FIELD_NUMBER: _builtins.int
+    linger: _builtins.bool
+    """Whether other workers have yet to fetch from this one. If it is stopping, it waits for them."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Request]:
         """New requests."""
@@ -536,16 +554,29 @@ class WorkerCommand(_message.Message):
     def cancels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ids of requests to drop. No update acknowledges it, and some may still be on their way."""
 
+    @_builtins.property
+    def exports(self) -> _containers.RepeatedCompositeFieldContainer[_transfer_pb2.FetchRequest]:
+        """Caches to send, each in a Supply call. This and the rest go only to workers with a CacheInfo."""
+
+    @_builtins.property
+    def probes(self) -> _containers.RepeatedCompositeFieldContainer[_transfer_pb2.CachePeer]:
+        """Workers to probe as sources."""
+
     def __init__(
         self,
         *,
         requests: _abc.Iterable[_generation_pb2.Request] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
+        exports: _abc.Iterable[_transfer_pb2.FetchRequest] | None = ...,
+        probes: _abc.Iterable[_transfer_pb2.CachePeer] | None = ...,
+        linger: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_linger", b"_linger", "linger", b"linger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_linger", b"_linger", "cancels", b"cancels", "exports", b"exports", "linger", b"linger", "probes", b"probes", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__linger: _TypeAlias = _typing.Literal["linger"]  # noqa: Y015
+    _WhichOneofArgType__linger: _TypeAlias = _typing.Literal["_linger", b"_linger"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__linger) -> _WhichOneofReturnType__linger | None: ...
 
 Global___WorkerCommand: _TypeAlias = WorkerCommand  # noqa: Y015

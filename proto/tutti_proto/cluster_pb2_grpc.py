@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from tutti_proto import cluster_pb2 as tutti__proto_dot_cluster__pb2
+from tutti_proto import transfer_pb2 as tutti__proto_dot_transfer__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -26,7 +27,7 @@ if _version_not_supported:
 
 
 class ClusterStub:
-    """Both calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
+    """All calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
     A refusal is a status with its reason: UNAUTHENTICATED for the secret, FAILED_PRECONDITION for
     the version or a clashing vocabulary, ALREADY_EXISTS for a name that another node holds.
     """
@@ -47,10 +48,20 @@ class ClusterStub:
                 request_serializer=tutti__proto_dot_cluster__pb2.WorkerReport.SerializeToString,
                 response_deserializer=tutti__proto_dot_cluster__pb2.WorkerCommand.FromString,
                 _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/tutti.v1.Cluster/Fetch',
+                request_serializer=tutti__proto_dot_transfer__pb2.FetchRequest.SerializeToString,
+                response_deserializer=tutti__proto_dot_transfer__pb2.CacheChunk.FromString,
+                _registered_method=True)
+        self.Supply = channel.stream_unary(
+                '/tutti.v1.Cluster/Supply',
+                request_serializer=tutti__proto_dot_transfer__pb2.CacheChunk.SerializeToString,
+                response_deserializer=tutti__proto_dot_transfer__pb2.Supplied.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
-    """Both calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
+    """All calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
     A refusal is a status with its reason: UNAUTHENTICATED for the secret, FAILED_PRECONDITION for
     the version or a clashing vocabulary, ALREADY_EXISTS for a name that another node holds.
     """
@@ -69,6 +80,20 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fetch(self, request, context):
+        """One for each cache transfer, from its target, on a connection of its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Supply(self, request_iterator, context):
+        """Likewise from its source, in answer to WorkerCommand.exports.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -82,6 +107,16 @@ def add_ClusterServicer_to_server(servicer, server):
                     request_deserializer=tutti__proto_dot_cluster__pb2.WorkerReport.FromString,
                     response_serializer=tutti__proto_dot_cluster__pb2.WorkerCommand.SerializeToString,
             ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=tutti__proto_dot_transfer__pb2.FetchRequest.FromString,
+                    response_serializer=tutti__proto_dot_transfer__pb2.CacheChunk.SerializeToString,
+            ),
+            'Supply': grpc.stream_unary_rpc_method_handler(
+                    servicer.Supply,
+                    request_deserializer=tutti__proto_dot_transfer__pb2.CacheChunk.FromString,
+                    response_serializer=tutti__proto_dot_transfer__pb2.Supplied.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tutti.v1.Cluster', rpc_method_handlers)
@@ -91,7 +126,7 @@ def add_ClusterServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Cluster:
-    """Both calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
+    """All calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
     A refusal is a status with its reason: UNAUTHENTICATED for the secret, FAILED_PRECONDITION for
     the version or a clashing vocabulary, ALREADY_EXISTS for a name that another node holds.
     """
@@ -140,6 +175,60 @@ class Cluster:
             '/tutti.v1.Cluster/Serve',
             tutti__proto_dot_cluster__pb2.WorkerReport.SerializeToString,
             tutti__proto_dot_cluster__pb2.WorkerCommand.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tutti.v1.Cluster/Fetch',
+            tutti__proto_dot_transfer__pb2.FetchRequest.SerializeToString,
+            tutti__proto_dot_transfer__pb2.CacheChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Supply(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/tutti.v1.Cluster/Supply',
+            tutti__proto_dot_transfer__pb2.CacheChunk.SerializeToString,
+            tutti__proto_dot_transfer__pb2.Supplied.FromString,
             options,
             channel_credentials,
             insecure,

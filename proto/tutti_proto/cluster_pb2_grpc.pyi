@@ -6,6 +6,7 @@ How nodes and their workers talk to a coordinator. They dial it; it never dials 
 from collections import abc as _abc
 from grpc import aio as _aio
 from tutti_proto import cluster_pb2 as _cluster_pb2
+from tutti_proto import transfer_pb2 as _transfer_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -27,7 +28,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ClusterStub:
-    """Both calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
+    """All calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
     A refusal is a status with its reason: UNAUTHENTICATED for the secret, FAILED_PRECONDITION for
     the version or a clashing vocabulary, ALREADY_EXISTS for a name that another node holds.
     """
@@ -40,10 +41,14 @@ class ClusterStub:
     """One for each node: what it has, and commands to load, unload, pull and drain."""
     Serve: _grpc.StreamStreamMultiCallable[_cluster_pb2.WorkerReport, _cluster_pb2.WorkerCommand]
     """One for each loaded model: all of its requests."""
+    Fetch: _grpc.UnaryStreamMultiCallable[_transfer_pb2.FetchRequest, _transfer_pb2.CacheChunk]
+    """One for each cache transfer, from its target, on a connection of its own."""
+    Supply: _grpc.StreamUnaryMultiCallable[_transfer_pb2.CacheChunk, _transfer_pb2.Supplied]
+    """Likewise from its source, in answer to WorkerCommand.exports."""
 
 @_typing.type_check_only
 class ClusterAsyncStub(ClusterStub):
-    """Both calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
+    """All calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
     A refusal is a status with its reason: UNAUTHENTICATED for the secret, FAILED_PRECONDITION for
     the version or a clashing vocabulary, ALREADY_EXISTS for a name that another node holds.
     """
@@ -53,9 +58,13 @@ class ClusterAsyncStub(ClusterStub):
     """One for each node: what it has, and commands to load, unload, pull and drain."""
     Serve: _aio.StreamStreamMultiCallable[_cluster_pb2.WorkerReport, _cluster_pb2.WorkerCommand]  # type: ignore[assignment]
     """One for each loaded model: all of its requests."""
+    Fetch: _aio.UnaryStreamMultiCallable[_transfer_pb2.FetchRequest, _transfer_pb2.CacheChunk]  # type: ignore[assignment]
+    """One for each cache transfer, from its target, on a connection of its own."""
+    Supply: _aio.StreamUnaryMultiCallable[_transfer_pb2.CacheChunk, _transfer_pb2.Supplied]  # type: ignore[assignment]
+    """Likewise from its source, in answer to WorkerCommand.exports."""
 
 class ClusterServicer(metaclass=_abc_1.ABCMeta):
-    """Both calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
+    """All calls carry the metadata `tutti-protocol` (the version) and, off loopback, `tutti-secret`.
     A refusal is a status with its reason: UNAUTHENTICATED for the secret, FAILED_PRECONDITION for
     the version or a clashing vocabulary, ALREADY_EXISTS for a name that another node holds.
     """
@@ -75,5 +84,21 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.WorkerCommand], _abc.AsyncIterator[_cluster_pb2.WorkerCommand]]:
         """One for each loaded model: all of its requests."""
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _transfer_pb2.FetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.CacheChunk], _abc.AsyncIterator[_transfer_pb2.CacheChunk]]:
+        """One for each cache transfer, from its target, on a connection of its own."""
+
+    @_abc_1.abstractmethod
+    def Supply(
+        self,
+        request_iterator: _MaybeAsyncIterator[_transfer_pb2.CacheChunk],
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.Supplied, _abc.Awaitable[_transfer_pb2.Supplied]]:
+        """Likewise from its source, in answer to WorkerCommand.exports."""
 
 def add_ClusterServicer_to_server(servicer: ClusterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

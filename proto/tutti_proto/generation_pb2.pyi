@@ -10,6 +10,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from tutti_proto import transfer_pb2 as _transfer_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -178,6 +179,7 @@ class Request(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     RESPONSE_SCHEMA_NAME_FIELD_NUMBER: _builtins.int
     RESPONSE_SCHEMA_DESCRIPTION_FIELD_NUMBER: _builtins.int
+    CACHE_PEER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Names the request on one Serve stream."""
     trace_id: _builtins.str
@@ -244,6 +246,10 @@ class Request(_message.Message):
     def loop_guard(self) -> Global___LoopGuard:
         """How loops are detected."""
 
+    @_builtins.property
+    def cache_peer(self) -> _transfer_pb2.CachePeer:
+        """Another worker from which to fetch the prompt's cache. Only for workers with a CacheInfo."""
+
     def __init__(
         self,
         *,
@@ -271,10 +277,11 @@ class Request(_message.Message):
         cache_salt: _builtins.str = ...,
         response_schema_name: _builtins.str = ...,
         response_schema_description: _builtins.str = ...,
+        cache_peer: _transfer_pb2.CachePeer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "embed", b"embed", "input", b"input", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "raw", b"raw", "resume", b"resume", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "chat", b"chat", "embed", b"embed", "input", b"input", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "raw", b"raw", "resume", b"resume", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "id", b"id", "input", b"input", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "model", b"model", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "id", b"id", "input", b"input", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "model", b"model", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -916,6 +923,26 @@ Global___Busy: _TypeAlias = Busy  # noqa: Y015
 class Finish(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CacheSourcesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REASON_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
@@ -924,6 +951,7 @@ class Finish(_message.Message):
     LOOPS_FIELD_NUMBER: _builtins.int
     MALFORMED_FIELD_NUMBER: _builtins.int
     CALL_REPAIRS_FIELD_NUMBER: _builtins.int
+    CACHE_SOURCES_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     stop_string: _builtins.str
@@ -940,6 +968,10 @@ class Finish(_message.Message):
     """Departures from the model's format that the parser had to repair."""
     call_repairs: _builtins.int
     """Those of them that were slips in a call."""
+    @_builtins.property
+    def cache_sources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """`cached_tokens` by where they came from: device, ram, disk or peer. Empty from older workers."""
+
     def __init__(
         self,
         *,
@@ -951,10 +983,11 @@ class Finish(_message.Message):
         loops: _builtins.int = ...,
         malformed: _builtins.int = ...,
         call_repairs: _builtins.int = ...,
+        cache_sources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "call_repairs", b"call_repairs", "completion_tokens", b"completion_tokens", "loops", b"loops", "malformed", b"malformed", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "stop_string", b"stop_string"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_sources", b"cache_sources", "cached_tokens", b"cached_tokens", "call_repairs", b"call_repairs", "completion_tokens", b"completion_tokens", "loops", b"loops", "malformed", b"malformed", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "stop_string", b"stop_string"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

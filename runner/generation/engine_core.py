@@ -1,25 +1,31 @@
 """One loaded model's busy loop: takes requests from any thread, steps, and sends their updates."""
 
+import itertools
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 
-from runner.engines.interface import Engine
+from runner.engines.interface import Engine, Logprobs
 from runner.generation.embedding import EmbeddingRequest
 from runner.generation.failures import failure_of
 from runner.generation.input_processor import InputProcessor
+from runner.generation.jobs import PrefillJob
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
 from runner.models.profile import Profile
 from runner.scheduler.scheduler import Scheduler
+from runner.scheduler.tiers.blocks import CacheKey
+from runner.scheduler.tiers.store import CacheStore
 from tutti_proto import cluster_pb2
 from tutti_proto import generation_pb2 as pb
 
 OutputSink = Callable[[list[pb.Update]], None]
+# Brings a prompt's cache into the store, unless the future, which is its cancellation, ends first.
+CacheFetcher = Callable[[pb.Request, RequestState, Future[None]], None]
 
 # Seconds; faster steps share a message. On a CPU, each message stops all of the compute threads.
 _FLUSH_INTERVAL, _CPU_FLUSH_INTERVAL = 0.01, 0.05
@@ -28,6 +34,9 @@ _MAX_RENDERS = 64
 # A step retakes the GIL after each native call, and would wait 5 ms each time for an input thread.
 _SWITCH_INTERVAL = 0.0002
 _HALF_LIFE = 3.0  # seconds of work after which a speed's observation counts for half
+_MIN_TIMED_PREFILL = (
+    16  # tokens; the last few of a cached prompt would show a decoding step's speed
+)
 
 
 @dataclass(eq=False)
@@ -36,6 +45,7 @@ class _Submission:
     id: int
     renders: bool
     cancelled: bool = False
+    cancellation: Future[None] = field(default_factory=Future)
 
 
 class _Speed:
@@ -55,23 +65,25 @@ class _Speed:
 class EngineCore:
     """`run` belongs to the engine's thread. All else may be used from any."""
 
-    def __init__(self, engine: Engine, profile: Profile) -> None:
+    def __init__(self, engine: Engine, profile: Profile, store: CacheStore | None = None) -> None:
         self.draining = False
         self.threads: int | None = None  # set it to compute on fewer threads than at load
         self._engine = engine
-        self._scheduler = Scheduler(engine)
+        self._scheduler = Scheduler(engine, store=store)
         self._inputs = InputProcessor(LoadedModel(engine, profile))
         self._capacity = engine.slots + max(_MIN_WAITING, engine.slots // 2)
         # One for each request if need be, so that slow schemas or prompts hold up no other.
         self._input_threads = ThreadPoolExecutor(self._capacity + _MAX_RENDERS, "input")
 
-        self._changed = threading.Condition()  # guards the next four
+        self._changed = threading.Condition()  # guards the next five
         self._submitted: dict[tuple[OutputSink, int], _Submission] = {}
         self._prepared: dict[_Submission, RequestState | EmbeddingRequest] = {}
+        self._calls: list[Callable[[], object]] = []  # to be made between steps
         self._pending = False  # the engine's thread has something to pick up
         self._stopped = False
 
         self._generations: dict[_Submission, RequestState] = {}
+        self._jobs: list[PrefillJob] = []
         self._embeddings: deque[tuple[_Submission, EmbeddingRequest]] = deque()
         self._flush_at = 0.0
         self._flush_interval = _CPU_FLUSH_INTERVAL if engine.device == "CPU" else _FLUSH_INTERVAL
@@ -79,7 +91,9 @@ class EngineCore:
         self._threads: int | None = None
         self._prefill, self._decode = _Speed(), _Speed()
 
-    def submit(self, request: pb.Request, sink: OutputSink) -> None:
+    def submit(
+        self, request: pb.Request, sink: OutputSink, fetch: CacheFetcher | None = None
+    ) -> None:
         submission = _Submission(sink, request.id, request.task == pb.TASK_RENDER)
         with self._changed:
             self.cancel(sink, request.id)
@@ -87,7 +101,7 @@ class EngineCore:
             capacity = _MAX_RENDERS if submission.renders else self._capacity
             if alike < capacity and not (self.draining or self._stopped):
                 self._submitted[sink, request.id] = submission
-                self._input_threads.submit(self._prepare, submission, request)
+                self._input_threads.submit(self._prepare, submission, request, fetch)
                 return
         sink([pb.Update(id=request.id, busy=pb.Busy())])
 
@@ -95,6 +109,7 @@ class EngineCore:
         with self._changed:
             if submission := self._submitted.pop((sink, request_id), None):
                 submission.cancelled = True
+                submission.cancellation.set_result(None)
                 self._prepared.pop(submission, None)
                 self._wake()
 
@@ -104,13 +119,38 @@ class EngineCore:
                 if owner == sink:
                     self.cancel(sink, request_id)
 
+    def start(self, job: PrefillJob) -> Future[list[Logprobs]]:
+        def add() -> None:
+            self._jobs = [*self._jobs, job]  # a new list, since `load` may be reading the old one
+            self._scheduler.add(job)
+
+        self._call(add)
+        return job.result
+
+    def cached_length(self, key: CacheKey) -> Future[int]:
+        """How much of a prompt would be reused, from any tier."""
+        length: Future[int] = Future()
+        self._call(lambda: length.set_result(self._scheduler.cached_length(key)))
+        return length
+
+    def save_prefix(self, key: CacheKey) -> Future[None]:
+        """Done when the store has what the device holds of this text."""
+        saved: Future[None] = Future()
+
+        def save() -> None:
+            self._scheduler.save_prefix(key).add_done_callback(lambda _: saved.set_result(None))
+
+        self._call(save)
+        return saved
+
     def load(self) -> cluster_pb2.Load:
         with self._changed:
             taken = sum(not submission.renders for submission in self._submitted.values())
-            running = min(len(self._generations), self._engine.slots) + len(self._embeddings)
+            taken += (jobs := sum(job.in_load for job in self._jobs))
+            running = min(len(self._generations) + jobs, self._engine.slots) + len(self._embeddings)
             prepared = self._prepared.values()
             queued = sum(len(work.tokens) for work in prepared if isinstance(work, RequestState))
-            if not running:
+            if not (running or self._jobs):
                 self._steps += 1  # an idle engine has not stalled, however long inputs take
         return cluster_pb2.Load(
             running=running,
@@ -123,7 +163,7 @@ class EngineCore:
         )
 
     def stop(self) -> None:
-        """End `run`. Replies are left unfinished, for their coordinators to move elsewhere."""
+        """End `run`, once the caches are saved. Replies are left for coordinators to move."""
         with self._changed:
             self._stopped = True
             self._wake()
@@ -132,24 +172,38 @@ class EngineCore:
         sys.setswitchinterval(_SWITCH_INTERVAL)
         try:
             while not self._stopped:
-                if self._pending or not (self._generations or self._embeddings):
+                if self._pending or self._idle:
                     self._pick_up()
                 if (threads := self.threads) and threads != self._threads:
                     self._engine.set_threads(threads)
                     self._threads = threads
-                if self._generations:
+                if self._generations or self._jobs:
                     self._step()
                 if self._embeddings:
                     self._embed()
+                if self._scheduler.save_due == 0:
+                    self._scheduler.save_step()
+            self._scheduler.save_all()
         finally:
             self.stop()
             self._input_threads.shutdown(cancel_futures=True)
+
+    @property
+    def _idle(self) -> bool:
+        return not (self._generations or self._jobs or self._embeddings)
+
+    def _call(self, function: Callable[[], object]) -> None:
+        with self._changed:
+            self._calls.append(function)
+            self._wake()
 
     def _wake(self) -> None:
         self._pending = True
         self._changed.notify()
 
-    def _prepare(self, submission: _Submission, request: pb.Request) -> None:
+    def _prepare(
+        self, submission: _Submission, request: pb.Request, fetch: CacheFetcher | None
+    ) -> None:
         if submission.cancelled:
             return
         work: RequestState | EmbeddingRequest | None = None
@@ -163,6 +217,10 @@ class EngineCore:
                 accepted, state = self._inputs.generation(request)
                 updates = [pb.Update(id=request.id, accepted=accepted), *state.take_updates()]
                 work = None if state.next.done else state
+                if fetch and work and request.HasField("cache_peer"):
+                    submission.sink(updates)  # so that the reply can move meanwhile
+                    updates = []
+                    fetch(request, state, submission.cancellation)
         except BaseException as error:  # a Rust panic too, or the request would never be answered
             updates = [pb.Update(id=request.id, failure=failure_of(error))]
         with self._changed:
@@ -184,10 +242,11 @@ class EngineCore:
 
     def _pick_up(self) -> None:
         with self._changed:
-            if not (self._generations or self._embeddings):
+            if self._idle:
                 self._backlog = 0
-                self._changed.wait_for(lambda: self._pending)
+                self._changed.wait_for(lambda: self._pending, self._scheduler.save_due)
             self._pending = False
+            calls, self._calls = self._calls, []
             dropped = [self._generations.pop(s) for s in list(self._generations) if s.cancelled]
             added = []
             for submission, work in self._prepared.items():
@@ -203,23 +262,36 @@ class EngineCore:
             self._flush()  # the next step may be a long one
         for state in added:
             self._scheduler.add(state)
+        for call in calls:
+            call()
         self._backlog = self._scheduler.prefill_backlog
 
     def _step(self) -> None:
         # One reply stands for all: a step may give it several tokens, drafted or forced.
-        watched = next(iter(self._generations.values())).tokens
+        timed = itertools.chain(self._generations.values(), (j for j in self._jobs if j.timed))
+        watched = next((each.tokens for each in timed), [])
         began, before = time.perf_counter(), len(watched)
         report = self._scheduler.step()
         now = time.perf_counter()
         self._steps += 1
-        if report.prefilled:
-            self._prefill.observe(report.prefilled, now - began)
-        elif report.decoded:
-            self._decode.observe(max(1, len(watched) - before), now - began)
+        if self._jobs:
+            self._drop_ended_jobs()
         self._backlog = self._scheduler.prefill_backlog
+        if watched and report.prefilled:
+            telling = report.prefilled >= _MIN_TIMED_PREFILL or self._backlog
+            if telling or not self._prefill.per_second:
+                self._prefill.observe(report.prefilled, now - began)
+        elif watched and report.decoded:
+            self._decode.observe(max(1, len(watched) - before), now - began)
         due = now >= self._flush_at or report.prefilled
         if due or any(state.urgent for state in self._generations.values()):
             self._flush()
+
+    def _drop_ended_jobs(self) -> None:
+        ended = [job for job in self._jobs if job.result.done()]
+        self._jobs = [job for job in self._jobs if job not in ended]
+        for job in ended:
+            self._scheduler.drop(job)
 
     def _flush(self) -> None:
         self._flush_at = time.perf_counter() + self._flush_interval

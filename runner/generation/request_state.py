@@ -41,6 +41,7 @@ class RequestState:
         self.sampling = sampling.for_engine(accepted.sampling)
         self.top_logprobs = request.top_logprobs if request.HasField("top_logprobs") else None
         self.cached_tokens = 0
+        self.cache_sources: dict[str, int] = {}
         self.next = ANYTHING
 
         raw = not accepted.opening
@@ -134,7 +135,7 @@ class RequestState:
             scored = self.top_logprobs is not None and self._output.phase is not Phase.REASONING
             if scored or len(forced) >= _MAX_FORCED:
                 # The same token, but sampled: it gets a log probability, and a step goes by.
-                self.next = Next(tuple(forced), _only(run[0]))
+                self.next = Next(tuple(forced), mask_of(run[0]))
                 return
             forced.append(run[0])
             self._append(run[0], None)
@@ -146,12 +147,14 @@ class RequestState:
         finish = self._output.finish(reason)
         finish.completion_tokens = len(self.tokens) - self.prompt_length
         finish.cached_tokens = self.cached_tokens
+        finish.cache_sources.update(self.cache_sources)
         finish.loops = self._loops
         self._output.buffer.end(pb.Update(finish=finish))
         self.next = DONE
 
 
-def _only(token: int) -> NDArray[np.int32]:
+def mask_of(token: int) -> NDArray[np.int32]:
+    """The mask that allows only this token."""
     mask = np.zeros(token // 32 + 1, np.uint32)
     mask[-1] = 1 << token % 32
     return mask.view(np.int32)

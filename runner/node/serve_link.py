@@ -5,15 +5,18 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import grpc
 
 from runner.generation.engine_core import EngineCore
 from runner.node.endpoint import Endpoint, refusal_in
-from tutti_proto.cluster_pb2 import WorkerHello, WorkerReport
+from runner.node.transfer import Transfers
+from tutti_proto.cluster_pb2 import WorkerCommand, WorkerHello, WorkerReport
 from tutti_proto.cluster_pb2_grpc import ClusterStub
 from tutti_proto.generation_pb2 import Update
+from tutti_proto.transfer_pb2 import TransferReport
 from tutti_proto.transport import HEARTBEAT_SECONDS, batches
 
 log = logging.getLogger(__name__)
@@ -27,10 +30,15 @@ class OutputQueue:
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[list[Update]] = SimpleQueue()
+        self._transfers: SimpleQueue[TransferReport] = SimpleQueue()
         self._closed = False
 
     def __call__(self, updates: list[Update]) -> None:
         self._queue.put(updates)
+
+    def report_transfer(self, report: TransferReport) -> None:
+        self._transfers.put(report)
+        self._queue.put([])
 
     def close(self) -> None:
         self._closed = True
@@ -47,6 +55,8 @@ class OutputQueue:
                     core.cancel(self, update.id)
             yield from (WorkerReport(updates=batch) for batch in full)
             load = core.load()
+            while not self._transfers.empty():  # with the load, since a probe measures its speeds
+                yield WorkerReport(transfers=[self._transfers.get()], load=core.load())
             changed = (load.running, load.waiting) != (reported.running, reported.waiting)
             if changed or not updates or time.monotonic() >= due:
                 reported, due = load, time.monotonic() + HEARTBEAT_SECONDS
@@ -67,9 +77,13 @@ class OutputQueue:
 class ServeLink:
     """Dials until it is closed."""
 
-    def __init__(self, endpoint: Endpoint, hello: WorkerHello, core: EngineCore) -> None:
+    def __init__(
+        self, endpoint: Endpoint, hello: WorkerHello, core: EngineCore, transfers: Transfers | None
+    ) -> None:
         self.refusal = ""
         self.requests = 0  # received so far
+        self.lingers = False  # other workers have yet to fetch caches from this one
+        self._transfers = transfers
         self._endpoint = endpoint
         self._hello = hello
         self._core = core
@@ -109,14 +123,28 @@ class ServeLink:
                 )
                 for command in commands:
                     self.refusal = ""
-                    self.requests += len(command.requests)
-                    for request in command.requests:
-                        core.submit(request, output)
-                    for request_id in command.cancels:
-                        core.cancel(output, request_id)
+                    self._execute(command, output)
         except grpc.RpcError as error:
             return refusal_in(error) or ""
         finally:
             output.close()
             core.cancel_all(output)
+            self.lingers = False
         return ""
+
+    def _execute(self, command: WorkerCommand, output: OutputQueue) -> None:
+        core, transfers, endpoint = self._core, self._transfers, self._endpoint
+        if command.HasField("linger"):  # before the cancels, which may leave the worker idle
+            self.lingers = command.linger
+        self.requests += len(command.requests)
+        fetch = transfers and partial(transfers.target.fetch, endpoint, output.report_transfer)
+        for request in command.requests:
+            core.submit(request, output, fetch)
+        for request_id in command.cancels:
+            core.cancel(output, request_id)
+        if transfers:
+            for export in command.exports:
+                transfers.source.export(endpoint, export)
+            for peer in command.probes:
+                probe = transfers.target.probe(endpoint, peer)
+                probe.add_done_callback(lambda done: output.report_transfer(done.result()))

@@ -19,9 +19,11 @@ from runner.errors import RunnerError
 from runner.generation.engine_core import EngineCore
 from runner.models.resolve import resolve_profile, within_card
 from runner.node import messages
+from runner.node.cache import open_store
 from runner.node.cores import share_cores
 from runner.node.endpoint import Endpoint
 from runner.node.serve_link import ServeLink
+from runner.node.transfer import Transfers, offer_transfers
 from tutti_proto.cluster_pb2 import WorkerHello
 from tutti_proto.ipc import Parent
 
@@ -46,7 +48,10 @@ class ForwardingHandler(logging.Handler):
 class Connections:
     """Keeps the worker's streams in the state that the supervisor wants, and sends heartbeats."""
 
-    def __init__(self, parent: Parent, core: EngineCore, hello: WorkerHello) -> None:
+    def __init__(
+        self, parent: Parent, core: EngineCore, hello: WorkerHello, transfers: Transfers | None
+    ) -> None:
+        self._transfers = transfers
         self._parent = parent
         self._core = core
         self._hello = hello
@@ -56,17 +61,22 @@ class Connections:
         desired: messages.DesiredState = self._parent.receive()
         while True:
             self._apply(desired)
-            load = self._core.load()
-            refusal = next((link.refusal for link in self._links.values() if link.refusal), "")
-            requests = sum(link.requests for link in self._links.values())
-            self._parent.send(
-                messages.Heartbeat(load.running, load.waiting, load.steps, requests, refusal)
-            )
-            if desired.stopping and not load.running and not load.waiting:
-                self._exit()
+            idle = self._send_heartbeat()
+            if desired.stopping and idle and not any(link.lingers for link in self._links.values()):
+                self._stop()
             with suppress(Empty):
                 wait = 0.05 if desired.stopping else messages.HEARTBEAT_SECONDS
                 desired = self._parent.receive(wait)
+
+    def _send_heartbeat(self) -> bool:
+        """Returns whether the worker is idle."""
+        load = self._core.load()
+        refusal = next((link.refusal for link in self._links.values() if link.refusal), "")
+        requests = sum(link.requests for link in self._links.values())
+        self._parent.send(
+            messages.Heartbeat(load.running, load.waiting, load.steps, requests, refusal)
+        )
+        return not (load.running or load.waiting)
 
     def _apply(self, desired: messages.DesiredState) -> None:
         if self._core.draining != (draining := desired.draining or desired.stopping):
@@ -76,25 +86,29 @@ class Connections:
         for endpoint in self._links.keys() - desired.coordinators:
             self._links.pop(endpoint).close()
         for endpoint in desired.coordinators - self._links.keys():
-            self._links[endpoint] = ServeLink(endpoint, self._hello, self._core)
+            self._links[endpoint] = ServeLink(endpoint, self._hello, self._core, self._transfers)
 
-    def _exit(self) -> NoReturn:
+    def _stop(self) -> NoReturn:
         time.sleep(0.05)  # the step that emptied the engine may not have posted its updates yet
         for link in self._links.values():
             link.close()
         for link in self._links.values():
             link.wait(2)
-        os._exit(0)
+        self._core.stop()
+        while True:  # until the engine's thread has saved the caches, and ends the process
+            time.sleep(messages.HEARTBEAT_SECONDS)
+            self._send_heartbeat()
 
 
-def serve(parent: Parent, config: messages.WorkerConfig) -> None:
+def serve(parent: Parent, config: messages.WorkerConfig) -> NoReturn:
     settings = replace(within_card(config.settings, config.files), projector=config.files.projector)
     with ThreadPoolExecutor(1) as beside_the_load:
         resolving = beside_the_load.submit(resolve_profile, config.files)
         progress = _progress_reporter(parent, config.size_bytes)
         engine = load_engine(config.engine, config.files.path, settings, progress)
     profile = resolving.result()
-    core = EngineCore(engine, profile)
+    store = None if profile.embedding_size else open_store(config, engine)
+    core = EngineCore(engine, profile, store)
     model = config.files.describe(profile)
     model.context, model.vision = engine.context, engine.vision is not None
     model.vocabulary_hash = engine.tokenizer.vocabulary_hash
@@ -107,9 +121,10 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> None:
         vocabulary_size=engine.tokenizer.vocabulary_size,
         vocabulary_prefix_hashes=engine.tokenizer.vocabulary_prefix_hashes,
     )
+    transfers = offer_transfers(hello, config.cache, core, engine, store)
     gc.freeze()  # a full collection over the vocabulary would pause every stream
     parent.send(messages.Ready(model.SerializeToString(), engine.device, engine.slots))
-    threading.Thread(target=Connections(parent, core, hello).run, daemon=True).start()
+    threading.Thread(target=Connections(parent, core, hello, transfers).run, daemon=True).start()
     if "CPU" in engine.device:
 
         def use_threads(count: int) -> None:
@@ -118,6 +133,9 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> None:
         arguments = (lambda: core.load().running > 0, use_threads)
         threading.Thread(target=share_cores, args=arguments, daemon=True).start()
     core.run()
+    if store:
+        store.close()
+    os._exit(0)
 
 
 def _progress_reporter(parent: Parent, size: int) -> Callable[[float], None]:

@@ -29,7 +29,7 @@ class Chat:
     """A streamed request, whose fields grow as it is answered. Await it for its end."""
 
     def __init__(self, http, body, headers):
-        self.response = self.error = self.finish = self.usage = None
+        self.response = self.error = self.finish = self.usage = self.stats = None
         self.reasoning = self.content = ""
         self.calls, self.nodes, self.keep_alives, self.done = [], [], 0, False
         self.task = asyncio.create_task(self._read(http, body, headers))
@@ -51,6 +51,7 @@ class Chat:
     def _fold(self, chunk):
         self.error, self.usage = chunk.get("error"), chunk.get("usage")
         note = chunk.get("tutti", {})
+        self.stats = note if "nodes" in note else self.stats
         if node := note.get("moved_to") or (not self.nodes and note.get("node")):
             self.nodes.append(node)
         for choice in chunk.get("choices", ()):

@@ -15,6 +15,7 @@ from tests.support.processes import TIMEOUT, wait_for
 from tutti_proto import cluster_pb2 as wire
 from tutti_proto import generation_pb2 as pb
 from tutti_proto.cluster_pb2_grpc import ClusterStub
+from tutti_proto.transfer_pb2 import TRANSFER_OUTCOME_DONE, CacheInfo, TransferReport
 from tutti_proto.transport import HEARTBEAT_SECONDS, PROTOCOL_KEY, PROTOCOL_VERSION
 
 PROMPT = [7, 8, 9]
@@ -65,6 +66,10 @@ class FakeWorker(FakePeer):
         super().__init__(address, "Serve", metadata)
         self.name, self.commands = name, []
         size, prefixes = info.pop("vocabulary", (0, {}))
+        self.cache = None  # unless it offers transfers
+        if (cache := info.pop("cache", None)) is not None:
+            self.cache = CacheInfo(**{"worker": secrets.token_hex(4), "layout": 1} | cache)
+        self.probes, self.exports = asyncio.Queue(), asyncio.Queue()
         self.load = wire.Load(**load or {})
         self.sends_heartbeats = True
         self.requests, self.cancels = asyncio.Queue(), asyncio.Queue()
@@ -73,7 +78,7 @@ class FakeWorker(FakePeer):
         hello = wire.WorkerHello(
             node=name, instance=instance or name, engine="fake", model=self.model, slots=slots
         )
-        hello.vocabulary_size = size
+        hello.MergeFrom(wire.WorkerHello(vocabulary_size=size, cache=self.cache))
         hello.vocabulary_prefix_hashes.update(prefixes)
         self.send(wire.WorkerReport(hello=hello, load=self.load))
         self._tasks.append(asyncio.create_task(self._heartbeat()))
@@ -84,6 +89,10 @@ class FakeWorker(FakePeer):
             self.requests.put_nowait(request)
         for request_id in command.cancels:
             self.cancels.put_nowait(request_id)
+        for peer in command.probes:
+            self.probes.put_nowait(peer)
+        for export in command.exports:
+            self.exports.put_nowait(export)
 
     async def _heartbeat(self):
         await self._call.initial_metadata()
@@ -95,6 +104,10 @@ class FakeWorker(FakePeer):
         for field, value in load.items():
             setattr(self.load, field, value)
         self.send(wire.WorkerReport(load=self.load))
+
+    def report_transfer(self, peer, **fields):
+        report = TransferReport(peer=peer, outcome=TRANSFER_OUTCOME_DONE, **fields)
+        self.send(wire.WorkerReport(transfers=[report]))
 
     def say(self, request, **fields):
         self.send(wire.WorkerReport(updates=[pb.Update(id=request.id, **fields)]))

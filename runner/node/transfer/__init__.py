@@ -1,0 +1,39 @@
+"""Copies a prompt's cache from one worker's store to another's. See docs/cache-transfer.md."""
+
+import secrets
+from typing import NamedTuple
+
+from runner.engines import kv_layout
+from runner.engines.interface import Engine
+from runner.generation.engine_core import EngineCore
+from runner.node.messages import CacheSettings
+from runner.node.transfer.probe import Probe
+from runner.node.transfer.source import Source
+from runner.node.transfer.target import Target
+from runner.scheduler.tiers.store import CacheStore
+from tutti_proto.cluster_pb2 import WorkerHello
+from tutti_proto.transfer_pb2 import WorkerRole
+from tutti_proto.transfers import MIN_TRANSFER_TOKENS
+
+
+class Transfers(NamedTuple):
+    source: Source
+    target: Target
+
+
+def offer_transfers(
+    hello: WorkerHello,
+    settings: CacheSettings,
+    core: EngineCore,
+    engine: Engine,
+    store: CacheStore | None,
+) -> Transfers | None:
+    """If this worker can take part, say so in its hello."""
+    if not (store and settings.transfers and engine.context > MIN_TRANSFER_TOKENS):
+        return None
+    hello.cache.worker = secrets.token_hex(8)
+    hello.cache.layout = kv_layout.VERSION
+    hello.cache.role = WorkerRole.Value(f"WORKER_ROLE_{settings.role.upper()}")
+    hello.cache.token_bytes = engine.capabilities.token_bytes
+    probe = Probe(core, store, engine.tokenizer)
+    return Transfers(Source(core, engine, store, probe), Target(core, hello, store, probe))

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from contextlib import ExitStack, closing
+from functools import partial
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -21,6 +22,8 @@ from runner.engines.interface import (
 )
 from runner.engines.mlx.split import ring
 from runner.errors import RunnerError
+from runner.scheduler.tiers.disk import DiskTier
+from runner.scheduler.tiers.store import CacheStore
 from tests.support import random_mlx
 from tests.support.engines import RecordingScheduler, checked_request, run, saying, text
 from tests.support.mlx_shards import as_head, shard_of
@@ -68,12 +71,28 @@ def check_transfers(split, whole):
         np.testing.assert_allclose(restored.follow([7, 8]), expected, atol=2e-3)
 
 
+def check_saved_prompts(engine, folder):
+    """The second scheduler finds the engine empty, as after a restart."""
+    disk = partial(CacheStore, 0, DiskTier(folder / "saved", "m", 1 << 30))
+    for sources in (set(), {"disk"}):
+        scheduler = RecordingScheduler(engine, store=disk)
+        run(scheduler, request := checked_request(text(7, 300), 4))
+        assert request.cache_sources.keys() == sources
+        Oracle(folder).check(request)
+        scheduler.save_all()
+        scheduler.store.close()
+        for sequence in {chunk.sequence for plan in scheduler.plans for chunk in plan.chunks}:
+            engine.free(sequence)
+    assert request.cached_tokens == 299
+
+
 def check_model(folder, shards, exports):
     with closing(load(folder, *shards)) as split, closing(load(folder)) as whole:
         assert f"{len(shards)} shard" in split.device
         assert split.capabilities.exports == exports
         if exports:
             check_transfers(split, whole)
+            check_saved_prompts(split, folder)
         check_replies(split, folder)
 
 

@@ -129,8 +129,9 @@ class Context:
         self._copy_images(sequence, sequence, length)
 
     def share(self, source: int, target: int, length: int) -> None:
-        """Give `target` the first cells of `source`. Nothing is copied."""
-        self.share_cells(source, target, 0, self.position(source, length))
+        """Give `target` at least the first cells of `source`. Nothing is copied."""
+        # Some recurrent caches abort on a part of a sequence.
+        self.share_cells(source, target, 0, -1 if self.recurrent else self.position(source, length))
         self._copy_images(source, target, length)
 
     def share_cells(self, source: int, target: int, start: int, end: int) -> None:

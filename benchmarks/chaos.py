@@ -1,4 +1,4 @@
-"""Replies through kills, freezes, partitions and Redis restarts. Exits 1 if any is lost or differs.
+"""Replies through faults of nodes, transfers, cache files and Redis. Exits 1 if any differs.
 
 Two coordinators, Redis and four nodes on both engines serve scripted models. Each reply's text,
 calls, finish and usage must equal those of the same request before any fault.
@@ -8,6 +8,7 @@ It runs in network namespaces of its own, so it needs root or `unshare -r`.
 import asyncio
 import itertools
 import json
+import random
 import statistics
 import threading
 import time
@@ -26,6 +27,9 @@ from tests.support.processes import keep_to_loopback
 _CASES = ("h-preamble-call", "h-multibyte", "h-schema-is-enforced", "h-stop-skips-reasoning")
 _SCRIPTS = [case for case in CASES if case["id"] in _CASES] + LONG
 _CLIENTS = 12
+# Each prompt opens with one of the latest few documents, so it is cached on some nodes and not all.
+_DOCUMENT = "Document 000000. " + "Nothing in it matters. " * 45
+_DOCUMENTS, _REPLIES_A_DOCUMENT = 12, 10
 
 Fault = Callable[[str], None]
 
@@ -33,6 +37,8 @@ Fault = Callable[[str], None]
 def _bodies() -> list[bytes]:
     bodies = [request_for(script, MODEL, {}) for script in _SCRIPTS]
     bodies += [bodies[-1] | {"max_tokens": tokens} for tokens in range(40, 140, 10)]
+    for body in bodies:
+        body["messages"] = [{"role": "system", "content": _DOCUMENT}, body["messages"][-1]]
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     return [json.dumps(body | streamed).encode() for body in bodies]
 
@@ -71,7 +77,9 @@ async def _run(cluster: ChaosCluster, faults: list[Fault], replies: int) -> bool
     async def client(port: int) -> None:
         connection = await Connection.to(port)
         while not injecting.done():
-            reply = await connection.post(body := next(bodies), KEY)
+            document = tally["replies"] // _REPLIES_A_DOCUMENT + random.randrange(_DOCUMENTS)
+            body = next(bodies)
+            reply = await connection.post(body.replace(b"000000.", b"%06d." % document, 1), KEY)
             tally["replies"] += 1
             tally["moved"] += b'"moved_to"' in reply.body
             if not reply.finished or _summary(reply) != wanted[body]:
@@ -86,6 +94,10 @@ async def _run(cluster: ChaosCluster, faults: list[Fault], replies: int) -> bool
     for name, seconds in cluster.noticed.items():
         median, most = statistics.median(seconds), max(seconds)
         print(f"{name}: the worker was dropped after {median:.3f} s, at most {most:.3f} s")
+    print(f"cache files damaged: {cluster.damaged_files}")
+    for metric, label in (("cache_transfers", "outcome"), ("cache_source_tokens", "source")):
+        counts = cluster.counts(metric, label).items()
+        print(f"{metric.replace('_', ' ')}:", ", ".join(f"{count} {key}" for key, count in counts))
     print(", ".join(f"{tally[name]} {name}" for name in ("replies", "moved", "lost", "altered")))
     return not (tally["lost"] or tally["altered"])
 
@@ -98,7 +110,8 @@ def main(replies: int, partition: bool) -> None:
         raise click.ClickException("run this on Linux, as root or under `unshare -r`")
     with ChaosCluster(lambda engine: scripted_model("harmony", engine, _SCRIPTS), partition) as it:
         it.start()
-        faults: list[Fault] = [it.kill, it.freeze, it.terminate, it.restart_redis]
+        faults: list[Fault] = [it.drain, it.kill, it.cut_cache_files, it.freeze, it.kill_source]
+        faults += [it.terminate, it.restart_redis]
         faults += [it.partition] if partition else []
         if not uvloop.run(_run(it, faults, replies)):
             raise SystemExit(1)

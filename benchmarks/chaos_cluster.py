@@ -1,15 +1,21 @@
 """The chaos benchmark's cluster, and the faults that can be injected."""
 
 import json
+import random
 import re
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import Coordinator, Node, Process, RedisServer, wait_for
 
@@ -25,17 +31,21 @@ class ChaosCluster(ExitStack):
     def __init__(self, model_for: Callable[[str], object], isolated: bool) -> None:
         super().__init__()
         self.noticed: dict[str, list[float]] = {}  # seconds, by fault
+        self.damaged_files = 0
         self._model_for = model_for
         self._isolated = isolated
         self._nodes: dict[str, Any] = {}
         self._prefixes: dict[str, list[str]] = {}
 
     def start(self) -> None:
+        self._homes = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._redis = self.enter_context(RedisServer())
         host = _HUB if self._isolated else "127.0.0.1"
         if self._isolated:
             _ip([], f"address add {_HUB}/32 dev lo")
-        flags = ["--host", "0.0.0.0", "--advertise", host, "--api-key", KEY]
+        flags = ["--host", "0.0.0.0", "--advertise", host, "--admin-key", KEY]
+        # The scripted model prefills too quickly for a transfer to be worth it.
+        flags += ["--cache-transfer", "always"]
         flags += ["--redis", self._redis.url, "--log-format", "json"]
         first = self.enter_context(Coordinator(*flags, key=KEY))
         second = self.enter_context(Coordinator(*flags, "--home", first.home, key=KEY))
@@ -61,7 +71,9 @@ class ChaosCluster(ExitStack):
 
     def _start_node(self, name: str) -> None:
         engine = name.partition("-")[0]
-        flags = (self._address, "--join-token", self._token, "--slots", 2, "--context", 2048)
+        flags = (self._address, "--join-token", self._token, "--slots", 2, "--context", 4096)
+        # Without the RAM tier, all that is saved is read back from files.
+        flags += ("--home", self._homes / name, "--cache-ram", 0)
         models = {MODEL: self._model_for(engine)}
         node = Node(name, engine, models, *flags, prefix=self._prefixes[name])
         self._nodes[name] = self.enter_context(node)
@@ -88,6 +100,60 @@ class ChaosCluster(ExitStack):
         self._inject("partition", name, lambda: _ip([], f"link set {name} down"))
         _ip([], f"link set {name} up")
 
+    def drain(self, name: str) -> None:
+        self._wait_for_work(name)
+        self._command(name, "drain")
+        wait_for(lambda: not self._state(name, "running"), f"{name}'s replies to move")
+        time.sleep(0.5)  # later requests fetch from it too
+        self._command(name, "resume")
+
+    def kill_source(self, name: str) -> None:
+        """While another node is fetching a cache from it."""
+
+        def drained_into_transfer() -> bool:
+            self._command(name, "resume")
+            self._wait_for_work(name)
+            self._command(name, "drain")
+            return any(self._state(name, "exports") for _ in range(50))
+
+        wait_for(drained_into_transfer, f"a transfer from {name}")
+        self._nodes[name].kill()
+        self._start_node(name)
+
+    def cut_cache_files(self, _: str) -> None:
+        """On every node, while it runs: a file is cut short, has a byte changed, or is left."""
+        for path in self._homes.glob("*/kv-cache/*/*.kv"):
+            with suppress(FileNotFoundError), path.open("r+b") as file:
+                place, kind = random.randrange(path.stat().st_size + 1), random.randrange(3)
+                if kind == 0:
+                    file.truncate(place)
+                elif kind == 1:
+                    file.seek(place)
+                    file.write(random.randbytes(1))
+                self.damaged_files += kind < 2
+
+    def counts(self, metric: str, label: str) -> Counter[str]:
+        """A metric's totals over both coordinators, by one label."""
+        totals: Counter[str] = Counter()
+        for coordinator in self.coordinators:
+            for family in text_string_to_metric_families(coordinator.http.get("/metrics").text):
+                for sample in family.samples:
+                    if sample.name == f"tutti_{metric}_total":
+                        totals[sample.labels[label]] += int(sample.value)
+        return totals
+
+    def _command(self, name: str, verb: str) -> None:
+        self.coordinators[0].wait_for_node(self._nodes[name], MODEL)
+        self.coordinators[0].http.post(f"/api/nodes/{name}/{verb}").raise_for_status()
+
+    def _state(self, name: str, field: str) -> Any:
+        return self.coordinators[0].nodes().get(name, {}).get(field)
+
+    def _wait_for_work(self, name: str) -> None:
+        for coordinator in self.coordinators:
+            coordinator.wait_for_node(self._nodes[name], MODEL)
+        wait_for(lambda: self._state(name, "running"), "work")
+
     def restart_redis(self, _: str) -> None:
         self._redis.kill()
         self._wait_for_store("redis-down")
@@ -103,9 +169,7 @@ class ChaosCluster(ExitStack):
 
     def _inject(self, fault: str, name: str, act: Callable[[], None]) -> None:
         """Act while the node has work, and return once both coordinators have dropped it."""
-        for coordinator in self.coordinators:
-            coordinator.wait_for_node(self._nodes[name], MODEL)
-        wait_for(lambda: self.coordinators[0].nodes().get(name, {}).get("running"), "work")
+        self._wait_for_work(name)
         began = time.time()
         act()
         for coordinator in self.coordinators:

@@ -18,6 +18,7 @@ class Settings:
     queue_limit: int = 1024
     queue_timeout: float = 30.0  # how long a request waits while no worker of its model runs
     stall_timeout: float = 60.0  # how long one engine step may take
+    cache_transfer: str = "auto"  # or "always" or "never"
     keep_alive: float = 10.0
     read_timeout: float = 30.0  # how long a request's head may take, or its body pause
     response_days: float = 30.0

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Output
@@ -68,6 +68,7 @@ class ServingStats(Struct, kw_only=True):
     moves: int
     prompt_tokens: int
     cached_tokens: int
+    cache_sources: dict[str, int] | UnsetType = UNSET  # responses stored earlier have none
     completion_tokens: int
     reasoning_tokens: int
     first_token_seconds: float
@@ -86,6 +87,7 @@ def stats_of(finished: Finished) -> ServingStats:
         moves=len(nodes) - 1,
         prompt_tokens=usage.prompt_tokens,
         cached_tokens=usage.cached_tokens,
+        cache_sources=usage.cache_sources,
         completion_tokens=usage.completion_tokens,
         reasoning_tokens=usage.reasoning_tokens,
         first_token_seconds=round(finished.first_token_seconds, 6),

@@ -23,10 +23,12 @@ class PrefillPlan(NamedTuple):
     tokens: int  # that it computes itself
     source: Worker | None = None
     source_seconds: float | None = None  # set if the source is to prefill what it lacks
+    below_share: float = 0.0  # set if the source is only in case the worker has lost its cache
 
     def peer(self, always: bool) -> wire.CachePeer:
         assert self.source
         peer = self.source.as_peer()
+        peer.below_share = self.below_share
         if self.source_seconds is not None:
             peer.prefill, peer.prefill_seconds = True, self.source_seconds
         peer.always = always or (peer.prefill and self.source.prefills_only)
@@ -42,16 +44,23 @@ class Peers:
 
     def choose(self, target: Worker, speed: float) -> PrefillPlan:
         """The plan for the worker that has been chosen."""
-        plan, marks = self.plan(target, speed), self._state.prefixes.holders.keys()
-        for request_id, source in () if plan.source else target.fetching.items():
-            # It counts as holding a prompt that it is still fetching. It will fetch that once.
+        plan, prefixes = self.plan(target, speed), self._state.prefixes
+        if plan.source or target not in self._workers:
+            return plan
+        # It counts as holding a prompt that it is still fetching, and will fetch that only once.
+        for request_id, source in target.fetching.items():
             other = target.assigned[request_id]
-            if source in self._usable and not marks.isdisjoint(other.prefixes.holders):
-                peer = other.request.cache_peer
+            peer = other.request.cache_peer
+            shared = not prefixes.holders.keys().isdisjoint(other.prefixes.holders)
+            if shared and source in self._usable and not peer.below_share:
                 prefills = peer.prefill and source in self._prefillers
-                return plan._replace(
-                    source=source, source_seconds=peer.prefill_seconds if prefills else None
-                )
+                waiting = peer.prefill_seconds if prefills else None
+                return plan._replace(source=source, source_seconds=waiting)
+        # It also counts as holding what it has since evicted, or lost in a restart.
+        holder = self._holder_for(target) if len(prefixes.cached) > 1 else None
+        if holder and (held := prefixes.cached[holder.node]) >= MIN_TRANSFER_TOKENS:
+            # Half, since the tokens here are estimates.
+            return plan._replace(source=holder, below_share=min(held / prefixes.tokens, 1) / 2)
         return plan
 
     def plan(self, target: Worker, speed: float) -> PrefillPlan:
@@ -59,7 +68,7 @@ class Peers:
         plan = PrefillPlan(uncached / speed, uncached)
         if uncached < MIN_TRANSFER_TOKENS or target not in self._workers:
             return plan
-        holder = next((worker for worker in self._holders if pairs(worker, target)), None)
+        holder = self._holder_for(target)
         if holder and uncached - (rest := self._uncached(holder.node)) >= MIN_TRANSFER_TOKENS:
             seconds = sending_seconds(holder, target, uncached - rest) + rest / speed
             # It is named either way: the target knows the exact counts, and decides.
@@ -110,6 +119,9 @@ class Peers:
             able,
             key=lambda w: (not w.prefills_only, self._prefill_seconds(w, math.inf)),
         )
+
+    def _holder_for(self, target: Worker) -> Worker | None:
+        return next((worker for worker in self._holders if pairs(worker, target)), None)
 
     def _prefill_seconds(self, worker: Worker, assumed_speed: float) -> float:
         tokens = worker.backlog + self._uncached(worker.node)

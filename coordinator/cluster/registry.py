@@ -27,7 +27,7 @@ class Registry:
 
     def pool(self, model: str) -> WorkerPool:
         if model not in self.pools:
-            self.pools[model] = WorkerPool(model)
+            self.pools[model] = WorkerPool(model, self._settings.cache_transfer)
         return self.pools[model]
 
     def workers_on(self, node: str) -> list[Worker]:

@@ -116,6 +116,7 @@ class CachePeer(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
     ALWAYS_FIELD_NUMBER: _builtins.int
+    BELOW_SHARE_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """WorkerHello.node."""
     worker: _builtins.str
@@ -126,6 +127,10 @@ class CachePeer(_message.Message):
     """How long that is expected to take, with the work that it already has."""
     always: _builtins.bool
     """Fetch even if the target's own prefill would be faster."""
+    below_share: _builtins.float
+    """If not 0, the target should hold as much already, but may have lost it: fetch only if it has
+    less than this share of the prompt.
+    """
     def __init__(
         self,
         *,
@@ -134,10 +139,11 @@ class CachePeer(_message.Message):
         prefill: _builtins.bool = ...,
         prefill_seconds: _builtins.float = ...,
         always: _builtins.bool = ...,
+        below_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always", b"always", "node", b"node", "prefill", b"prefill", "prefill_seconds", b"prefill_seconds", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always", b"always", "below_share", b"below_share", "node", b"node", "prefill", b"prefill", "prefill_seconds", b"prefill_seconds", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

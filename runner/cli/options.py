@@ -86,6 +86,8 @@ _OPTIONS = [
            help="Disk for all models' saved prompts, in --home; 0 is none."),
     option("--role", type=click.Choice(["both", "prefill", "decode"]), default="both",
            help="prefill reads long prompts for other nodes; decode reads none for them."),
+    option("--transfer-kl", type=click.FloatRange(0), default=CacheSettings.transfer_kl,
+           help="The most that another node's cache may change this one's next tokens, in nats."),
     option("--ignore-fit", is_flag=True, help="Load a model that seems too large."),
     option("--speculate/--no-speculate", default=True, help="Draft tokens from repeated text."),
     option("--gpu-layers", type=click.IntRange(0),
@@ -121,12 +123,13 @@ def engines_from(flags: dict[str, Any]) -> tuple[str, ...]:
 
 def cache_settings_from(flags: dict[str, Any]) -> CacheSettings:
     folder = flags["home"].absolute() / CACHE_FOLDER
-    transfers = flags.get("cache_transfer") != "never"
+    transfers = flags["cache_transfer"] != "never"
     if flags["role"] == "prefill" and not transfers:
         raise click.UsageError("--role prefill needs transfers: leave out --cache-transfer never")
     if flags["role"] == "prefill" and flags["cache_ram"] == flags["cache_disk"] == 0:
         raise click.UsageError("--role prefill needs --cache-ram or --cache-disk above 0")
-    return CacheSettings(flags["cache_ram"], flags["cache_disk"], folder, transfers, flags["role"])
+    tiers = (flags["cache_ram"], flags["cache_disk"], folder)
+    return CacheSettings(*tiers, transfers, flags["role"], flags["transfer_kl"])
 
 
 def engine_settings_from(flags: dict[str, Any]) -> EngineSettings:

@@ -28,6 +28,7 @@ class CacheSettings:
     folder: Path | None = None
     transfers: bool = True  # to and from other nodes
     role: str = "both"  # or "prefill" or "decode"
+    transfer_kl: float = 0.01  # the most that another node's state may change the next tokens
 
 
 @dataclass(frozen=True)

@@ -35,5 +35,5 @@ def offer_transfers(
     hello.cache.layout = kv_layout.VERSION
     hello.cache.role = WorkerRole.Value(f"WORKER_ROLE_{settings.role.upper()}")
     hello.cache.token_bytes = engine.capabilities.token_bytes
-    probe = Probe(core, store, engine.tokenizer)
+    probe = Probe(core, store, engine.tokenizer, settings.transfer_kl)
     return Transfers(Source(core, engine, store, probe), Target(core, hello, store, probe))

@@ -11,9 +11,8 @@ from runner.engines import kv_layout
 from runner.engines.interface import LayoutError, Logprobs, Tensors
 from runner.scheduler.tiers.blocks import Block
 
-MAX_DIVERGENCE = 0.01  # nats
-# Of a tensor's norm. Unrelated weights give 1.4, even where all distributions are flat.
-_MAX_TENSOR_ERROR = 0.3
+# Of a tensor's norm. Four-bit weights give up to 0.4, and unrelated ones 1.4.
+_MAX_TENSOR_ERROR = 0.6
 _MAX_ANGLE = 0.01  # radians, besides what rounding explains
 _COMPARED_TOKENS = 32
 _FIRST_KEYS = {kv_layout.name("full", 0, "keys"), kv_layout.name("window", 0, "keys")}

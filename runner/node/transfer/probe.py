@@ -14,7 +14,7 @@ from runner.engines.tokenizer import Span, Tokenizer
 from runner.generation.engine_core import EngineCore
 from runner.generation.jobs import PrefillJob
 from runner.node.transfer.chunks import TransferError
-from runner.node.transfer.compare import MAX_DIVERGENCE, mean_divergence, state_mismatch
+from runner.node.transfer.compare import mean_divergence, state_mismatch
 from runner.scheduler.tiers.blocks import Block
 from runner.scheduler.tiers.store import CacheStore
 from tutti_proto.transfer_pb2 import PeerLink
@@ -42,8 +42,10 @@ class Reference(NamedTuple):
 class Probe:
     """Its methods block, and may be used from any thread but the engine's."""
 
-    def __init__(self, core: EngineCore, store: CacheStore, tokenizer: Tokenizer) -> None:
-        self._core, self._store = core, store
+    def __init__(
+        self, core: EngineCore, store: CacheStore, tokenizer: Tokenizer, max_kl: float
+    ) -> None:
+        self._core, self._store, self._max_kl = core, store, max_kl
         tokens = tokenizer.frame(tokenizer.encode([Span(_TEXT * 2)]))
         tokens[PROBE_TOKENS - 1] = tokens[1]  # the same token twice shows the RoPE
         self.prompt = tokens[: PROBE_TOKENS + 1]  # the state is that of all but the last
@@ -77,8 +79,11 @@ class Probe:
         )
         if not link.refusal:
             link.divergence = mean_divergence(own.logprobs, self._score(blocks))
-            if not link.divergence < MAX_DIVERGENCE:
-                link.refusal = f"its state changes the next tokens by a KL of {link.divergence:.3g}"
+            if not link.divergence <= self._max_kl:
+                link.refusal = (
+                    f"its state changes the next tokens by a KL of {link.divergence:.3g}, "
+                    f"and --transfer-kl is {self._max_kl:g}"
+                )
         return link
 
     def conform(self, block: Block) -> Block:

@@ -83,7 +83,10 @@ class Target:
         """Returns when the store has all that it will get from `request.cache_peer`."""
         report = wire.TransferReport(peer=request.cache_peer, request=request.id)
         with self._reporting(report):
-            cached = _result(self._core.cached_length(state), cancelled)
+            # The store answers at once, and the engine only between its steps.
+            cached = self._store.match(state, len(state.tokens) - 1).length
+            if not _is_enough(cached, state, report.peer):
+                cached = _result(self._core.cached_length(state), cancelled)
             with self._after_overlapping(state, cached, cancelled) as waited:
                 if waited:
                     cached = _result(self._core.cached_length(state), cancelled)
@@ -99,7 +102,7 @@ class Target:
         cancelled: Future[None],
     ) -> wire.TransferOutcome.ValueType:
         peer, limit = report.peer, len(state.tokens) - 1
-        if limit - cached < MIN_TRANSFER_TOKENS:
+        if _is_enough(cached, state, peer):
             return wire.TRANSFER_OUTCOME_SKIPPED
         if peer.worker not in self._links:
             probed = _result(self.probe(endpoint, copy(peer)), cancelled)
@@ -188,6 +191,11 @@ class Target:
             report.error = f"{type(error).__name__}: {error}"
         if link := self._links.get(report.peer.worker):
             report.link.CopyFrom(link)
+
+
+def _is_enough(cached: int, state: EngineRequest, peer: wire.CachePeer) -> bool:
+    length = len(state.tokens)
+    return length - cached <= MIN_TRANSFER_TOKENS or 0 < peer.below_share <= cached / length
 
 
 def _result(future: Future[T], cancelled: Future[None]) -> T:

@@ -23,3 +23,4 @@ def test_no_reply_is_lost_or_altered():
     with Process("python", *command, env={"PYTHONPATH": str(ROOT)}, prefix=prefix) as chaos:
         assert chaos.popen.wait() == 0
         assert re.search(r"[1-9]\d* moved, 0 lost, 0 altered", chaos.output)
+        assert re.search(r"damaged: [1-9]\d*\ncache transfers: [1-9]\d* done", chaos.output)

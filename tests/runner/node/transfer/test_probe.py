@@ -15,6 +15,7 @@ from runner.engines import load_engine
 from runner.engines.interface import EngineSettings
 from runner.generation.engine_core import EngineCore
 from runner.models.profile import Profile
+from runner.node.messages import CacheSettings
 from runner.node.transfer import compare
 from runner.node.transfer.probe import PROBE_TOKENS, Probe
 from runner.scheduler.tiers.store import CacheStore
@@ -29,14 +30,14 @@ def worker():
     with ExitStack() as stack:
 
         @cache
-        def start(name, path):
+        def start(name, path, max_kl=CacheSettings.transfer_kl):
             started = Future()
 
             def run():
                 with closing(load_engine(name, path, EngineSettings(threads=1, slots=2))) as engine:
                     store = CacheStore(1 << 26, None, engine.capabilities.trims_anywhere)
                     core = EngineCore(engine, Profile(embedding_size=1), store)  # no renderer
-                    started.set_result(Probe(core, store, engine.tokenizer))
+                    started.set_result(Probe(core, store, engine.tokenizer, max_kl))
                     core.run()
 
             (thread := threading.Thread(target=run, daemon=True)).start()
@@ -118,15 +119,17 @@ def test_a_rope_that_differs_only_far_into_a_prompt_is_refused(worker, tmp_path,
     assert not verdict(scaled, plain).refusal, "the KL alone would have let it pass"
 
 
-@pytest.mark.parametrize(("noise", "reason"), [(0.005, ""), (0.06, "by a KL of")])
-def test_the_kl_decides_between_roundings_of_one_model(worker, tmp_path, noise, reason):
+@pytest.mark.parametrize(
+    ("noise", "limit", "reason"), [(0.005, 0.01, ""), (0.06, 0.01, "by a KL of"), (0.06, 1, "")]
+)
+def test_the_kl_decides_between_roundings_of_one_model(worker, tmp_path, noise, limit, reason):
     random = np.random.default_rng(0)
 
     def rounded(name, values):
         return (values * (1 + noise * random.standard_normal(values.shape))).astype(np.float32)
 
     theirs = worker("mlx", altered(random_pair("mlx"), tmp_path, rounded))
-    link = verdict(theirs, worker("llamacpp", random_pair("llamacpp")))
+    link = verdict(theirs, worker("llamacpp", random_pair("llamacpp"), limit))
     assert link.divergence > 0
     assert reason in link.refusal
     assert bool(link.refusal) == bool(reason)

@@ -59,7 +59,7 @@ def test_a_moved_reply_is_unbroken_and_reports_its_nodes(coordinator, worker, di
 
     def start_a_spare():
         spares.append(ScriptedWorker(coordinator, "spare", name=worker.model))
-        spares[0].script = [ACCEPT, say(content="One, two."), finish()]
+        spares[0].script = [ACCEPT, say(content="One, two."), finish(cache_sources={"peer": 3})]
 
     worker.script = [ACCEPT, say(content="One, "), start_a_spare, worker.die]
     response = post(coordinator, dialect, worker, stream)
@@ -69,6 +69,7 @@ def test_a_moved_reply_is_unbroken_and_reports_its_nodes(coordinator, worker, di
     assert (stats["node"], stats["moves"]) == ("spare", 1)
     assert stats["nodes"] == ["mini", "spare"]
     assert (stats["prompt_tokens"], stats["cached_tokens"]) == (10, 4)
+    assert stats["cache_sources"] == {"device": 1, "ram": 0, "disk": 0, "peer": 3}
     assert stats["tokens_per_second"] > 0
 
 

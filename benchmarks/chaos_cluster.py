@@ -73,9 +73,9 @@ class ChaosCluster(ExitStack):
         engine = name.partition("-")[0]
         flags = (self._address, "--join-token", self._token, "--slots", 2, "--context", 4096)
         # Without the RAM tier, all that is saved is read back from files.
-        flags += ("--home", self._homes / name, "--cache-ram", 0)
+        tiers = ("--home", self._homes / name, "--cache-ram", 0)
         models = {MODEL: self._model_for(engine)}
-        node = Node(name, engine, models, *flags, prefix=self._prefixes[name])
+        node = Node(name, engine, models, *flags, *tiers, prefix=self._prefixes[name])
         self._nodes[name] = self.enter_context(node)
 
     def wait_for_all_nodes(self) -> None:

@@ -1,5 +1,6 @@
 """The one stream that every API dialect writes out, whichever workers produced it."""
 
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -66,6 +67,17 @@ class Usage:
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     cache_sources: dict[str, int] = field(default_factory=dict)  # they add up to `cached_tokens`
+
+    def __add__(self, other: "Usage") -> "Usage":
+        sources = Counter(self.cache_sources)
+        sources.update(other.cache_sources)
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            dict(sources),
+        )
 
 
 @dataclass(slots=True)

@@ -33,7 +33,7 @@ home_option = option(
     type=click.Path(file_okay=False, path_type=Path),
     default="~/.tutti",
     callback=lambda _, __, path: path.expanduser(),
-    help="Where keys and stored responses are kept.",
+    help="Where keys, stored responses and saved prompts are kept.",
 )
 grpc_port_option = option(
     "--grpc-port", type=PORT, default=Settings.grpc_port, help="The port that nodes join."

@@ -38,15 +38,15 @@ class CacheRelay:
         self._registry = registry
         self._metrics = metrics
         self._stall_timeout = stall_timeout
-        self._transfers: dict[str, _Transfer] = {}  # by ticket
+        self._transfers: dict[str, _Transfer] = {}  # by transfer_id
 
     async def fetch(self, fetch: FetchRequest, context: Context) -> None:
         """Raises RelayError."""
         source, target = self._authorize(fetch)
         if len(self._transfers) >= MAX_TRANSFERS:
             raise RelayError(f"the coordinator is already relaying {MAX_TRANSFERS} transfers")
-        fetch.ticket = secrets.token_hex(16)
-        transfer = self._transfers[fetch.ticket] = _Transfer()
+        fetch.transfer_id = secrets.token_hex(16)
+        transfer = self._transfers[fetch.transfer_id] = _Transfer()
         source.export(fetch)
         copying = asyncio.create_task(self._copy(transfer, context, fetch))
         try:
@@ -57,10 +57,10 @@ class CacheRelay:
         finally:
             copying.cancel()
             transfer.ended.set()
-            del self._transfers[fetch.ticket]
+            del self._transfers[fetch.transfer_id]
 
-    async def supply(self, ticket: str, context: Context) -> None:
-        transfer = self._transfers.get(ticket)
+    async def supply(self, transfer_id: str, context: Context) -> None:
+        transfer = self._transfers.get(transfer_id)
         if transfer and not transfer.supplier.done():
             transfer.supplier.set_result(context)
             await transfer.ended.wait()

@@ -15,7 +15,7 @@ from coordinator.cluster.members import Member
 from coordinator.cluster.membership import JoinError, Membership
 from coordinator.cluster.relay import CacheRelay, Context, RelayError
 from tutti_proto.transfer_pb2 import FetchRequest, Supplied
-from tutti_proto.transfers import TICKET_KEY
+from tutti_proto.transfers import TRANSFER_KEY
 from tutti_proto.transport import PROTOCOL_KEY, PROTOCOL_VERSION, REFUSAL_KEY, SECRET_KEY
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Service:
 
     async def Supply(self, _: object, context: Context) -> Supplied:
         metadata = await self._authenticate(context)
-        await self._relay.supply(str(metadata.get(TICKET_KEY)), context)
+        await self._relay.supply(str(metadata.get(TRANSFER_KEY)), context)
         return Supplied()
 
     async def _authenticate(self, context: Context) -> dict[str, Any]:

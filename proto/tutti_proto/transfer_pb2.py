@@ -24,31 +24,31 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atutti_proto/transfer.proto\x12\x08tutti.v1\"d\n\tCacheInfo\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06layout\x18\x02 \x01(\r\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.tutti.v1.WorkerRole\x12\x13\n\x0btoken_bytes\x18\x04 \x01(\x04\"x\n\tCachePeer\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07prefill\x18\x03 \x01(\x08\x12\x17\n\x0fprefill_seconds\x18\x04 \x01(\x02\x12\x0e\n\x06\x61lways\x18\x05 \x01(\x08\x12\x13\n\x0b\x62\x65low_share\x18\x06 \x01(\x02\"\xdb\x01\n\x0c\x46\x65tchRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12!\n\x04peer\x18\x03 \x01(\x0b\x32\x13.tutti.v1.CachePeer\x12\x0f\n\x07request\x18\x04 \x01(\x04\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12\"\n\x05media\x18\x06 \x03(\x0b\x32\x13.tutti.v1.CacheSpan\x12\x13\n\x0b\x63heckpoints\x18\x07 \x03(\r\x12\r\n\x05start\x18\x08 \x01(\r\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x0e\n\x06ticket\x18\n \x01(\t\"7\n\tCacheSpan\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"]\n\nCacheChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\x12\x12\n\nends_block\x18\x03 \x01(\x08\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"\n\n\x08Supplied\"x\n\x08PeerLink\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x12\n\ndivergence\x18\x02 \x01(\x02\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01\x12\x13\n\x0btoken_bytes\x18\x04 \x01(\x04\x12\x18\n\x10\x63heckpoint_bytes\x18\x05 \x01(\x04\"\xb1\x01\n\x0eTransferReport\x12!\n\x04peer\x18\x01 \x01(\x0b\x32\x13.tutti.v1.CachePeer\x12\x0f\n\x07request\x18\x02 \x01(\x04\x12*\n\x07outcome\x18\x03 \x01(\x0e\x32\x19.tutti.v1.TransferOutcome\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12 \n\x04link\x18\x05 \x01(\x0b\x32\x12.tutti.v1.PeerLink\x12\x0e\n\x06tokens\x18\x06 \x01(\r*S\n\nWorkerRole\x12\x14\n\x10WORKER_ROLE_BOTH\x10\x00\x12\x17\n\x13WORKER_ROLE_PREFILL\x10\x01\x12\x16\n\x12WORKER_ROLE_DECODE\x10\x02*\x85\x01\n\x0fTransferOutcome\x12\x1b\n\x17TRANSFER_OUTCOME_FAILED\x10\x00\x12\x19\n\x15TRANSFER_OUTCOME_DONE\x10\x01\x12\x1c\n\x18TRANSFER_OUTCOME_SKIPPED\x10\x02\x12\x1c\n\x18TRANSFER_OUTCOME_REFUSED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atutti_proto/transfer.proto\x12\x08tutti.v1\"d\n\tCacheInfo\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06layout\x18\x02 \x01(\r\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.tutti.v1.WorkerRole\x12\x13\n\x0btoken_bytes\x18\x04 \x01(\x04\"x\n\tCachePeer\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07prefill\x18\x03 \x01(\x08\x12\x17\n\x0fprefill_seconds\x18\x04 \x01(\x02\x12\x0e\n\x06\x61lways\x18\x05 \x01(\x08\x12\x13\n\x0b\x62\x65low_share\x18\x06 \x01(\x02\"\xe0\x01\n\x0c\x46\x65tchRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12!\n\x04peer\x18\x03 \x01(\x0b\x32\x13.tutti.v1.CachePeer\x12\x0f\n\x07request\x18\x04 \x01(\x04\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12\"\n\x05media\x18\x06 \x03(\x0b\x32\x13.tutti.v1.CacheSpan\x12\x13\n\x0b\x63heckpoints\x18\x07 \x03(\r\x12\r\n\x05start\x18\x08 \x01(\r\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x13\n\x0btransfer_id\x18\n \x01(\t\"7\n\tCacheSpan\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"]\n\nCacheChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\x12\x12\n\nends_block\x18\x03 \x01(\x08\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"\n\n\x08Supplied\"x\n\x08PeerLink\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x12\n\ndivergence\x18\x02 \x01(\x02\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01\x12\x13\n\x0btoken_bytes\x18\x04 \x01(\x04\x12\x18\n\x10\x63heckpoint_bytes\x18\x05 \x01(\x04\"\xb1\x01\n\x0eTransferReport\x12!\n\x04peer\x18\x01 \x01(\x0b\x32\x13.tutti.v1.CachePeer\x12\x0f\n\x07request\x18\x02 \x01(\x04\x12*\n\x07outcome\x18\x03 \x01(\x0e\x32\x19.tutti.v1.TransferOutcome\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12 \n\x04link\x18\x05 \x01(\x0b\x32\x12.tutti.v1.PeerLink\x12\x0e\n\x06tokens\x18\x06 \x01(\r*S\n\nWorkerRole\x12\x14\n\x10WORKER_ROLE_BOTH\x10\x00\x12\x17\n\x13WORKER_ROLE_PREFILL\x10\x01\x12\x16\n\x12WORKER_ROLE_DECODE\x10\x02*\x85\x01\n\x0fTransferOutcome\x12\x1b\n\x17TRANSFER_OUTCOME_FAILED\x10\x00\x12\x19\n\x15TRANSFER_OUTCOME_DONE\x10\x01\x12\x1c\n\x18TRANSFER_OUTCOME_SKIPPED\x10\x02\x12\x1c\n\x18TRANSFER_OUTCOME_REFUSED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tutti_proto.transfer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WORKERROLE']._serialized_start=952
-  _globals['_WORKERROLE']._serialized_end=1035
-  _globals['_TRANSFEROUTCOME']._serialized_start=1038
-  _globals['_TRANSFEROUTCOME']._serialized_end=1171
+  _globals['_WORKERROLE']._serialized_start=957
+  _globals['_WORKERROLE']._serialized_end=1040
+  _globals['_TRANSFEROUTCOME']._serialized_start=1043
+  _globals['_TRANSFEROUTCOME']._serialized_end=1176
   _globals['_CACHEINFO']._serialized_start=40
   _globals['_CACHEINFO']._serialized_end=140
   _globals['_CACHEPEER']._serialized_start=142
   _globals['_CACHEPEER']._serialized_end=262
   _globals['_FETCHREQUEST']._serialized_start=265
-  _globals['_FETCHREQUEST']._serialized_end=484
-  _globals['_CACHESPAN']._serialized_start=486
-  _globals['_CACHESPAN']._serialized_end=541
-  _globals['_CACHECHUNK']._serialized_start=543
-  _globals['_CACHECHUNK']._serialized_end=636
-  _globals['_SUPPLIED']._serialized_start=638
-  _globals['_SUPPLIED']._serialized_end=648
-  _globals['_PEERLINK']._serialized_start=650
-  _globals['_PEERLINK']._serialized_end=770
-  _globals['_TRANSFERREPORT']._serialized_start=773
-  _globals['_TRANSFERREPORT']._serialized_end=950
+  _globals['_FETCHREQUEST']._serialized_end=489
+  _globals['_CACHESPAN']._serialized_start=491
+  _globals['_CACHESPAN']._serialized_end=546
+  _globals['_CACHECHUNK']._serialized_start=548
+  _globals['_CACHECHUNK']._serialized_end=641
+  _globals['_SUPPLIED']._serialized_start=643
+  _globals['_SUPPLIED']._serialized_end=653
+  _globals['_PEERLINK']._serialized_start=655
+  _globals['_PEERLINK']._serialized_end=775
+  _globals['_TRANSFERREPORT']._serialized_start=778
+  _globals['_TRANSFERREPORT']._serialized_end=955
 # @@protoc_insertion_point(module_scope)

@@ -164,7 +164,7 @@ class FetchRequest(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
-    TICKET_FIELD_NUMBER: _builtins.int
+    TRANSFER_ID_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The target's node."""
     model: _builtins.str
@@ -175,8 +175,8 @@ class FetchRequest(_message.Message):
     """The target has this many tokens already."""
     cache_salt: _builtins.str
     """Set by the coordinator, to Request.cache_salt."""
-    ticket: _builtins.str
-    """Set by the coordinator. The source's Supply call carries it as the metadata `tutti-ticket`."""
+    transfer_id: _builtins.str
+    """Set by the coordinator. The source's Supply call carries it as the metadata `tutti-transfer`."""
     @_builtins.property
     def peer(self) -> Global___CachePeer:
         """The source. For a request, the coordinator puts Request.cache_peer here."""
@@ -205,11 +205,11 @@ class FetchRequest(_message.Message):
         checkpoints: _abc.Iterable[_builtins.int] | None = ...,
         start: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
-        ticket: _builtins.str = ...,
+        transfer_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["peer", b"peer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "checkpoints", b"checkpoints", "media", b"media", "model", b"model", "node", b"node", "peer", b"peer", "request", b"request", "start", b"start", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "checkpoints", b"checkpoints", "media", b"media", "model", b"model", "node", b"node", "peer", b"peer", "request", b"request", "start", b"start", "tokens", b"tokens", "transfer_id", b"transfer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

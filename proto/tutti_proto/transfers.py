@@ -2,7 +2,7 @@
 
 from tutti_proto.transfer_pb2 import PeerLink
 
-TICKET_KEY = "tutti-ticket"
+TRANSFER_KEY = "tutti-transfer"
 CHUNK_BYTES = 512 << 10
 MIN_TRANSFER_TOKENS = 128  # fewer are not worth two connections
 

@@ -1,6 +1,5 @@
 """One loaded model's busy loop: takes requests from any thread, steps, and sends their updates."""
 
-import itertools
 import sys
 import threading
 import time
@@ -34,9 +33,8 @@ _MAX_RENDERS = 64
 # A step retakes the GIL after each native call, and would wait 5 ms each time for an input thread.
 _SWITCH_INTERVAL = 0.0002
 _HALF_LIFE = 3.0  # seconds of work after which a speed's observation counts for half
-_MIN_TIMED_PREFILL = (
-    16  # tokens; the last few of a cached prompt would show a decoding step's speed
-)
+# The last few tokens of a cached prompt would show a decoding step's speed.
+_MIN_TIMED_PREFILL = 16
 
 
 @dataclass(eq=False)
@@ -268,8 +266,8 @@ class EngineCore:
 
     def _step(self) -> None:
         # One reply stands for all: a step may give it several tokens, drafted or forced.
-        timed = itertools.chain(self._generations.values(), (j for j in self._jobs if j.timed))
-        watched = next((each.tokens for each in timed), [])
+        first = next(iter(self._generations.values()), None)
+        watched = first.tokens if first else next((j.tokens for j in self._jobs if j.timed), [])
         began, before = time.perf_counter(), len(watched)
         report = self._scheduler.step()
         now = time.perf_counter()

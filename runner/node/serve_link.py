@@ -137,14 +137,14 @@ class ServeLink:
         if command.HasField("linger"):  # before the cancels, which may leave the worker idle
             self.lingers = command.linger
         self.requests += len(command.requests)
-        fetch = transfers and partial(transfers.target.fetch, endpoint, output.report_transfer)
+        fetch = transfers and partial(transfers.receiver.fetch, endpoint, output.report_transfer)
         for request in command.requests:
             core.submit(request, output, fetch)
         for request_id in command.cancels:
             core.cancel(output, request_id)
         if transfers:
             for export in command.exports:
-                transfers.source.export(endpoint, export)
+                transfers.sender.export(endpoint, export)
             for peer in command.probes:
-                probe = transfers.target.probe(endpoint, peer)
+                probe = transfers.receiver.probe(endpoint, peer)
                 probe.add_done_callback(lambda done: output.report_transfer(done.result()))

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import astuple
 from itertools import groupby
 
 from coordinator.api.context import RequestContext
@@ -27,7 +26,6 @@ from coordinator.events import (
     Idle,
     Output,
     Started,
-    Usage,
 )
 from tutti_proto.generation_pb2 import Request, ToolCall
 
@@ -193,7 +191,7 @@ class ResponseGenerator:
 def _summed(earlier: Finished | None, last: Finished) -> Finished:
     if earlier is None:
         return last
-    usage = Usage(*map(sum, zip(astuple(earlier.usage), astuple(last.usage), strict=True)))
+    usage = earlier.usage + last.usage
     seconds = earlier.decode_seconds + last.decode_seconds
     nodes = [node for node, _ in groupby([*earlier.nodes, *last.nodes])]
     first_token = earlier.first_token_seconds

@@ -8,8 +8,8 @@ from runner.engines.interface import Engine
 from runner.generation.engine_core import EngineCore
 from runner.node.messages import CacheSettings
 from runner.node.transfer.probe import Probe
-from runner.node.transfer.source import Source
-from runner.node.transfer.target import Target
+from runner.node.transfer.receiver import CacheReceiver
+from runner.node.transfer.sender import CacheSender
 from runner.scheduler.tiers.store import CacheStore
 from tutti_proto.cluster_pb2 import WorkerHello
 from tutti_proto.transfer_pb2 import WorkerRole
@@ -17,8 +17,8 @@ from tutti_proto.transfers import MIN_TRANSFER_TOKENS
 
 
 class Transfers(NamedTuple):
-    source: Source
-    target: Target
+    sender: CacheSender
+    receiver: CacheReceiver
 
 
 def offer_transfers(
@@ -36,4 +36,6 @@ def offer_transfers(
     hello.cache.role = WorkerRole.Value(f"WORKER_ROLE_{settings.role.upper()}")
     hello.cache.token_bytes = engine.capabilities.token_bytes
     probe = Probe(core, store, engine.tokenizer, settings.transfer_kl)
-    return Transfers(Source(core, engine, store, probe), Target(core, hello, store, probe))
+    return Transfers(
+        CacheSender(core, engine, store, probe), CacheReceiver(core, hello, store, probe)
+    )

@@ -12,7 +12,7 @@ from runner.node.endpoint import Endpoint
 from tests.support.cluster import until, with_cluster
 from tutti_proto.cluster_pb2_grpc import ClusterStub, add_ClusterServicer_to_server
 from tutti_proto.transfer_pb2 import CacheChunk, CachePeer, FetchRequest
-from tutti_proto.transfers import CHUNK_BYTES, TICKET_KEY
+from tutti_proto.transfers import CHUNK_BYTES, TRANSFER_KEY
 
 CHUNK = CacheChunk(data=bytes(CHUNK_BYTES))
 
@@ -35,7 +35,7 @@ class Transfer:
         return self._fetcher.Fetch(FetchRequest(**fields), metadata=self._metadata)
 
     def supply(self, export):
-        return self._supplier.Supply(metadata=(*self._metadata, (TICKET_KEY, export.ticket)))
+        return self._supplier.Supply(metadata=(*self._metadata, (TRANSFER_KEY, export.transfer_id)))
 
 
 @asynccontextmanager

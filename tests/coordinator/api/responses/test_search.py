@@ -50,6 +50,7 @@ def test_search_read_and_cite(api, site, stream):
     [cited] = message["content"][0]["annotations"]
     assert (cited["title"], answer[cited["start_index"] : cited["end_index"]]) == ("Tides", url)
     assert (response["status"], response["usage"]["total_tokens"]) == ("completed", 45)
+    assert response["tutti"]["cache_sources"] == {"device": 12, "ram": 0, "disk": 0, "peer": 0}
 
     rounds = api.worker.requests
     assert [(r.tool_name, r.max_tokens) for r in rounds] == [("web_search", 50), ("", 45), ("", 40)]

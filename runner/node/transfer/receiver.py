@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import contextmanager
 from copy import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -38,7 +38,7 @@ _CHECKPOINTS = 2  # the latest, at which the conversation's next turn may branch
 _MAX_PROBE_BLOCKS = 2
 
 
-class Target:
+class CacheReceiver:
     def __init__(self, core: EngineCore, hello: WorkerHello, store: CacheStore, probe: Probe):
         self._core, self._hello, self._store, self._probe = core, hello, store, probe
         self._lock = threading.Lock()  # guards the next three
@@ -199,7 +199,8 @@ def _is_enough(cached: int, state: EngineRequest, peer: wire.CachePeer) -> bool:
 
 
 def _result(future: Future[T], cancelled: Future[None]) -> T:
-    wait([future, cancelled], return_when=FIRST_COMPLETED)
+    either: list[Future[Any]] = [future, cancelled]
+    wait(either, return_when=FIRST_COMPLETED)
     if cancelled.done():
         raise CancelledError
     return future.result()

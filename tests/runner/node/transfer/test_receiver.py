@@ -10,9 +10,9 @@ import pytest
 
 from runner.generation.jobs import PrefillJob
 from runner.node.endpoint import Endpoint
-from runner.node.transfer import target as target_module
+from runner.node.transfer import receiver
 from runner.node.transfer.chunks import TransferError, write_chunks
-from runner.node.transfer.target import Target
+from runner.node.transfer.receiver import CacheReceiver
 from tests.support.engines import text
 from tests.support.processes import TIMEOUT, wait_for
 from tests.support.random_pairs import random_pair
@@ -25,7 +25,7 @@ PROMPT = text(1, 500)
 _salts = map(str, itertools.count())
 
 
-class Source:
+class FakeRelay:
     """Stands in for the coordinator. It passes the probe, then sends `alter(blocks)`."""
 
     Control = Serve = Supply = None
@@ -46,7 +46,7 @@ class Source:
 def fetch(worker):
     """`fetch(alter)` gives the report, and how much of the prompt the engine then reuses."""
     probe = worker("llamacpp", random_pair("llamacpp"))
-    source, server = Source(probe), grpc.server(futures.ThreadPoolExecutor(2))
+    source, server = FakeRelay(probe), grpc.server(futures.ThreadPoolExecutor(2))
     add_ClusterServicer_to_server(source, server)
     endpoint = Endpoint(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
     server.start()
@@ -54,7 +54,7 @@ def fetch(worker):
     def run(alter, bytes_per_second=1e9, always=True):
         source.alter, reports, job = alter, [], PrefillJob(PROMPT, next(_salts))
         request = Request(id=1, cache_peer=wire.CachePeer(worker="w", always=always))
-        target = Target(probe._core, WorkerHello(), probe._store, probe)
+        target = CacheReceiver(probe._core, WorkerHello(), probe._store, probe)
         target.probe(endpoint, request.cache_peer).result(TIMEOUT)
         target._links["w"].bytes_per_second = bytes_per_second
         target.fetch(endpoint, reports.append, request, job, futures.Future())
@@ -94,7 +94,7 @@ def test_a_bad_block_costs_the_rest_of_the_prompt(fetch, alter, error, cached):
 
 
 def test_a_source_that_trickles_is_given_up(fetch, monkeypatch):
-    monkeypatch.setattr(target_module, "_GRACE_SECONDS", 1)
+    monkeypatch.setattr(receiver, "_GRACE_SECONDS", 1)
     ended = threading.Event()
 
     def trickle(blocks):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
@@ -19,7 +20,7 @@ from runner.scheduler.tiers.blocks import Block
 from runner.scheduler.tiers.store import CacheStore
 from tutti_proto.cluster_pb2_grpc import ClusterStub
 from tutti_proto.transfer_pb2 import CacheChunk, FetchRequest
-from tutti_proto.transfers import TICKET_KEY
+from tutti_proto.transfers import TRANSFER_KEY
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class _Key:
     cache_salt: str
 
 
-class Source:
+class CacheSender:
     def __init__(self, core: EngineCore, engine: Engine, store: CacheStore, probe: Probe) -> None:
         self._core, self._store, self._probe = core, store, probe
         self._context = engine.context
@@ -46,7 +47,7 @@ class Source:
     def _supply(self, endpoint: Endpoint, fetch: FetchRequest) -> None:
         """On a connection of its own, so that no update waits behind a block."""
         ended: Future[None] = Future()
-        metadata = (*endpoint.metadata, (TICKET_KEY, fetch.ticket))
+        metadata = (*endpoint.metadata, (TRANSFER_KEY, fetch.transfer_id))
         # The target reports what went wrong.
         with suppress(grpc.RpcError), endpoint.channel() as channel:
             ClusterStub(channel).Supply(self._chunks(fetch, ended), metadata=metadata)
@@ -74,7 +75,9 @@ class Source:
             last = prefill is None or bool(wait([prefill], _ROUND_SECONDS).done)
             # Without trimming, each round would need a checkpoint, so only the last one sends.
             sends = last or self._trims_anywhere
-            ready = self._core.save_prefix(key) if sends else self._core.cached_length(key)
+            ready: Future[Any] = (
+                self._core.save_prefix(key) if sends else self._core.cached_length(key)
+            )
             wait([ready, ended], return_when=FIRST_COMPLETED)
             yield None
             for limit in limits if sends else ():
@@ -84,7 +87,7 @@ class Source:
             if last:
                 return
 
-    def _prefill(self, fetch: FetchRequest, ended: Future[None]) -> Future[object] | None:
+    def _prefill(self, fetch: FetchRequest, ended: Future[None]) -> Future[Any] | None:
         """If it fails, the target gets what there is."""
         prompt = fetch.tokens[: self._context - 1]
         if not fetch.peer.prefill or fetch.media or max(prompt) >= self._vocabulary:

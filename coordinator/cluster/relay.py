@@ -14,13 +14,12 @@ import grpc
 from coordinator.cluster.members import Worker
 from coordinator.cluster.registry import Registry
 from coordinator.metrics import Metrics
-from tutti_proto.transfer_pb2 import FetchRequest
+from tutti_proto.transfer_pb2 import CacheChunk, FetchRequest
 from tutti_proto.transfers import CHUNK_BYTES
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 MAX_TRANSFERS = 64
-_DIAL_SECONDS = 10.0
 
 
 class RelayError(Exception):
@@ -29,6 +28,8 @@ class RelayError(Exception):
 
 @dataclass
 class _Transfer:
+    fetch: FetchRequest
+    source: Worker
     supplier: asyncio.Future[Context] = field(default_factory=asyncio.Future)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -42,20 +43,24 @@ class CacheRelay:
 
     async def fetch(self, fetch: FetchRequest, context: Context) -> None:
         """Raises RelayError."""
-        source, target = self._authorize(fetch)
+        source = self._authorize(fetch)
         if len(self._transfers) >= MAX_TRANSFERS:
             raise RelayError(f"the coordinator is already relaying {MAX_TRANSFERS} transfers")
         fetch.transfer_id = secrets.token_hex(16)
-        transfer = self._transfers[fetch.transfer_id] = _Transfer()
+        transfer = self._transfers[fetch.transfer_id] = _Transfer(fetch, source)
+        relayed = self._metrics.transfer_bytes.labels(fetch.model)
         source.export(fetch)
-        copying = asyncio.create_task(self._copy(transfer, context, fetch))
         try:
-            ends: list[asyncio.Future[Any]] = [copying, source.closed, target.closed]
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            if problem := copying.result() if copying.done() else "a worker left":
-                raise RelayError(problem)
+            while True:
+                chunk = await self._next_chunk(transfer)
+                # Never interrupted, or gRPC could send no status. The target's deadline ends it.
+                await context.write(chunk)
+                relayed.inc(len(chunk.data) if fetch.request else 0)
+                if chunk.done or chunk.error:
+                    return
+        except (grpc.aio.BaseError, asyncio.InvalidStateError):
+            raise RelayError("a connection ended") from None
         finally:
-            copying.cancel()
             transfer.ended.set()
             del self._transfers[fetch.transfer_id]
 
@@ -65,7 +70,7 @@ class CacheRelay:
             transfer.supplier.set_result(context)
             await transfer.ended.wait()
 
-    def _authorize(self, fetch: FetchRequest) -> tuple[Worker, Worker]:
+    def _authorize(self, fetch: FetchRequest) -> Worker:
         """The salt and the source are those of the request that the target has, not its choice."""
         pool = self._registry.pools.get(fetch.model)
         target = pool.workers.get(fetch.node) if pool else None
@@ -82,24 +87,26 @@ class CacheRelay:
             raise RelayError("the source has left")
         if not 0 < len(fetch.tokens) <= target.context:
             raise RelayError("the prompt does not fit the target's context")
-        return source, target
+        return source
 
-    async def _copy(self, transfer: _Transfer, target: Context, fetch: FetchRequest) -> str:
-        """Returns what went wrong, if anything did."""
-        relayed = self._metrics.transfer_bytes.labels(fetch.model)
+    async def _next_chunk(self, transfer: _Transfer) -> CacheChunk:
+        reading = asyncio.create_task(self._read(transfer))
+        ends: list[asyncio.Future[Any]] = [reading, transfer.source.closed]
         try:
-            source = await asyncio.wait_for(transfer.supplier, _DIAL_SECONDS)
-            while True:
-                async with asyncio.timeout(self._stall_timeout):
-                    if (chunk := await source.read()) is grpc.aio.EOF:
-                        return "the source's stream was cut"
-                    if (size := len(chunk.data)) > CHUNK_BYTES:
-                        return "a chunk is too large"
-                    await target.write(chunk)
-                relayed.inc(size if fetch.request else 0)
-                if chunk.done or chunk.error:
-                    return ""
-        except TimeoutError:
-            return "it made no progress"
-        except (grpc.aio.BaseError, asyncio.InvalidStateError):
-            return "a connection ended"
+            await asyncio.wait(
+                ends, timeout=self._stall_timeout, return_when=asyncio.FIRST_COMPLETED
+            )
+            if not reading.done():
+                left = transfer.source.closed.done()
+                raise RelayError("the source has left" if left else "it made no progress")
+            return reading.result()
+        finally:
+            reading.cancel()
+
+    async def _read(self, transfer: _Transfer) -> CacheChunk:
+        chunk = await (await transfer.supplier).read()
+        if not isinstance(chunk, CacheChunk):
+            raise RelayError("the source's stream was cut")
+        if len(chunk.data) > CHUNK_BYTES:
+            raise RelayError("a chunk is too large")
+        return chunk

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import signal
+from collections import defaultdict
 from contextlib import ExitStack, asynccontextmanager
 
 import pytest
@@ -89,21 +90,16 @@ def share(chat, source="peer"):
 @pytest.fixture
 def intercept(monkeypatch):
     """`intercept(function)` awaits it with each chunk of a request's data, and its number."""
-    copy = CacheRelay._copy
+    read, numbers = CacheRelay._read, defaultdict(itertools.count)
 
     def install(function):
-        async def copy_through(self, transfer, target, fetch):
-            numbers = itertools.count()
+        async def read_through(self, transfer):
+            chunk = await read(self, transfer)
+            if transfer.fetch.request and chunk.data:
+                await function(chunk, next(numbers[transfer.fetch.transfer_id]))
+            return chunk
 
-            class Target:
-                async def write(self, chunk):
-                    if fetch.request and chunk.data:
-                        await function(chunk, next(numbers))
-                    await target.write(chunk)
-
-            return await copy(self, transfer, Target(), fetch)
-
-        monkeypatch.setattr(CacheRelay, "_copy", copy_through)
+        monkeypatch.setattr(CacheRelay, "_read", read_through)
 
     return install
 

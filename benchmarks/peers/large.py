@@ -66,7 +66,8 @@ def _stream(http: httpx.Client, prompt: str, tokens: int) -> Figures:
     body = {"model": "bench", "prompt": prompt, "max_tokens": tokens, "seed": 1, "stream": True}
     body |= {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "min_p": 0}
     body |= {"stream_options": {"include_usage": True}}
-    decoder, arrivals, usage, sent = SseDecoder(), [], {}, time.perf_counter()
+    usage: dict[str, int] = {}
+    decoder, arrivals, sent = SseDecoder(), [], time.perf_counter()
     with http.stream("POST", "/v1/completions", json=body) as response:
         for data in response.raise_for_status().iter_bytes():
             for chunk in filter(None, decoder.decode(data)):

@@ -1,4 +1,5 @@
 EXTRAS ?= auto
+JOBS ?= 3
 BIN := .venv/bin
 
 .PHONY: run setup test lint proto bench
@@ -12,7 +13,7 @@ setup: | $(BIN)/pip
 
 test: .venv/.developing
 	@scripts/test-tools.sh
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv/.developing
 	$(BIN)/ruff check .

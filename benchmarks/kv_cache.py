@@ -27,7 +27,7 @@ from runner.models.spec import parse_spec
 from tests.support.models import chat_body
 from tests.support.processes import Coordinator, Node, keep_to_loopback, wait_for
 
-_PATIENCE = 3600  # seconds, for a large model on a small machine
+_TIMEOUT = 3600  # seconds, for a large model on a small machine
 _REPLY_TOKENS = 8
 
 Stats = dict[str, Any]
@@ -39,16 +39,16 @@ class Cluster(ExitStack):
     def __init__(self, sources: dict[str, str], tokens: int, flags: tuple[object, ...]) -> None:
         super().__init__()
         self._sources, self._tokens = sources, tokens
-        self._patient = ("--stall-timeout", _PATIENCE, "--drain-timeout", _PATIENCE)
+        self._timeouts = ("--stall-timeout", _TIMEOUT, "--drain-timeout", _TIMEOUT)
         self._flags = ("--context", tokens * 5 // 4 + 512, "--slots", 1, *flags)
         self._nodes: dict[str, Node] = {}
         self.homes = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self._coordinator = self.enter_context(Coordinator(*self._patient))
+        self._coordinator = self.enter_context(Coordinator(*self._timeouts))
 
     def start(self, engine: str, **environment: str) -> None:
         """Returns once it has answered a short request."""
         environment |= {"HF_HUB_OFFLINE": "1", "TUTTI_HOME": str(self.homes / engine)}
-        flags = (self._coordinator.address, *self._flags, *self._patient, "--ignore-fit")
+        flags = (self._coordinator.address, *self._flags, *self._timeouts, "--ignore-fit")
         node = Node(engine, engine, {"m": self._sources[engine]}, *flags, env=environment)
         self._nodes[engine] = self.enter_context(node)
         self._coordinator.wait_for_node(node, "m")
@@ -63,7 +63,7 @@ class Cluster(ExitStack):
         def link() -> Any:
             return self._coordinator.nodes()[target]["workers"][0]["peers"].get(source)
 
-        found = wait_for(link, "the probe", _PATIENCE)
+        found = wait_for(link, "the probe", _TIMEOUT)
         verdict = (
             found["refusal"] or f"KL {found['kl']}, {found['bytes_per_second'] / 1e6:.0f} MB/s"
         )
@@ -85,7 +85,7 @@ class Cluster(ExitStack):
             "/v1/chat/completions",
             json=chat_body("m", text, max_tokens=_REPLY_TOKENS),
             headers={"X-Tutti-Node": node} if node else {},
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
         reply = response.raise_for_status().json()
         return dict(reply["tutti"], message=reply["choices"][0]["message"])

@@ -22,5 +22,7 @@ def test_it_counts_what_passes_and_names_what_fails(tmp_path):
         "  3 of   4  renders a tool loop",
         "  3 of   3  renders every accepted body, losing no text",
         "  3 of   3  keeps quoted markers as text",
+        "  3 of   3  shows schemas and names whole",
+        "  2 of   2  has one empty reasoning block at most",
         "  2 of   2  parses a rendered call back",
     ]

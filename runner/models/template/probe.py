@@ -172,9 +172,6 @@ class TemplateProbe:
             self._set(empty_content=None)  # an empty string gave a turn of its own
         self._check("calls", loop, "Qvalue")
         self._check("results", loop, "Qresult0")
-        as_user = [*loop[:-1], _message("user", "Qresult0")]
-        if not self._caps.calls and self._render(loop) == self._render(as_user):
-            self._set(results=False)  # nothing would tell a result from the user's words
         orphan = _message("tool", "Qorphan", tool_call_id=OTHER_CALL["id"])
         places = ([orphan, ANSWER, AGAIN], [*loop, orphan], [USER, ANSWER, orphan])
         texts = [self._render(place) for place in places]

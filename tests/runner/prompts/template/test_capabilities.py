@@ -319,9 +319,10 @@ def test_a_template_without_calls_gets_the_models_own_form_of_them():
     )
 
 
-def test_a_result_that_would_look_like_the_users_words_is_labelled():
+def test_a_result_keeps_the_form_that_the_model_was_trained_on():
+    """SmolLM3's template writes it as a user's turn, with no label."""
     source = template(calls="").replace("m.role", "m.role | replace('tool', 'user')")
-    assert render_calls(source, "hermes").endswith("</tool_call>;user:Result of weather:\n4 C;")
+    assert render_calls(source, "hermes").endswith("</tool_call>;user:4 C;")
 
 
 def test_kimi_k2_gets_ids_of_its_own_form():

@@ -7,7 +7,7 @@ from typing import Any
 from coordinator.browser.links import without_links
 from coordinator.browser.results import Action, BrowseError, CallResult, PageRef, json_text
 from coordinator.browser.web import Web
-from tutti_proto.generation_pb2 import Tool
+from tutti_proto.generation_pb2 import Request, Tool
 
 PART_CHARACTERS = 6000
 _DEFAULT_RESULTS = 5
@@ -57,6 +57,12 @@ TOOLS = (
         },
     ),
 )
+
+
+def allow_native_calls(request: Request) -> None:
+    """If the request offers the browser's tools, let gpt-oss call its own browser instead."""
+    if any(tool in TOOLS for tool in request.tools):
+        request.unlisted_tools.extend(name for name in ACTIONS if name.startswith("browser."))
 
 
 def is_browser_call(name: str) -> bool:

@@ -11,7 +11,7 @@ from coordinator.api.wire import SSE, sse_data
 from coordinator.api.writer import stats_of
 from coordinator.browser import loop
 from coordinator.browser.results import CallResult, Visit
-from coordinator.browser.tools import TOOLS
+from coordinator.browser.tools import TOOLS, allow_native_calls
 from coordinator.errors import ApiError
 from coordinator.events import Event, EventStream, Finished, Idle, Moved, Output, Started
 from tutti_proto import generation_pb2 as pb
@@ -44,7 +44,8 @@ class _DashboardReply:
         self._request = request
         tools = [tool for tool in TOOLS if body.browse and tool.name in self._model.builtin_tools]
         self._request.tools.extend(tools)
-        # gpt-oss may call its browser unasked. It is then told once that it has none.
+        allow_native_calls(self._request)
+        # A call that was not asked for, as an older node allows, is told once that tools are off.
         self._loop = loop.BrowseLoop(ctx.services.settings, body.visits, None if tools else 0)
         self.cancel = self._loop.cancel
         self._round: list[Output] = []

@@ -180,6 +180,7 @@ class Request(_message.Message):
     RESPONSE_SCHEMA_NAME_FIELD_NUMBER: _builtins.int
     RESPONSE_SCHEMA_DESCRIPTION_FIELD_NUMBER: _builtins.int
     CACHE_PEER_FIELD_NUMBER: _builtins.int
+    UNLISTED_TOOLS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Names the request on one Serve stream."""
     trace_id: _builtins.str
@@ -250,6 +251,10 @@ class Request(_message.Message):
     def cache_peer(self) -> _transfer_pb2.CachePeer:
         """Another worker from which to fetch the prompt's cache. Only for workers with a CacheInfo."""
 
+    @_builtins.property
+    def unlisted_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With TOOL_CHOICE_AUTO and some `tools`, the model may call these too. The prompt omits them."""
+
     def __init__(
         self,
         *,
@@ -278,10 +283,11 @@ class Request(_message.Message):
         response_schema_name: _builtins.str = ...,
         response_schema_description: _builtins.str = ...,
         cache_peer: _transfer_pb2.CachePeer | None = ...,
+        unlisted_tools: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "chat", b"chat", "embed", b"embed", "input", b"input", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "raw", b"raw", "resume", b"resume", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "id", b"id", "input", b"input", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "model", b"model", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "id", b"id", "input", b"input", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "model", b"model", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id", "unlisted_tools", b"unlisted_tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015

@@ -131,6 +131,7 @@ class ToolSet:
             else:
                 mode = "none"  # which keeps the prompt's start, and so its cache
         offer_tools(request, tools, mode, forced, parallel)
+        browser.allow_native_calls(request)
 
     def _chosen(self, choice: ToolChoice, field: str, offered: Collection[str]) -> list[str]:
         """The functions that one choice stands for; never none."""

@@ -51,6 +51,9 @@ def read_constraints(
         else Function(json.loads(tool.parameters or "{}"), constrained=False)
         for tool in tools
     }
+    if tools and not required:
+        unlisted = (name for name in request.unlisted_tools if name not in functions)
+        functions |= dict.fromkeys(unlisted, Function({}, constrained=False))
     single = request.single_call or bool(named)
     constraints = Constraints(None if required else content, functions, required, forbidden, single)
     return constraints, warnings[:_MAX_WARNINGS]

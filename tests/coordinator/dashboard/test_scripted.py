@@ -93,8 +93,8 @@ def test_browsing_is_off_until_it_is_turned_on(nodes, site, visit):
     expect(tab.switch("Browse")).not_to_be_checked()
     tab.send("Natively?")
     tab.wait_for_end()
-    expect(tab.reply.locator(".call")).to_have_text("Did not run browser.search")
     expect(tab.answer).to_have_text("Unscripted answer.")
+    expect(tab.reply.locator(".call")).to_have_count(0)
     assert len(site.requests) == before
 
 

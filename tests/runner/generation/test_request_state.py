@@ -162,6 +162,13 @@ def test_a_built_in_tool_that_was_not_offered_is_never_called(call, offered):
     assert offered or answer.said.endswith("<|start|>assistant<|channel|>final<|message|><|stop|>")
 
 
+def test_an_unlisted_tool_may_be_called_only_where_the_listed_ones_may():
+    text = ' to=browser.search<|channel|>analysis json<|message|>{"query":"x"}<|call|>'
+    fields = {"tools": [tool("f")], "unlisted_tools": ["browser.search"]}
+    assert [call.name for call in play(harmony(), text, **fields).calls] == ["browser.search"]
+    assert not play(harmony(), text, tool_choice=pb.TOOL_CHOICE_NONE, **fields).calls
+
+
 def test_a_wrong_function_name_reaches_only_a_client_that_offered_tools():
     text = "<|channel|>commentary to=functions.g<|message|>{}<|call|>"
     assert [call.name for call in play(harmony(), text, tools=[tool("f")]).calls] == ["g"]

@@ -22,6 +22,7 @@ def first_answers(served, scripts, format_name):
 
 def outcome(answer):
     answer.finish.ClearField("cached_tokens")
+    answer.finish.ClearField("cache_sources")
     return answer.reasoning, answer.content, list(answer.calls), answer.finish
 
 

@@ -55,6 +55,7 @@ def test_search_read_and_cite(api, site, stream):
     rounds = api.worker.requests
     assert [(r.tool_name, r.max_tokens) for r in rounds] == [("web_search", 50), ("", 45), ("", 40)]
     assert api.request.tool_choice == TOOL_CHOICE_AUTO
+    assert "browser.open" in api.request.unlisted_tools
     assert api.messages()[1] == ("assistant", "Look.", 'web_search({"query": "tides"})')
     assert "High water" in api.messages()[-1][-1]
 

@@ -47,8 +47,12 @@ class DiskTier:
 
     def scan(self) -> Iterator[tuple[BlockId, Path]]:
         """This model's blocks, from their headers alone."""
-        self._trim(0)
-        for path in self._folder.glob(f"[!.]*{_SUFFIX}"):
+        try:
+            self._trim(0)
+            paths = list(self._folder.glob(f"[!.]*{_SUFFIX}"))
+        except OSError:  # the first write reports it
+            return
+        for path in paths:
             try:
                 with safe_open(path, "numpy") as file:
                     block_id = BlockId.from_bytes(b64decode(file.metadata()["id"]))

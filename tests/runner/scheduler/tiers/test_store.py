@@ -9,9 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import safetensors.numpy
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runner.cli.cache import cache
 from runner.engines.interface import LayoutError, MediaSpan
 from runner.scheduler.prefix_cache import common_length
 from runner.scheduler.tiers import blocks
@@ -180,6 +182,16 @@ def test_a_full_disk_warns_once_and_leaves_the_ram_tier(start, root, monkeypatch
     save(store := start(ram=1 << 30), text := key(range(512)))
     assert (restored(store, text), list((root / "one").iterdir())) == (512, [])
     assert caplog.text.count("--cache-disk 0") == 1
+
+
+def test_a_folder_that_cannot_be_used_leaves_the_ram_tier(start, root, caplog):
+    root.parent.mkdir()
+    root.write_text("not a folder")
+    save(store := start(ram=1 << 30), text := key(range(512)))
+    assert restored(store, text) == 512
+    assert "cannot save prompts" in caplog.text
+    result = CliRunner().invoke(cache, ["clear", "--home", str(root.parent)])
+    assert (result.exit_code, "check --home" in result.output) == (1, True)
 
 
 def test_the_last_gigabyte_of_a_disk_is_left_free(start, root, monkeypatch):

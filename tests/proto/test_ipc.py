@@ -34,6 +34,17 @@ def test_children_are_shared_and_leave_when_idle():
     asyncio.run(scene())
 
 
+def test_a_burst_of_short_jobs_waits_for_one_child(monkeypatch):
+    monkeypatch.setattr("tutti_proto.ipc.pool._WAIT_FOR_BUSY_SECONDS", TIMEOUT)
+
+    async def scene():
+        pool = Pool("os", 8, idle_seconds=TIMEOUT)
+        assert len(set(await asyncio.gather(*(pid_of(pool) for _ in range(8))))) == 1
+        pool.close()
+
+    asyncio.run(scene())
+
+
 def test_a_child_that_crashes_or_hangs_costs_one_job(tmp_path):
     async def scene():
         pool = Pool("os", 1)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 _MEMORY_CHECK_SECONDS = 0.02
 _MEMORY_PER_REQUEST_BYTE = 32
+# Starting a child takes about as long, and a burst of short jobs would start one for each.
+_WAIT_FOR_BUSY_SECONDS = 0.1
 
 
 @dataclass
@@ -58,7 +60,8 @@ class Pool:
         self._environment = environment
         self._quiet = quiet
         self._threads = ThreadPoolExecutor(size, "pool")
-        self._lock = threading.Lock()  # guards `_idle`, and each job's state
+        self._lock = threading.Condition()  # guards the next two, and each job's state
+        self._busy = 0
         self._idle: dict[Child, threading.Timer] = {}
 
     def call(
@@ -125,6 +128,8 @@ class Pool:
 
     def _take(self) -> Child:
         with self._lock:
+            self._lock.wait_for(lambda: self._idle or not self._busy, _WAIT_FOR_BUSY_SECONDS)
+            self._busy += 1
             while self._idle:
                 child, timer = self._idle.popitem()
                 timer.cancel()
@@ -135,7 +140,8 @@ class Pool:
 
     def _release(self, child: Child, job: _Job) -> None:
         with self._lock:
-            job.child = None
+            job.child, self._busy = None, self._busy - 1
+            self._lock.notify()
             if not job.abandoned and child.process.returncode is None:
                 timer = threading.Timer(self._idle_seconds, self._end_if_idle, [child])
                 self._idle[child], timer.daemon = timer, True

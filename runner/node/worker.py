@@ -134,7 +134,7 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> NoReturn:
         threading.Thread(target=share_cores, args=arguments, daemon=True).start()
     core.run()
     if store:
-        store.close()
+        store.flush()
     os._exit(0)
 
 

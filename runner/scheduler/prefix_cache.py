@@ -78,9 +78,10 @@ class PrefixCache:
         """Start a sequence that holds the matched prefix."""
         source = match.source
         others = [idle for idle in self._idle if idle is not source]
-        if source and (self._supersedes(request, source) or not (self._free_ids or others)):
+        superseded = source and self._supersedes(request, source)
+        if source and (superseded or not (self._free_ids or others)):
             if self._offloader:
-                if not self._supersedes(request, source):
+                if not superseded:
                     self._offloader.evict(source, match.length)
                 self._offloader.forget(source)
             self._idle.remove(source)

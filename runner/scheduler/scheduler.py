@@ -187,7 +187,7 @@ class Scheduler:
         cached = self._cache.allocate(request, match)
         slot = Slot(request, cached, self._engine.sampler(request), self._proposer())
         self._requests[request] = slot
-        self._count_cached(slot, {"device": min(slot.computed, request.prompt_length)})
+        self._count_cached(slot, [("device", slot.computed)])
         if self._store and slot.pending > _WORTH_SHARING:
             stored = self._store.match(request, len(request.tokens) - 1)
             if stored.length >= slot.computed + _WORTH_SHARING:
@@ -205,10 +205,17 @@ class Scheduler:
             if match.common >= match.length + _WORTH_SHARING:
                 slot.checkpoint_at.add(match.common)
 
-    def _count_cached(self, slot: Slot, sources: dict[str, int]) -> None:
-        if slot.request not in self._preempted:
-            slot.request.cached_tokens = sum(sources.values())
-            slot.request.cache_sources = {tier: count for tier, count in sources.items() if count}
+    def _count_cached(self, slot: Slot, runs: list[tuple[str, int]]) -> None:
+        """`runs` are tiers and their tokens, in order. Only the prompt's that are held count."""
+        request = slot.request
+        if request in self._preempted:
+            return
+        left = request.cached_tokens = min(slot.computed, request.prompt_length)
+        request.cache_sources = {}
+        for tier, count in runs:
+            if counted := min(count, left):
+                request.cache_sources[tier] = request.cache_sources.get(tier, 0) + counted
+                left -= counted
 
     def _restore(self) -> None:
         """One that ends early costs only a prefill."""
@@ -218,11 +225,10 @@ class Scheduler:
                 del self._restores[slot]
             elif restore.advance(self._engine, slot.cached.id, self._cache.evict, deadline):
                 del self._restores[slot]
-                request, start = slot.request, slot.computed
-                tokens = request.tokens[: restore.length]
+                runs = [("device", slot.computed), *restore.tiers]
+                tokens = slot.request.tokens[: restore.length]
                 self._cache.end_restore(slot.cached, tokens, restore.complete)
-                length = min(slot.computed, request.prompt_length)
-                self._count_cached(slot, _first(length, [("device", start), *restore.tiers]))
+                self._count_cached(slot, runs)
 
     def _execute(self, batch: list[Slot]) -> list[Scheduled]:
         """Run a batch. For room, give up cached prefixes, then drafts, then the newest requests."""
@@ -351,12 +357,3 @@ class Scheduler:
     def _fail(self, slot: Slot, error: Exception) -> None:
         self.drop(slot.request, keep=False)
         slot.request.fail(error)
-
-
-def _first(length: int, runs: list[tuple[str, int]]) -> dict[str, int]:
-    """How many of the first tokens came from each tier."""
-    counts: dict[str, int] = {}
-    for tier, count in runs:
-        counts[tier] = counts.get(tier, 0) + (count := min(count, length))
-        length -= count
-    return counts

@@ -163,9 +163,6 @@ class CacheStore:
         """Wait until the disk has all that was put."""
         self._writer.submit(lambda: None).result()
 
-    def close(self) -> None:
-        self.flush()
-
     def _closest(self, wanted: BlockId) -> tuple[int, _Entry | None]:
         """The block that shares the most tokens with this one, and how many."""
         siblings = self._children.get(wanted.parent, {})

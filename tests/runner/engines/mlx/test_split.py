@@ -80,7 +80,7 @@ def check_saved_prompts(engine, folder):
         assert request.cache_sources.keys() == sources
         Oracle(folder).check(request)
         scheduler.save_all()
-        scheduler.store.close()
+        scheduler.store.flush()
         for sequence in {chunk.sequence for plan in scheduler.plans for chunk in plan.chunks}:
             engine.free(sequence)
     assert request.cached_tokens == 299

@@ -23,7 +23,7 @@ def disk(tmp_path):
 def stopped_after(rig, disk, *requests):
     run(scheduler := rig.scheduler(store=disk), *requests)
     scheduler.save_all()
-    scheduler.store.close()
+    scheduler.store.flush()
 
 
 def asking(prompt, count=8):

@@ -2,16 +2,15 @@
 
 import asyncio
 import json
-import signal
 from pathlib import Path
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
-from tests.coordinator.cluster.test_engines import Pair, begin_on, send_command
+from tests.coordinator.cluster.test_engines import Pair, send_command, there_and_back
 from tests.support.attachments import asking, circle, part, tool_turn
 from tests.support.clients import DIALECTS
-from tests.support.cluster import in_loop, until
+from tests.support.cluster import in_loop
 from tests.support.models import ENGINES, ROOT, SMOLVLM
 
 CHAT, MESSAGES, *_ = DIALECTS
@@ -113,16 +112,7 @@ async def test_a_reply_about_an_image_goes_to_the_other_engine_and_back(pair):
         "logit_bias": {end: -100},  # so that it cannot end before it has moved
         "loop_guard": False,
     }
-    async with pair.cluster() as cluster:
-        chat = await begin_on(cluster, "llamacpp", "mlx", **body)
-        pair.nodes["llamacpp"].signal_all(signal.SIGSTOP)
-        await send_command(cluster, "mlx", "resume")
-        await until(lambda: len(chat.nodes) > 1 or chat.task.done())
-        pair.nodes["llamacpp"].signal_all(signal.SIGCONT)
-        said = chat.content
-        await until(lambda: chat.content != said or chat.task.done())
-        pair.nodes["mlx"].kill()
-        await chat
+    chat = await there_and_back(pair, body)
 
     assert (chat.error, chat.finish) == (None, "length")
     assert chat.nodes == ["llamacpp", "mlx", "llamacpp"]

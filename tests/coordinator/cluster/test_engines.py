@@ -243,18 +243,24 @@ async def test_a_sampled_reply_of_a_real_model_goes_there_and_back():
         "logit_bias": {"2": -100},  # <|im_end|>, so that it cannot end before it has moved
     }
     with Pair(lambda _: SMOLLM, "--context", 512, "--slots", 1) as pair:
-        async with pair.cluster() as cluster:
-            chat = await begin_on(cluster, "llamacpp", "mlx", **body)
-            pair.nodes["llamacpp"].signal_all(signal.SIGSTOP)
-            await send_command(cluster, "mlx", "resume")
-            await until(lambda: len(chat.nodes) > 1 or chat.task.done())
-            pair.nodes["llamacpp"].signal_all(signal.SIGCONT)
-            said = chat.content
-            await until(lambda: chat.content != said or chat.task.done())
-            pair.nodes["mlx"].kill()
-            await chat
+        chat = await there_and_back(pair, body)
 
     assert (chat.error, chat.finish) == (None, "length")
     assert chat.nodes == ["llamacpp", "mlx", "llamacpp"]
     assert chat.usage["completion_tokens"] == 100
     assert len(chat.content.split()) > 30
+
+
+async def there_and_back(pair, body):
+    """A reply that moves from a frozen llama.cpp node to MLX, and back when that one is killed."""
+    async with pair.cluster() as cluster:
+        chat = await begin_on(cluster, "llamacpp", "mlx", **body)
+        pair.nodes["llamacpp"].signal_all(signal.SIGSTOP)
+        await send_command(cluster, "mlx", "resume")
+        await until(lambda: len(chat.nodes) > 1 or chat.task.done())
+        pair.nodes["llamacpp"].signal_all(signal.SIGCONT)
+        said = chat.content
+        await until(lambda: chat.content != said or chat.task.done())
+        pair.nodes["mlx"].kill()
+        await chat
+    return chat

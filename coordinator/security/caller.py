@@ -1,6 +1,7 @@
 """Who sent a request."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from starlette.types import Scope
 
@@ -9,6 +10,12 @@ from starlette.types import Scope
 class Caller:
     id: str  # scopes stored responses, reasoning and affinity; reveals nothing of the key
     admin: bool
+    name: str = ""  # the key's, as `runner usage` shows it
+    models: tuple[str, ...] = ()  # patterns of the models that it may use; none allows all
+    reasoning_field: str | None = None  # in place of the coordinator's
+
+    def may_use(self, model: str) -> bool:
+        return not self.models or any(fnmatchcase(model, pattern) for pattern in self.models)
 
 
 LOCAL = Caller(id="local", admin=True)

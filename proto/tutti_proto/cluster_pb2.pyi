@@ -138,6 +138,7 @@ class Offer(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     LOAD_STAGE_FIELD_NUMBER: _builtins.int
     LOAD_FRACTION_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
     state: Global___OfferState.ValueType
     """Where it stands on this node."""
     memory_need: _builtins.int
@@ -156,6 +157,8 @@ class Offer(_message.Message):
     """While loading or pulling: what is being done, in a few lower-case words. May be empty."""
     load_fraction: _builtins.float
     """How much of that stage is done, from 0 to 1. Unset if that is not known."""
+    expires: _builtins.int
+    """When it will be unloaded if it stays idle, in Unix seconds. 0 is never."""
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """Until the model is loaded, as far as its files and card tell."""
@@ -173,10 +176,11 @@ class Offer(_message.Message):
         engine: _builtins.str = ...,
         load_stage: _builtins.str = ...,
         load_fraction: _builtins.float | None = ...,
+        expires: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "load_fraction", b"load_fraction", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "engine", b"engine", "error", b"error", "fits", b"fits", "load_fraction", b"load_fraction", "load_stage", b"load_stage", "memory_need", b"memory_need", "model", b"model", "pull_total_bytes", b"pull_total_bytes", "pulled_bytes", b"pulled_bytes", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "engine", b"engine", "error", b"error", "expires", b"expires", "fits", b"fits", "load_fraction", b"load_fraction", "load_stage", b"load_stage", "memory_need", b"memory_need", "model", b"model", "pull_total_bytes", b"pull_total_bytes", "pulled_bytes", b"pulled_bytes", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__load_fraction: _TypeAlias = _typing.Literal["load_fraction"]  # noqa: Y015
     _WhichOneofArgType__load_fraction: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction"]  # noqa: Y015
@@ -194,6 +198,7 @@ class NodeCommand(_message.Message):
     UNLOAD_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    RELOAD_FIELD_NUMBER: _builtins.int
     PREEMPT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Repeated in the CommandResult."""
@@ -205,6 +210,8 @@ class NodeCommand(_message.Message):
     """Download this catalog model. The result comes once the download has begun."""
     drain: _builtins.bool
     """True hands running replies to other nodes and takes no more; false undoes that."""
+    reload: _builtins.bool
+    """Read the settings file and the cards again, and apply what has changed."""
     preempt: _builtins.bool
     """With `load`: if models that are in use fill the memory, drain and unload them once they have
     had their turn. The offer is OFFER_STATE_LOADING meanwhile. Older nodes ignore this.
@@ -222,13 +229,14 @@ class NodeCommand(_message.Message):
         unload: _builtins.str = ...,
         pull: _builtins.str = ...,
         drain: _builtins.bool = ...,
+        reload: _builtins.bool = ...,
         preempt: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "load", b"load", "pull", b"pull", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "load", b"load", "pull", b"pull", "reload", b"reload", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "id", b"id", "load", b"load", "preempt", b"preempt", "pull", b"pull", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "id", b"id", "load", b"load", "preempt", b"preempt", "pull", b"pull", "reload", b"reload", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["welcome", "load", "unload", "pull", "drain"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["welcome", "load", "unload", "pull", "drain", "reload"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -267,22 +275,34 @@ class CommandResult(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
+    APPLIED_FIELD_NUMBER: _builtins.int
+    NEEDS_RESTART_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """NodeCommand.id."""
     error: _builtins.str
     """Why the command failed, or empty."""
     retry: _builtins.bool
     """It failed only because the models that fill the memory are in use: ask again later."""
+    @_builtins.property
+    def applied(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a reload has applied, each in a few words."""
+
+    @_builtins.property
+    def needs_restart(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The changed settings that need a restart, by their keys."""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         error: _builtins.str = ...,
         retry: _builtins.bool = ...,
+        applied: _abc.Iterable[_builtins.str] | None = ...,
+        needs_restart: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "retry", b"retry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "error", b"error", "id", b"id", "needs_restart", b"needs_restart", "retry", b"retry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -362,6 +382,10 @@ class WorkerHello(_message.Message):
     VOCABULARY_SIZE_FIELD_NUMBER: _builtins.int
     VOCABULARY_PREFIX_HASHES_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    GPU_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    DEFAULTS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """NodeReport.name."""
     instance: _builtins.str
@@ -372,6 +396,13 @@ class WorkerHello(_message.Message):
     """Requests that it decodes at once."""
     vocabulary_size: _builtins.int
     """The ids of its vocabulary, without the padding at its end. 0 from older workers."""
+    revision: _builtins.int
+    """It honours the fields of a Request that are marked with this revision or a lower one. A
+    request that sets any other is never sent to it.
+    """
+    gpu_bytes: _builtins.int
+    """Bytes of weights and cache in a GPU's memory, and in all."""
+    memory_bytes: _builtins.int
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """What this worker serves."""
@@ -387,6 +418,10 @@ class WorkerHello(_message.Message):
     def cache(self) -> _transfer_pb2.CacheInfo:
         """Unset if it neither sends nor receives caches, as with older workers."""
 
+    @_builtins.property
+    def defaults(self) -> Global___ModelDefaults:
+        """What applies where a request says nothing."""
+
     def __init__(
         self,
         *,
@@ -398,14 +433,64 @@ class WorkerHello(_message.Message):
         vocabulary_size: _builtins.int = ...,
         vocabulary_prefix_hashes: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         cache: _transfer_pb2.CacheInfo | None = ...,
+        revision: _builtins.int = ...,
+        gpu_bytes: _builtins.int = ...,
+        memory_bytes: _builtins.int = ...,
+        defaults: Global___ModelDefaults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "defaults", b"defaults", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "engine", b"engine", "instance", b"instance", "model", b"model", "node", b"node", "slots", b"slots", "vocabulary_prefix_hashes", b"vocabulary_prefix_hashes", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "defaults", b"defaults", "engine", b"engine", "gpu_bytes", b"gpu_bytes", "instance", b"instance", "memory_bytes", b"memory_bytes", "model", b"model", "node", b"node", "revision", b"revision", "slots", b"slots", "vocabulary_prefix_hashes", b"vocabulary_prefix_hashes", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerHello: _TypeAlias = WorkerHello  # noqa: Y015
+
+@_typing.final
+class ModelDefaults(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEMPLATE_FIELD_NUMBER: _builtins.int
+    BOS_FIELD_NUMBER: _builtins.int
+    EOS_FIELD_NUMBER: _builtins.int
+    SYSTEM_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    template: _builtins.str
+    """The chat template's source. Empty if the prompt is not written from one."""
+    bos: _builtins.str
+    """The tokenizer's markers, or empty."""
+    eos: _builtins.str
+    system: _builtins.str
+    """From the card, or empty."""
+    max_tokens: _builtins.int
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def sampling(self) -> _generation_pb2.Sampling:
+        """With every field set but the seed."""
+
+    def __init__(
+        self,
+        *,
+        template: _builtins.str = ...,
+        bos: _builtins.str = ...,
+        eos: _builtins.str = ...,
+        system: _builtins.str = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
+        max_tokens: _builtins.int | None = ...,
+        sampling: _generation_pb2.Sampling | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens", "sampling", b"sampling"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "bos", b"bos", "eos", b"eos", "max_tokens", b"max_tokens", "sampling", b"sampling", "stop", b"stop", "system", b"system", "template", b"template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+
+Global___ModelDefaults: _TypeAlias = ModelDefaults  # noqa: Y015
 
 @_typing.final
 class ModelInfo(_message.Message):
@@ -428,6 +513,8 @@ class ModelInfo(_message.Message):
     MODIFIED_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     VISION_FIELD_NUMBER: _builtins.int
+    RERANKS_FIELD_NUMBER: _builtins.int
+    INFILLS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The served name, which spans engines."""
     vocabulary_hash: _builtins.str
@@ -454,6 +541,10 @@ class ModelInfo(_message.Message):
     """Such as Q8_0, or empty if unknown."""
     vision: _builtins.bool
     """It reads images. In a WorkerHello, only if this worker's engine has loaded what that takes."""
+    reranks: _builtins.bool
+    """It scores documents against a query, and neither generates nor embeds."""
+    infills: _builtins.bool
+    """Its vocabulary has the markers to fill in the middle."""
     @_builtins.property
     def efforts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The effort levels that it tells apart, lowest first."""
@@ -480,10 +571,12 @@ class ModelInfo(_message.Message):
         modified: _builtins.int = ...,
         quantization: _builtins.str = ...,
         vision: _builtins.bool = ...,
+        reranks: _builtins.bool = ...,
+        infills: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "builtin_tools", b"builtin_tools", "calls_tools", b"calls_tools", "context", b"context", "default_effort", b"default_effort", "efforts", b"efforts", "embedding_size", b"embedding_size", "modified", b"modified", "name", b"name", "quantization", b"quantization", "reasons", b"reasons", "size_bytes", b"size_bytes", "toggleable", b"toggleable", "vision", b"vision", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "builtin_tools", b"builtin_tools", "calls_tools", b"calls_tools", "context", b"context", "default_effort", b"default_effort", "efforts", b"efforts", "embedding_size", b"embedding_size", "infills", b"infills", "modified", b"modified", "name", b"name", "quantization", b"quantization", "reasons", b"reasons", "reranks", b"reranks", "size_bytes", b"size_bytes", "toggleable", b"toggleable", "vision", b"vision", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,6 +34,8 @@ class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType],
     """One update with Rendered. Takes no slot and is not held to the context limit."""
     TASK_EMBED: _Task.ValueType  # 2
     """One update with Embeddings."""
+    TASK_RERANK: _Task.ValueType  # 3
+    """One update with Embeddings.scores, for Embed.query. Revision 1."""
 
 class Task(_Task, metaclass=_TaskEnumTypeWrapper): ...
 
@@ -43,6 +45,8 @@ TASK_RENDER: Task.ValueType  # 1
 """One update with Rendered. Takes no slot and is not held to the context limit."""
 TASK_EMBED: Task.ValueType  # 2
 """One update with Embeddings."""
+TASK_RERANK: Task.ValueType  # 3
+"""One update with Embeddings.scores, for Embed.query. Revision 1."""
 Global___Task: _TypeAlias = Task  # noqa: Y015
 
 class _Role:
@@ -181,6 +185,11 @@ class Request(_message.Message):
     RESPONSE_SCHEMA_DESCRIPTION_FIELD_NUMBER: _builtins.int
     CACHE_PEER_FIELD_NUMBER: _builtins.int
     UNLISTED_TOOLS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    IGNORE_EOS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    KEEP_ALIVE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Names the request on one Serve stream."""
     trace_id: _builtins.str
@@ -215,6 +224,18 @@ class Request(_message.Message):
     """The name that the client gave `response_schema`, to show to the model. May be empty."""
     response_schema_description: _builtins.str
     """What the client said that it is for, likewise."""
+    grammar: _builtins.str
+    """A GBNF grammar that content must satisfy, in place of `response_schema`. Revision 1."""
+    ignore_eos: _builtins.bool
+    """The model's stop tokens are never sampled. Revision 1."""
+    min_tokens: _builtins.int
+    """Neither they nor `stop` end the reply before it has this many tokens. Revision 1."""
+    prompt_logprobs: _builtins.bool
+    """With `top_logprobs`, score a raw prompt too. `max_tokens` may then be 0. Revision 1."""
+    keep_alive: _builtins.float
+    """Unload the model once it has been idle for so many seconds after this request. A negative
+    number is never. Unset takes the node's default. Older nodes ignore this.
+    """
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation, which the worker renders."""
@@ -284,11 +305,18 @@ class Request(_message.Message):
         response_schema_description: _builtins.str = ...,
         cache_peer: _transfer_pb2.CachePeer | None = ...,
         unlisted_tools: _abc.Iterable[_builtins.str] | None = ...,
+        grammar: _builtins.str = ...,
+        ignore_eos: _builtins.bool = ...,
+        min_tokens: _builtins.int = ...,
+        prompt_logprobs: _builtins.bool = ...,
+        keep_alive: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "chat", b"chat", "embed", b"embed", "input", b"input", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "raw", b"raw", "resume", b"resume", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive", "_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "chat", b"chat", "embed", b"embed", "input", b"input", "keep_alive", b"keep_alive", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "raw", b"raw", "resume", b"resume", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "id", b"id", "input", b"input", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "model", b"model", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id", "unlisted_tools", b"unlisted_tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive", "_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "input", b"input", "keep_alive", b"keep_alive", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id", "unlisted_tools", b"unlisted_tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__keep_alive: _TypeAlias = _typing.Literal["keep_alive"]  # noqa: Y015
+    _WhichOneofArgType__keep_alive: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
@@ -297,6 +325,8 @@ class Request(_message.Message):
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["chat", "raw", "embed", "resume"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_alive) -> _WhichOneofReturnType__keep_alive | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
@@ -316,15 +346,26 @@ class Chat(_message.Message):
     EFFORT_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
     TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    NO_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
     effort: _builtins.str
     """One of none, minimal, low, medium, high, xhigh, max. Empty takes the model's default."""
     thinking: _builtins.bool
     """Switches thinking on or off without naming a level. `effort` wins if both are set."""
     template_kwargs: _builtins.str
     """A JSON object of further template variables, or empty."""
+    truncate: _builtins.bool
+    """If the prompt is too long, leave out its oldest turns. Older workers refuse it as ever."""
+    no_generation_prompt: _builtins.bool
+    """End the prompt without opening the model's turn. Revision 1."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """Normalised by the API: plain text, and every result has its call's name."""
+
+    @_builtins.property
+    def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """An earlier prompt and its reply, which this one follows. Revision 1."""
 
     def __init__(
         self,
@@ -333,10 +374,13 @@ class Chat(_message.Message):
         effort: _builtins.str = ...,
         thinking: _builtins.bool | None = ...,
         template_kwargs: _builtins.str = ...,
+        truncate: _builtins.bool = ...,
+        no_generation_prompt: _builtins.bool = ...,
+        context: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking", b"_thinking", "thinking", b"thinking"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking", b"_thinking", "effort", b"effort", "messages", b"messages", "template_kwargs", b"template_kwargs", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking", b"_thinking", "context", b"context", "effort", b"effort", "messages", b"messages", "no_generation_prompt", b"no_generation_prompt", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking: _TypeAlias = _typing.Literal["thinking"]  # noqa: Y015
     _WhichOneofArgType__thinking: _TypeAlias = _typing.Literal["_thinking", b"_thinking"]  # noqa: Y015
@@ -528,13 +572,26 @@ class RawPrompt(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     BARE_FIELD_NUMBER: _builtins.int
+    INFILL_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    PLAIN_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Markers in it are markers, as the caller is writing the template."""
     bare: _builtins.bool
     """Leave out the BOS or other tokens that the tokenizer would add."""
+    plain: _builtins.bool
+    """Markers in `text` are ordinary text. Revision 1."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Used instead of `text` when not empty."""
+
+    @_builtins.property
+    def infill(self) -> Global___Infill:
+        """Fill in the middle: the reply goes between `text` and this. Revision 1."""
+
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RawPrompt]:
+        """Texts and runs of tokens, used instead of `text` when not empty. Revision 1."""
 
     def __init__(
         self,
@@ -542,14 +599,67 @@ class RawPrompt(_message.Message):
         text: _builtins.str = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         bare: _builtins.bool = ...,
+        infill: Global___Infill | None = ...,
+        parts: _abc.Iterable[Global___RawPrompt] | None = ...,
+        plain: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["infill", b"infill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bare", b"bare", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bare", b"bare", "infill", b"infill", "parts", b"parts", "plain", b"plain", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RawPrompt: _TypeAlias = RawPrompt  # noqa: Y015
+
+@_typing.final
+class Infill(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    suffix: _builtins.str
+    """What follows the gap."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___InfillFile]:
+        """Other files that the model may draw on."""
+
+    def __init__(
+        self,
+        *,
+        suffix: _builtins.str = ...,
+        files: _abc.Iterable[Global___InfillFile] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "suffix", b"suffix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Infill: _TypeAlias = Infill  # noqa: Y015
+
+@_typing.final
+class InfillFile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """May be empty."""
+    text: _builtins.str
+    """All or part of it."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InfillFile: _TypeAlias = InfillFile  # noqa: Y015
 
 @_typing.final
 class Embed(_message.Message):
@@ -557,8 +667,11 @@ class Embed(_message.Message):
 
     INPUTS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
     truncate: _builtins.bool
     """Cut an input to the context instead of refusing it."""
+    query: _builtins.str
+    """What TASK_RERANK scores each input against."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RawPrompt]:
         """One vector is returned for each."""
@@ -568,10 +681,11 @@ class Embed(_message.Message):
         *,
         inputs: _abc.Iterable[Global___RawPrompt] | None = ...,
         truncate: _builtins.bool = ...,
+        query: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "query", b"query", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -652,6 +766,8 @@ class Sampling(_message.Message):
     TOP_P_FIELD_NUMBER: _builtins.int
     MIN_P_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    TYPICAL_P_FIELD_NUMBER: _builtins.int
+    REPEAT_LAST_N_FIELD_NUMBER: _builtins.int
     repetition_penalty: _builtins.float
     """Scales down the logits of tokens in the prompt or the reply. 1 is off."""
     presence_penalty: _builtins.float
@@ -668,6 +784,10 @@ class Sampling(_message.Message):
     """Drop tokens less likely than this share of the likeliest. 0 is off."""
     seed: _builtins.int
     """With a token's position, fixes its random draw."""
+    typical_p: _builtins.float
+    """Locally typical sampling, applied between `top_k` and `top_p`. 1 is off. Revision 1."""
+    repeat_last_n: _builtins.int
+    """The penalties count only so many of the latest tokens. 0 turns them off. Revision 1."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to these tokens' logits."""
@@ -684,10 +804,12 @@ class Sampling(_message.Message):
         top_p: _builtins.float | None = ...,
         min_p: _builtins.float | None = ...,
         seed: _builtins.int | None = ...,
+        typical_p: _builtins.float | None = ...,
+        repeat_last_n: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repeat_last_n", b"_repeat_last_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repeat_last_n", b"repeat_last_n", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repeat_last_n", b"_repeat_last_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repeat_last_n", b"repeat_last_n", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -695,6 +817,8 @@ class Sampling(_message.Message):
     _WhichOneofArgType__min_p: _TypeAlias = _typing.Literal["_min_p", b"_min_p"]  # noqa: Y015
     _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
     _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__repeat_last_n: _TypeAlias = _typing.Literal["repeat_last_n"]  # noqa: Y015
+    _WhichOneofArgType__repeat_last_n: _TypeAlias = _typing.Literal["_repeat_last_n", b"_repeat_last_n"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
@@ -705,12 +829,16 @@ class Sampling(_message.Message):
     _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
+    _WhichOneofReturnType__typical_p: _TypeAlias = _typing.Literal["typical_p"]  # noqa: Y015
+    _WhichOneofArgType__typical_p: _TypeAlias = _typing.Literal["_typical_p", b"_typical_p"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_p) -> _WhichOneofReturnType__min_p | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__repeat_last_n) -> _WhichOneofReturnType__repeat_last_n | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
@@ -721,6 +849,8 @@ class Sampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__typical_p) -> _WhichOneofReturnType__typical_p | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
@@ -774,6 +904,7 @@ class Update(_message.Message):
     CALLS_FIELD_NUMBER: _builtins.int
     CALL_PIECE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
@@ -808,6 +939,10 @@ class Update(_message.Message):
         """One for each new content token, if asked for."""
 
     @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
+        """For the prompt's tokens, in order and before any output. The first has only its piece and id."""
+
+    @_builtins.property
     def finish(self) -> Global___Finish:
         """The reply is complete."""
 
@@ -838,6 +973,7 @@ class Update(_message.Message):
         calls: _abc.Iterable[Global___ToolCall] | None = ...,
         call_piece: Global___CallPiece | None = ...,
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
+        prompt_logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         finish: Global___Finish | None = ...,
         failure: Global___Failure | None = ...,
         busy: Global___Busy | None = ...,
@@ -846,7 +982,7 @@ class Update(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "rendered", b"rendered"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "calls", b"calls", "content", b"content", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "id", b"id", "logprobs", b"logprobs", "reasoning", b"reasoning", "rendered", b"rendered", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "calls", b"calls", "content", b"content", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "rendered", b"rendered", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_end: _TypeAlias = _typing.Literal["finish", "failure", "busy", "rendered", "embeddings"]  # noqa: Y015
     _WhichOneofArgType_end: _TypeAlias = _typing.Literal["end", b"end"]  # noqa: Y015
@@ -1034,10 +1170,13 @@ class TokenLogprob(_message.Message):
     PIECE_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
     piece: _builtins.bytes
     """The token's bytes, which may be part of a character."""
     logprob: _builtins.float
     """Under the model's own distribution, before bias, penalties, masks and temperature."""
+    token: _builtins.int
+    """Its id. Unset from older workers."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
         """The likeliest tokens at this place, best first."""
@@ -1048,12 +1187,15 @@ class TokenLogprob(_message.Message):
         piece: _builtins.bytes = ...,
         logprob: _builtins.float = ...,
         top: _abc.Iterable[Global___TokenLogprob] | None = ...,
+        token: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "piece", b"piece", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "logprob", b"logprob", "piece", b"piece", "token", b"token", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__token: _TypeAlias = _typing.Literal["token"]  # noqa: Y015
+    _WhichOneofArgType__token: _TypeAlias = _typing.Literal["_token", b"_token"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__token) -> _WhichOneofReturnType__token | None: ...
 
 Global___TokenLogprob: _TypeAlias = TokenLogprob  # noqa: Y015
 
@@ -1063,21 +1205,27 @@ class Rendered(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The prompt as text."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt as the model would read it."""
 
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each token's bytes, for a raw prompt. Empty from older workers."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
+        pieces: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pieces", b"pieces", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1089,21 +1237,27 @@ class Embeddings(_message.Message):
 
     VECTORS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Tokens read in all."""
     @_builtins.property
     def vectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """One unit vector for each input, as little-endian float32."""
 
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For TASK_RERANK, in place of vectors: each input's relevance, as the model's logit."""
+
     def __init__(
         self,
         *,
         vectors: _abc.Iterable[_builtins.bytes] | None = ...,
         prompt_tokens: _builtins.int = ...,
+        scores: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens", "scores", b"scores", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

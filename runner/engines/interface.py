@@ -32,6 +32,7 @@ class EngineSettings:
     shards: tuple[str, ...] = ()  # ggml RPC addresses that hold part of the model
     pooling: Literal["mean", "cls", "last"] | None = None  # in place of the GGUF's
     projector: Path | None = None  # the GGUF of a vision encoder
+    draft: Path | None = None  # a draft model, or an MTP or EAGLE-3 head
     wired_bytes: int | None = None  # MLX's wired limit
 
 
@@ -79,6 +80,8 @@ class SamplingParams:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
+    typical_p: float = 1.0
+    repeat_last_n: int | None = None
 
 
 class Logprobs(NamedTuple):

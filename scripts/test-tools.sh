@@ -9,6 +9,7 @@ need() { command -v "$1" >/dev/null 2>&1 || missing="$missing $2"; }
 need redis-server redis-server
 if [ "$(uname)" = Darwin ]; then
     [ -z "$missing" ] || brew install redis
+    command -v nginx >/dev/null 2>&1 || brew install nginx
     [ -d "/Applications/Google Chrome.app" ] || brew install --cask google-chrome
     exit
 fi
@@ -17,6 +18,7 @@ need curl curl
 need openssl openssl
 need ip iproute2
 need nft nftables
+need nginx nginx-light
 need systemd-analyze systemd
 ldconfig -p | grep -q libopenblas || missing="$missing libopenblas0-pthread"
 [ -n "$missing" ] || exit 0

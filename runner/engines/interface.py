@@ -33,6 +33,7 @@ class EngineSettings:
     pooling: Literal["mean", "cls", "last"] | None = None  # in place of the GGUF's
     projector: Path | None = None  # the GGUF of a vision encoder
     draft: Path | None = None  # a draft model, or an MTP or EAGLE-3 head
+    flash_attention: bool | None = None
     wired_bytes: int | None = None  # MLX's wired limit
 
 

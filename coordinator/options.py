@@ -1,6 +1,7 @@
 """The coordinator's flags, which `runner` shares since it can host one."""
 
 from dataclasses import fields
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,13 @@ def _origins(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> o
     if not all(text == "*" or "://" in text for text in texts):
         raise click.BadParameter("write a whole origin, such as https://app.example.com, or '*'")
     return tuple(text.rstrip("/").lower() for text in texts)
+
+
+def _subnets(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> object:
+    try:
+        return tuple(ip_network(text.strip(), strict=False) for text in texts)
+    except ValueError:
+        raise click.BadParameter("write an address or a subnet, such as 192.168.1.0/24") from None
 
 
 home_option = option(
@@ -75,6 +83,8 @@ _OPTIONS = [
     option("--api-key", "api_keys", multiple=True, metavar="KEY[:PER_MINUTE]",
            help="Accept this key instead of the generated one. May be repeated."),
     option("--admin-key", metavar="KEY", help="The key that may manage nodes."),
+    option("--trusted-subnet", "trusted_subnets", multiple=True, metavar="CIDR", callback=_subnets,
+           help="Let clients in this subnet use models without a key. May be repeated."),
     option("--share-cache", is_flag=True,
            help="Let all keys share cached prompts. One can then test guesses at another's."),
     option("--allow-host", "allowed_hosts", multiple=True, metavar="PATTERN",

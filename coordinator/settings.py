@@ -1,6 +1,7 @@
 """The operator's choices for one coordinator."""
 
 from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
 
@@ -25,6 +26,7 @@ class Settings:
 
     api_keys: tuple[str, ...] = ()
     admin_key: str | None = None
+    trusted_subnets: tuple[IPv4Network | IPv6Network, ...] = ()  # need no key for inference
     share_cache: bool = False  # all keys share cached prompt prefixes
     allowed_hosts: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()

@@ -9,20 +9,20 @@ from coordinator.flags import Command, option
 from runner.cli.catalog import cards_option, engine_option
 from runner.engines import choose_engines
 from runner.engines.interface import EngineSettings
+from runner.models.sizes import size_in_bytes
 from runner.node.messages import CacheSettings
 from tutti_proto.joining import JoinToken, join_address, split_address
 
 CACHE_FOLDER = "kv-cache"  # in --home
 _COUNT = click.IntRange(1)
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *([KMGT])(?:i?B)?", re.IGNORECASE)
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) *([smh]?)")
 
 
 def parse_size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (match := _SIZE.fullmatch(text.strip())) or not float(match[1]):
-        raise click.BadParameter("write a size with its unit, such as 512M or 12G")
-    return int(float(match[1]) * 1024 ** (1 + "KMGT".index(match[2].upper())))
+    try:
+        return None if text is None else size_in_bytes(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def parse_size_or_zero(
@@ -57,12 +57,24 @@ def _layers(_: click.Context, __: click.Parameter, text: str | None) -> int | No
     return None if text is None else -1 if text == "all" else int(text)
 
 
+def _duration(_: click.Context, __: click.Parameter, text: str) -> float | None:
+    if (text := text.strip().lower()) in ("never", "-1"):
+        return None
+    if not (match := _DURATION.fullmatch(text)) or not float(match[1]):
+        raise click.BadParameter("write a time above 0, such as 300, 90s, 5m or 2h, or `never`")
+    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
+
+
 # fmt: off
 _OPTIONS = [
     engine_option,
     option("--model", "models", multiple=True, metavar="[NAME=]SOURCE",
            help="A card, a Hugging Face repo, a folder or a GGUF. May be repeated."),
+    option("--draft", "drafts", multiple=True, metavar="[NAME=]SOURCE",
+           help="A draft model, or an MTP or EAGLE-3 head, for the model NAME. May be repeated."),
     cards_option,
+    option("--idle-timeout", metavar="TIME", default="never", callback=_duration,
+           help="Unload a model that has been idle for this long, such as 300 or 5m."),
     option("--join", metavar="ADDRESS[,ADDRESS]", callback=_addresses,
            help="Work for these coordinators instead of hosting one."),
     option("--join-token", metavar="TOKEN", callback=_token,
@@ -94,6 +106,8 @@ _OPTIONS = [
            help="llama.cpp: layers on the GPU.  [default: as many as fit]"),
     option("--cpu-moe", metavar="[LAYERS]", is_flag=False, flag_value="all", callback=_layers,
            help="llama.cpp: keep the experts of this many layers, or all, on the CPU."),
+    option("--flash-attention", type=click.Choice(["auto", "on", "off"]), default="auto",
+           help="llama.cpp: whether to use flash attention."),
     option("--shards", metavar="ADDRESS[,ADDRESS]", callback=_addresses,
            help="Split the model with these `runner shard` processes; for MLX, add --engine mlx."),
     option("--wired-memory", metavar="SIZE", callback=parse_size_or_zero,
@@ -143,5 +157,6 @@ def engine_settings_from(flags: dict[str, Any]) -> EngineSettings:
         speculate=flags["speculate"],
         gpu_layers=flags["gpu_layers"],
         cpu_moe=flags["cpu_moe"],
+        flash_attention={"on": True, "off": False}.get(flags["flash_attention"]),
         shards=flags["shards"],
     )

@@ -1,6 +1,6 @@
 """A model card: what its author declares of a model, in one TOML file."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,6 +14,7 @@ POOLINGS = ("mean", "cls", "last")
 RENDERERS = ("template", "harmony")
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
+Layers = Annotated[int, Meta(ge=0, lt=2**31)]
 Text = Annotated[str, Meta(min_length=1)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -25,6 +26,26 @@ class Weights(Struct, frozen=True):
     mlx: Text | None = None
     llamacpp: Text | None = None
     projector: Text | None = None  # for llama.cpp, in the place of the weights' own; or OFF
+
+
+class Draft(Struct, frozen=True):
+    """For each engine, the SOURCE of a draft model or head; or OFF."""
+
+    mlx: Text | None = None
+    llamacpp: Text | None = None
+
+
+class Engine(Struct, frozen=True):
+    """Named as the node's flags are."""
+
+    slots: Count | None = None
+    batch_size: Annotated[int, Meta(gt=0, le=65536)] | None = None
+    threads: Count | None = None
+    cache_memory: str | None = None
+    speculate: bool | None = None
+    gpu_layers: Layers | None = None
+    cpu_moe: Layers | Literal["all"] | None = None
+    flash_attention: bool | Literal["auto", "on", "off"] | None = None
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -65,6 +86,7 @@ class Card(Struct, frozen=True):
 
     version: int = CARD_VERSION
     name: str = ""
+    extends: Text | None = None  # the built-in card whose values it starts from
     description: str = ""
     repo: Text | None = None  # the maker's own, which may suit neither engine
     rank: int = 0  # of the models on disk, a bare `runner` serves the highest
@@ -73,7 +95,14 @@ class Card(Struct, frozen=True):
     pooling: str | None = None  # of an embedding model whose files state none
     context: Count | None = None
     stop_markers: tuple[Text, ...] | None = None
+    system: str | None = None
+    stop: tuple[Text, ...] | None = None
+    max_tokens: Count | None = None
+    template: Text | None = None  # Jinja, or the name of a format
+    template_file: Text | None = None  # the reader puts its text in `template`
     weights: Weights = Weights()
+    draft: Draft = Draft()
+    engine: Engine = Engine()
     sampling: Sampling = Sampling()
     reasoning: Reasoning = Reasoning()
     tooling: Tooling = Tooling()
@@ -82,6 +111,10 @@ class Card(Struct, frozen=True):
     def source_for(self, engine: str) -> ModelSource | None:
         text = getattr(self.weights, engine) or self.repo
         return parse_source(text) if text else None
+
+    def draft_for(self, engine: str) -> ModelSource | None:
+        text = getattr(self.draft, engine)
+        return parse_source(text) if text and text != OFF else None
 
     @property
     def reasons(self) -> bool:

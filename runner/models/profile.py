@@ -9,6 +9,9 @@ class Profile:
     context: int = 4096  # what the model supports; an engine may offer less
     stop_markers: tuple[str, ...] = ()  # the text of each token that ends a turn
     sampling: Mapping[str, float] = field(default_factory=dict)  # by generation.proto's names
+    system: str = ""  # for chats that bring no system message
+    stop: tuple[str, ...] = ()  # strings that end a reply
+    max_tokens: int | None = None  # for requests that set no limit
 
     reasoning_format: str | None = None  # a name in `parsers.REASONING_FORMATS`
     toggleable: bool = False

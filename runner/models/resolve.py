@@ -122,6 +122,9 @@ def _declared(card: Card) -> Values:
     return {
         "context": card.context,
         "sampling": msgspec.to_builtins(card.sampling),
+        "system": card.system,
+        "stop": card.stop,
+        "max_tokens": card.max_tokens,
         "reasoning_format": card.reasoning.format or parser,
         "toggleable": card.reasoning.toggleable,
         "efforts": card.reasoning.ordered_efforts,

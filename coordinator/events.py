@@ -26,6 +26,16 @@ class Started:
 
 
 @dataclass(slots=True)
+class PromptLogprobs:
+    """More of the prompt's tokens, if the request asks for `prompt_logprobs`.
+
+    All come after Started and before any output. The very first token has only its piece and id.
+    """
+
+    logprobs: Sequence[TokenLogprob]
+
+
+@dataclass(slots=True)
 class Output:
     """Read in the order of its fields. At least one is not empty, and calls have their ids."""
 
@@ -91,9 +101,15 @@ class Finished:
     decode_seconds: float = 0.0  # from the first token to the last
     nodes: Sequence[str] = ()  # that accepted it, in order
     warnings: Sequence[str] = ()  # what the worker changed or ignored in the request
+    truncated: bool = False  # part of the input was left out, to fit the context
+    draft_tokens: int = 0  # that the last worker verified
+    accepted_draft_tokens: int = 0
+    # Only if the request asks for `return_tokens`. The reply's include its stop token.
+    prompt_ids: Sequence[int] = ()
+    reply_ids: Sequence[int] = ()
 
 
-Event = Started | Output | CallDelta | Moved | Idle | Finished
+Event = Started | PromptLogprobs | Output | CallDelta | Moved | Idle | Finished
 
 
 class EventStream(Protocol):

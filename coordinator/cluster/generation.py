@@ -19,12 +19,20 @@ from coordinator.events import (
     Idle,
     Moved,
     Output,
+    PromptLogprobs,
     Started,
     Usage,
 )
 from coordinator.metrics import Metrics
 from coordinator.security.caller import Caller
-from tutti_proto.generation_pb2 import Accepted, FinishReason, Request, ToolCall, Update
+from tutti_proto.generation_pb2 import (
+    Accepted,
+    FinishReason,
+    Request,
+    TokenLogprob,
+    ToolCall,
+    Update,
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class GenerationStream(ClusterRequest):
         self._chat = b""
         self._accepted_on: list[str] = []
         self._warnings: Sequence[str] = ()
+        self._truncated = False
+        self._scored = self._rescored = 0  # prompt tokens: passed on, and from the present worker
         self._max_tokens = 0
         self._tokens = array("I")
         self._highest = (0, -1)  # the highest id in the prompt and in so many generated tokens
@@ -101,6 +111,8 @@ class GenerationStream(ClusterRequest):
     def _receive_first(self, update: Update) -> None:
         if update.HasField("accepted"):
             self._accept(update.accepted)
+        if update.prompt_logprobs:
+            self._add_prompt_logprobs(update.prompt_logprobs)
         if update.tokens:
             self._awaiting_token = False
             self.retries_without_progress = 0
@@ -118,6 +130,7 @@ class GenerationStream(ClusterRequest):
             return
         self._accepted = accepted.SerializeToString()
         self._max_tokens, self._warnings = accepted.max_tokens, list(accepted.warnings)
+        self._truncated = accepted.truncated
         # From here on the prompt travels as tokens, unless this worker has read images in it.
         self.has_images &= self.worker.model.vision
         self._chat = self.request.chat.SerializeToString() if self.has_images else b""
@@ -125,6 +138,14 @@ class GenerationStream(ClusterRequest):
         self.request = copy_of(self.request)  # only a copy gives the input's memory back
         self.usage.prompt_tokens = len(accepted.prompt)
         self._queue.put(Started(self.worker.node, self.usage.prompt_tokens))
+
+    def _add_prompt_logprobs(self, logprobs: Sequence[TokenLogprob]) -> None:
+        """A worker that takes over begins again at the first token."""
+        new = Update(prompt_logprobs=logprobs[self._scored - self._rescored :]).prompt_logprobs
+        self._rescored += len(logprobs)
+        if new:
+            self._scored += len(new)
+            self._queue.put(PromptLogprobs(list(new)))
 
     def _add_call(self, call: ToolCall) -> ToolCall:
         rest, call = self._transcript.add_call(call)
@@ -139,6 +160,9 @@ class GenerationStream(ClusterRequest):
         self._awaiting_token = True
         if self._accepted is not None:
             self._transcript.rewind()
+            self._rescored = 0
+            if self._scored == self.usage.prompt_tokens and self._max_tokens:
+                self.request.prompt_logprobs = False
             self.prefixes.tokens = self.usage.prompt_tokens + len(self._tokens)
             self.min_context = max(self.min_context, self.prefixes.tokens + 1)
             self.request.ClearField("input")
@@ -176,6 +200,12 @@ class GenerationStream(ClusterRequest):
         seconds = (first - self.arrived, now - first)
         event = Finished(finish.reason, usage, finish.stop_string, *seconds)
         event.nodes, event.warnings = self._accepted_on, self._warnings
+        event.truncated = self._truncated
+        event.draft_tokens = finish.draft_tokens
+        event.accepted_draft_tokens = finish.accepted_draft_tokens
+        if self.request.return_tokens:
+            event.prompt_ids = list(Accepted.FromString(self._accepted or b"").prompt)
+            event.reply_ids = self._tokens.tolist()
         self._shared.metrics.count_reply(self.model, event, finish)
         if self._remembered:  # the call's result may be sent at once, to another coordinator
             self._shared.reasoning.when_shared(lambda: self._deliver_last(event))

@@ -190,6 +190,7 @@ class Request(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     KEEP_ALIVE_FIELD_NUMBER: _builtins.int
+    RETURN_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Names the request on one Serve stream."""
     trace_id: _builtins.str
@@ -236,6 +237,8 @@ class Request(_message.Message):
     """Unload the model once it has been idle for so many seconds after this request. A negative
     number is never. Unset takes the node's default. Older nodes ignore this.
     """
+    return_tokens: _builtins.bool
+    """The coordinator keeps the prompt's and the reply's token ids for its client. Workers ignore this."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation, which the worker renders."""
@@ -310,10 +313,11 @@ class Request(_message.Message):
         min_tokens: _builtins.int = ...,
         prompt_logprobs: _builtins.bool = ...,
         keep_alive: _builtins.float | None = ...,
+        return_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive", "_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "chat", b"chat", "embed", b"embed", "input", b"input", "keep_alive", b"keep_alive", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "raw", b"raw", "resume", b"resume", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive", "_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "input", b"input", "keep_alive", b"keep_alive", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id", "unlisted_tools", b"unlisted_tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive", "_max_tokens", b"_max_tokens", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_peer", b"cache_peer", "cache_salt", b"cache_salt", "call_pieces", b"call_pieces", "chat", b"chat", "embed", b"embed", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "input", b"input", "keep_alive", b"keep_alive", "lenient_schema", b"lenient_schema", "loop_guard", b"loop_guard", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "raw", b"raw", "response_schema", b"response_schema", "response_schema_description", b"response_schema_description", "response_schema_name", b"response_schema_name", "resume", b"resume", "return_tokens", b"return_tokens", "sampling", b"sampling", "single_call", b"single_call", "stop", b"stop", "task", b"task", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools", "top_logprobs", b"top_logprobs", "trace_id", b"trace_id", "unlisted_tools", b"unlisted_tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep_alive: _TypeAlias = _typing.Literal["keep_alive"]  # noqa: Y015
     _WhichOneofArgType__keep_alive: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive"]  # noqa: Y015
@@ -1003,12 +1007,16 @@ class Accepted(_message.Message):
     OPENING_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     ENFORCED_TOOLS_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """After clamping."""
     thinking_budget: _builtins.int
     """The budget in force, if any."""
     opening: _builtins.str
     """Where the prompt leaves the parser: a `parsers.Opening` value. Empty for a raw prompt."""
+    truncated: _builtins.bool
+    """Part of the input was left out of the prompt, to fit the context."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The rendered prompt."""
@@ -1025,6 +1033,10 @@ class Accepted(_message.Message):
     def enforced_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The tools with `strict_if_possible` that are enforced. A resumed reply enforces only these."""
 
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The stop strings in force: the request's, or else the card's. Empty from older workers."""
+
     def __init__(
         self,
         *,
@@ -1035,10 +1047,12 @@ class Accepted(_message.Message):
         opening: _builtins.str = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         enforced_tools: _abc.Iterable[_builtins.str] | None = ...,
+        truncated: _builtins.bool = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "enforced_tools", b"enforced_tools", "max_tokens", b"max_tokens", "opening", b"opening", "prompt", b"prompt", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "enforced_tools", b"enforced_tools", "max_tokens", b"max_tokens", "opening", b"opening", "prompt", b"prompt", "sampling", b"sampling", "stop", b"stop", "thinking_budget", b"thinking_budget", "truncated", b"truncated", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
     _WhichOneofArgType__thinking_budget: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget"]  # noqa: Y015
@@ -1094,6 +1108,8 @@ class Finish(_message.Message):
     MALFORMED_FIELD_NUMBER: _builtins.int
     CALL_REPAIRS_FIELD_NUMBER: _builtins.int
     CACHE_SOURCES_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     stop_string: _builtins.str
@@ -1110,6 +1126,10 @@ class Finish(_message.Message):
     """Departures from the model's format that the parser had to repair."""
     call_repairs: _builtins.int
     """Those of them that were slips in a call."""
+    draft_tokens: _builtins.int
+    """Draft tokens that this worker verified."""
+    accepted_draft_tokens: _builtins.int
+    """Those of them that became part of the reply."""
     @_builtins.property
     def cache_sources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """`cached_tokens` by where they came from: device, ram, disk or peer. Empty from older workers."""
@@ -1126,10 +1146,12 @@ class Finish(_message.Message):
         malformed: _builtins.int = ...,
         call_repairs: _builtins.int = ...,
         cache_sources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        draft_tokens: _builtins.int = ...,
+        accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_sources", b"cache_sources", "cached_tokens", b"cached_tokens", "call_repairs", b"call_repairs", "completion_tokens", b"completion_tokens", "loops", b"loops", "malformed", b"malformed", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "stop_string", b"stop_string"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "cache_sources", b"cache_sources", "cached_tokens", b"cached_tokens", "call_repairs", b"call_repairs", "completion_tokens", b"completion_tokens", "draft_tokens", b"draft_tokens", "loops", b"loops", "malformed", b"malformed", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "stop_string", b"stop_string"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 import uvicorn
-from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Router
 from starlette.types import ASGIApp
 
@@ -25,6 +24,11 @@ from coordinator.services import Services
 from coordinator.settings import Settings
 from coordinator.store import open_store
 from tutti_proto.joining import join_address
+
+# What local apps may call: the dialects' routes, and those by which they see that a server is up.
+_INFERENCE_PATHS = {"/", "/health", "/ready", "/openapi.json"} | {
+    endpoint.path for endpoint in api.ENDPOINTS if endpoint.path != "/api/pull"
+}
 
 
 @dataclass(frozen=True)
@@ -84,13 +88,8 @@ def build_app(services: Services, access: Access) -> ASGIApp:
     routes = [*api.routes(services), *admin.routes(services), *browser_routes(services.settings)]
     routes += dashboard_routes(services)
     router = Router(routes, redirect_slashes=False)
-    app = AuthMiddleware(router, OriginPolicy(services.settings), access.keys, services.store)
-    if not (origins := services.settings.cors_origins):
-        return app
-    exposed = ["x-tutti-node", "x-request-id", "retry-after"]
-    return CORSMiddleware(
-        app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
-    )
+    origins = OriginPolicy(services.settings, _INFERENCE_PATHS)
+    return origins.with_cors(AuthMiddleware(router, origins, access.keys, services.store))
 
 
 def _allow_many_connections() -> None:

@@ -1,14 +1,17 @@
 """uvicorn in the coordinator's event loop, with limits on how requests arrive."""
 
 import asyncio
+import re
 import socket
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
+from urllib.parse import unquote
 
+import httptools
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from coordinator.api.errors import error_body
@@ -21,15 +24,59 @@ from tutti_proto.joining import join_address
 _BACKLOG = 4096
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _IDLE_CONNECTION_SECONDS = 75
+_SLASHES = re.compile(rb"//+")
+
+
+class _Parser:
+    """httptools' parser, for which a request that offers an upgrade has no body.
+
+    We accept no upgrade, so such a head is parsed again without the offer.
+    """
+
+    def __init__(self, protocol: HttpToolsProtocol) -> None:
+        self._protocol = protocol
+        self.head_again = b""
+        self._reset()
+
+    def _reset(self) -> None:
+        self._parser = httptools.HttpRequestParser(self._protocol)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._parser, name)
+
+    def feed_data(self, data: bytes) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self.head_again:  # CONNECT
+                    raise
+                data, self.head_again = self.head_again + data[upgrade.args[0] :], b""
+                self._reset()
+
+    def decline_upgrade(self, url: bytes, headers: list[tuple[bytes, bytes]]) -> bool:
+        """Call when a head is complete. If it returns True, ignore this message."""
+        parser = self._parser
+        if parser.should_upgrade() and any(name == b"upgrade" for name, _ in headers):
+            start = b"%b %b HTTP/%b" % (
+                parser.get_method(),
+                url,
+                parser.get_http_version().encode(),
+            )
+            lines = [b"%b: %b" % header for header in headers if header[0] != b"upgrade"]
+            self.head_again = b"\r\n".join([start, *lines, b"", b""])
+        return bool(self.head_again)
 
 
 class _LimitedProtocol(HttpToolsProtocol):
     """uvicorn has no limit on a request's head, and no timeout until a response has ended.
 
-    This observes asyncio's and the parser's callbacks, and shares no state with uvicorn.
+    This observes asyncio's and the parser's callbacks, and replaces only uvicorn's parser.
     """
 
     read_timeout: float
+    parser: _Parser  # type: ignore[assignment]
 
     _head_bytes = 0  # since the last byte of a body, so chunk headers and trailers count too
     _target = b""  # the start of the URL that is being read
@@ -42,6 +89,7 @@ class _LimitedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._connection = transport
+        self.parser = _Parser(self)
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -68,6 +116,9 @@ class _LimitedProtocol(HttpToolsProtocol):
             self._start_timer()
 
     def on_headers_complete(self) -> None:
+        if self.parser.decline_upgrade(self.url, self.headers):
+            self._target = b""
+            return
         self._head_bytes, self._in_body = 0, True
         self._unanswered += 1
         self._deadline = time.monotonic() + self.read_timeout
@@ -80,6 +131,8 @@ class _LimitedProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.head_again:
+            return
         self._head_bytes, self._in_body, self._target = 0, False, b""
         if self._unanswered:
             self._stop_timer()
@@ -116,12 +169,17 @@ class _LimitedProtocol(HttpToolsProtocol):
         self._refused = True
         if self._unanswered != self._in_body:  # it has its answer, or must wait for another's
             return self._connection.close()
-        body = encode(error_body(self._target.decode("latin-1").partition("?")[0], error))
+        body = encode(error_body(_path(self._target.partition(b"?")[0]), error))
         self._connection.write(
             b"HTTP/1.1 %d %b\r\nconnection: close\r\ncontent-type: application/json\r\n"
             b"content-length: %d\r\n\r\n%b"
             % (error.status, HTTPStatus(error.status).phrase.encode(), len(body), body)
         )
+
+
+def _path(raw: bytes) -> str:
+    """A base URL that ends in a slash doubles it. Escaped slashes, as in a node's name, stay."""
+    return unquote(_SLASHES.sub(b"/", raw))
 
 
 class _HttpServer(uvicorn.Server):
@@ -134,8 +192,12 @@ def http_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
     class Protocol(_LimitedProtocol):
         read_timeout = settings.read_timeout
 
+    async def with_single_slashes(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = _path(scope["raw_path"])  # first, so that every check sees the route's path
+        await app(scope, receive, send)
+
     config = uvicorn.Config(
-        app,
+        with_single_slashes,
         http=Protocol,
         ws="none",
         lifespan="off",

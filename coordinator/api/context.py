@@ -77,17 +77,26 @@ class RequestContext:
         self.warnings[:] = loader.warnings
         return request
 
+    def models(self) -> list[ModelInfo]:
+        """Those that the caller may use."""
+        return [m for m in self.services.cluster.models() if self.caller.may_use(m.name)]
+
     def model(self, name: str | None) -> ModelInfo:
         """The name may be left out where only one model can be meant."""
-        cluster = self.services.cluster
         if name and len(name) > MAX_MODEL_NAME:  # an alias could match it, and Ollama repeats it
             raise invalid("model", f"expected at most {MAX_MODEL_NAME} characters.")
-        if name:
-            return cluster.resolve(name)
-        known = [model.name for model in cluster.models()]
-        for names in (known, list(cluster.loaded())):
+        model = self.services.cluster.resolve(name or self._only_model(), self.caller.may_use)
+        if not self.caller.may_use(model.name):
+            allowed = ", ".join(self.caller.models)
+            message = f"This key may not use the model {model.name!r}. It may use: {allowed}."
+            raise ApiError(403, message, field="model", code="model_not_allowed")
+        return model
+
+    def _only_model(self) -> str:
+        known, loaded = [model.name for model in self.models()], self.services.cluster.loaded()
+        for names in (known, [name for name in known if name in loaded]):
             if len(names) == 1:
-                return cluster.resolve(names[0])
+                return names[0]
         raise invalid("model", f"this field is required. Known: {', '.join(known) or 'none yet'}.")
 
     def known_model(self, name: str | None) -> ModelInfo:
@@ -95,7 +104,7 @@ class RequestContext:
         model = self.model(name)
         registry = self.services.cluster.registry
         if not registry.known(model.name):
-            raise registry.unknown(name or model.name, model.name)
+            raise registry.unknown(name or model.name, model.name, self.caller.may_use)
         return model
 
     def submit(self, model: ModelInfo, request: Request) -> EventStream:
@@ -126,8 +135,11 @@ class RequestContext:
         request.task = TASK_RENDER
         return (await self._unary(model, request)).rendered
 
-    async def embed(self, model: ModelInfo, inputs: Embed) -> Embeddings:
-        result = (await self._unary(model, Request(task=TASK_EMBED, embed=inputs))).embeddings
+    async def embed(
+        self, model: ModelInfo, inputs: Embed, keep_alive: float | None = None
+    ) -> Embeddings:
+        request = Request(task=TASK_EMBED, embed=inputs, keep_alive=keep_alive)
+        result = (await self._unary(model, request)).embeddings
         self.size += sum(map(len, result.vectors))
         return result
 

@@ -1,6 +1,7 @@
 """The cluster's nodes and workers, and the models that they serve or could load."""
 
 import time
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from coordinator.cluster.members import Node, Worker
@@ -11,6 +12,7 @@ from tutti_proto import cluster_pb2 as pb
 from tutti_proto.cluster_pb2 import ModelInfo, Offer
 
 MAX_NAME = 255
+LATEST = ":latest"  # Ollama's clients add it to a name without a tag
 # For this long after its last node has gone, a model's requests wait instead of getting a 404.
 _DEPARTED_SECONDS = 600.0
 # Running nodes find a restarted coordinator within this time, but not all at once.
@@ -21,6 +23,7 @@ class Registry:
     def __init__(self, settings: Settings) -> None:
         self.nodes: dict[str, Node] = {}
         self.pools: dict[str, WorkerPool] = {}
+        self.aliases = settings.aliases  # a reload replaces them
         self._settings = settings
         self._started = time.monotonic()
         self._departed: dict[str, tuple[ModelInfo, float]] = {}
@@ -67,8 +70,10 @@ class Registry:
         return combined(offered) if offered else None
 
     def models(self) -> list[ModelInfo]:
-        names = {name for node in self.nodes.values() for name in node.offers}
-        return [model for name in sorted(names | self.pools.keys()) if (model := self.find(name))]
+        return [model for name in sorted(self._names()) if (model := self.find(name))]
+
+    def _names(self) -> set[str]:
+        return {name for node in self.nodes.values() for name in node.offers} | self.pools.keys()
 
     def loaded(self) -> set[str]:
         return {name for name, pool in self.pools.items() if pool.workers}
@@ -87,17 +92,41 @@ class Registry:
         departed = self._departed.get(name)
         return self.find(name) or (departed[0] if departed else None)
 
-    def resolve(self, name: str) -> ModelInfo:
-        """A real name wins over an alias. While `starting`, any name passes. Raises ApiError."""
+    def resolve(self, name: str, listed: Callable[[str], bool] = bool) -> ModelInfo:
+        """While `starting`, any name passes. Raises ApiError, which names the `listed` models."""
         if model := self.known(name):
             return model
-        aliases = self._settings.aliases
-        target = next((served for pattern, served in aliases if fnmatchcase(name, pattern)), name)
+        target = self.target(name)
         if model := self.known(target):
             return model
         if self.starting():
             return ModelInfo(name=target)
-        raise self.unknown(name, target)
+        raise self.unknown(name, target, listed)
+
+    def target(self, name: str, others: Iterable[str] = ()) -> str:
+        """The model that a name means, among the known ones and `others`. It may not exist.
+
+        An exact name wins, then an exact alias, another spelling of a name, and a pattern.
+        """
+        names = {each for each in self._names() | self._departed.keys() if self.known(each)}
+        names.update(others)
+        if name in names:
+            return name
+        target = next((served for pattern, served in self.aliases if pattern == name), None)
+        if target is None and (found := _spelt_as(name, names)):
+            return found
+        target = target or self._aliased(name) or name
+        return _spelt_as(target, names) or target
+
+    def _aliased(self, name: str) -> str | None:
+        spellings = (_folded(name), _folded(name) + LATEST)
+        exact = (served for pattern, served in self.aliases if fnmatchcase(name, pattern))
+        loose = (
+            served
+            for pattern, served in self.aliases
+            if any(fnmatchcase(spelling, pattern.casefold()) for spelling in spellings)
+        )
+        return next(exact, None) or next(loose, None)
 
     def starting(self) -> bool:
         """Whether the first nodes may still be on their way, so that any name may yet be good."""
@@ -106,12 +135,31 @@ class Registry:
             return False
         return age < _REJOIN_SECONDS or not (self._departed or self.models())
 
-    def unknown(self, name: str, target: str) -> ApiError:
+    def unknown(self, name: str, target: str, listed: Callable[[str], bool] = bool) -> ApiError:
         alias = "" if target == name else f", an alias of {target!r},"
-        names = ", ".join(model.name for model in self.models())
+        names = ", ".join(model.name for model in self.models() if listed(model.name))
         cure = f"Known models: {names}." if names else "No node has joined with a model yet."
         message = f"The model {name[:MAX_NAME]!r}{alias} does not exist. {cure}"
         return ApiError(404, message, field="model", code="model_not_found")
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold().removesuffix(LATEST)
+
+
+def _spelt_as(name: str, names: set[str]) -> str | None:
+    """The one of `names` that differs only in letter case or `:latest`. Raises ApiError."""
+    for spelling in (name, name.removesuffix(LATEST), name + LATEST):
+        if spelling in names:
+            return spelling
+    found = sorted(each for each in names if _folded(each) == _folded(name))
+    if len(found) > 1:
+        message = (
+            f"model: {name[:MAX_NAME]!r} could mean {' or '.join(map(repr, found))}, which differ "
+            "only in letter case. Write one of them exactly."
+        )
+        raise ApiError(400, message, field="model", code="model_ambiguous")
+    return found[0] if found else None
 
 
 def _has_weights(offer: Offer) -> bool:

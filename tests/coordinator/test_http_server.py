@@ -1,11 +1,15 @@
 """Limits on how a request arrives, over real sockets."""
 
 import json
+import random
 import socket
+import subprocess
 import time
 from contextlib import suppress
 from http.client import HTTPResponse
+from itertools import pairwise
 
+import httpx
 import pytest
 
 from coordinator.api.limits import MAX_HEAD_BYTES
@@ -113,3 +117,70 @@ def test_a_slow_reply_is_no_stalled_request(strict):
         request = POST + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
         with connect(strict, request + GET) as connection:  # with half of the next behind it
             assert answer(connection)[1]["message"]["content"] == "Hi."
+
+
+UPGRADE = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+JAVA_CLIENT = """
+import java.net.URI;
+import java.net.http.*;
+
+class Post {
+    public static void main(String[] args) throws Exception {
+        var body = HttpRequest.BodyPublishers.ofString(args[1]);
+        var request = HttpRequest.newBuilder(URI.create(args[0])).POST(body).build();
+        var client = HttpClient.newHttpClient();
+        System.out.print(client.send(request, HttpResponse.BodyHandlers.ofString()).body());
+    }
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def chat(usual):
+    with ScriptedWorker(usual) as worker:
+        worker.script = [ACCEPT, say(content="Hi."), finish()]
+        yield json.dumps(chat_body(worker.model, stream=False)).encode()
+
+
+def test_curl_and_java_offer_http2_and_are_answered(usual, chat, tmp_path):
+    url, source = f"{usual.url}/api/chat", tmp_path / "Post.java"
+    source.write_text(JAVA_CLIENT)
+    for command in (["curl", "-s", "--http2", url, "-d", chat], ["java", source, url, chat]):
+        reply = subprocess.run(command, capture_output=True, check=True, timeout=TIMEOUT).stdout
+        assert json.loads(reply)["message"]["content"] == "Hi."
+    assert "upgrade" not in usual.output.lower()
+
+
+def test_an_offer_to_upgrade_changes_nothing_however_the_bytes_arrive(usual, chat):
+    sized = b"Content-Length: %d\r\n\r\n%b" % (len(chat), chat)
+    chunked = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(chat), chat)
+    last = b"Connection: upgrade, close\r\nUpgrade: websocket\r\n"
+    heads = [POST + UPGRADE + sized, GET + UPGRADE + b"\r\n", POST + UPGRADE + chunked]
+    data = b"".join([*heads, POST + last + sized])
+    rng = random.Random(0)
+    for count in (0, 1, 3, 10, 30, len(data) - 1):
+        cuts = [0, *sorted(rng.sample(range(1, len(data)), count)), len(data)]
+        with connect(usual, b"") as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for start, end in pairwise(cuts):
+                connection.sendall(data[start:end])
+            replies = connection.makefile("rb").read()
+        assert (replies.count(b"HTTP/1.1 200"), replies.count(b'"Hi."')) == (4, 3)
+
+
+def test_a_stalled_offer_to_upgrade_gets_408(strict):
+    with connect(strict, POST + UPGRADE + b"Content-Length: 9\r\n\r\n{") as connection:
+        status, body = answer(connection)
+        assert (status, "paused for 1 s" in body["error"]) == (408, True)
+
+
+@pytest.mark.parametrize(
+    "path", ["//api/chat", "/api//chat", "///api///chat?a=//", "/v1//chat/completions"]
+)
+def test_doubled_slashes_are_single(usual, chat, path):
+    assert "Hi." in httpx.post(usual.url + path, content=chat).text
+
+
+def test_an_escaped_slash_stays(usual):
+    reply = httpx.post(f"{usual.url}//api/nodes/a%2F%2Fb/drain")
+    assert "'a//b'" in reply.json()["error"]["message"]

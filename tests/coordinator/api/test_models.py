@@ -8,6 +8,7 @@ import pytest
 from coordinator.api.context import RequestContext
 from coordinator.cluster.registry import Registry
 from coordinator.errors import ApiError
+from coordinator.security.caller import LOCAL, set_caller
 from coordinator.settings import Settings
 from tests.support.clients import anthropic_client, ollama_client, openai_client
 from tests.support.fake_worker import ScriptedWorker
@@ -69,7 +70,9 @@ def test_the_name_may_be_left_out_only_where_one_model_can_be_meant(coordinator,
 def test_no_model_is_described_before_a_node_has_joined(tmp_path):
     registry = Registry(Settings(tmp_path, queue_timeout=3600))
     cluster = SimpleNamespace(registry=registry, resolve=registry.resolve)
-    ctx = RequestContext(SimpleNamespace(cluster=cluster), None, {})
+    http = SimpleNamespace(scope={})
+    set_caller(http.scope, LOCAL, "")
+    ctx = RequestContext(SimpleNamespace(cluster=cluster), http, {})
     assert ctx.model("later").name == "later"
     with pytest.raises(ApiError, match="does not exist"):
         ctx.known_model("later")

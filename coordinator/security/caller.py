@@ -5,6 +5,8 @@ from fnmatch import fnmatchcase
 
 from starlette.types import Scope
 
+from coordinator.errors import ApiError
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -15,10 +17,21 @@ class Caller:
     reasoning_field: str | None = None  # in place of the coordinator's
 
     def may_use(self, model: str) -> bool:
-        return not self.models or any(fnmatchcase(model, pattern) for pattern in self.models)
+        """`model` is a served name, so that an alias opens nothing."""
+        name, patterns = model.lower(), [pattern.lower() for pattern in self.models]
+        return not patterns or any(name == each or fnmatchcase(name, each) for each in patterns)
+
+    def check_model(self, model: str) -> None:
+        if not self.may_use(model):
+            message = f"This key may not use {model!r:.260}. It may use: {', '.join(self.models)}."
+            raise ApiError(403, message, field="model", code="model_not_allowed")
+
+    def check_admin(self, action: str) -> None:
+        if not self.admin:
+            raise ApiError(403, f"{action} needs the admin key.", code="admin_key_required")
 
 
-LOCAL = Caller(id="local", admin=True)
+LOCAL = Caller(id="local", admin=True, name="(local)")
 _SCOPE_KEY = "tutti.caller"
 _TRACE_KEY = "tutti.trace"
 

@@ -7,13 +7,15 @@ What to run, keep, evict or speculate on is decided in `runner.scheduler`.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Final, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runner.engines.tokenizer import Tokenizer
 from runner.errors import InvalidRequest
+
+MTP: Final = "mtp"  # in place of a draft's path: the model's own multi-token prediction layers
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class EngineSettings:
     shards: tuple[str, ...] = ()  # ggml RPC addresses that hold part of the model
     pooling: Literal["mean", "cls", "last"] | None = None  # in place of the GGUF's
     projector: Path | None = None  # the GGUF of a vision encoder
-    draft: Path | None = None  # a draft model, or an MTP or EAGLE-3 head
     flash_attention: bool | None = None
+    draft: Path | Literal["mtp"] | None = None  # a draft model, or an MTP or EAGLE-3 head
     wired_bytes: int | None = None  # MLX's wired limit
 
 
@@ -119,6 +121,9 @@ class EngineRequest(Protocol):
     next: Next  # the latest answer of `accept`; before the first, what may follow the prompt
     cached_tokens: int  # the scheduler sets it when it first starts the request
     cache_sources: dict[str, int]  # likewise: those tokens by tier (device, ram, disk or peer)
+    unscored: int  # so many of the prompt's last tokens still want Logprobs; never the first
+    draft_tokens: int  # the scheduler counts those that were verified,
+    accepted_draft_tokens: int  # and those that were right, each before its `accept`
 
     @property
     def guided(self) -> bool:
@@ -126,6 +131,9 @@ class EngineRequest(Protocol):
 
     def accept(self, token: int, logprobs: Logprobs | None = None) -> Next:
         """Take one sampled token. After `done` the scheduler drops the request itself."""
+
+    def accept_prompt(self, logprobs: Sequence[Logprobs]) -> None:
+        """Take those of the first unscored tokens. The last call may set `next` to DONE."""
 
     def fail(self, error: Exception) -> None:
         """End this request alone. The scheduler drops it itself."""
@@ -164,6 +172,8 @@ class Capabilities:
     trims_anywhere: bool = True  # False with a sliding window or a recurrent state
     recurrent: bool = False  # not even the last step's tokens can be trimmed
     exports: bool = False  # sequences can be exported and imported
+    memory_bytes: int = 0  # weights and KV cache at its largest, with a draft's and an encoder's
+    gpu_bytes: int = 0  # the part of that in a GPU's memory
 
     batch_size: int = 512  # the most tokens in a step
     max_draft_tokens: int = 0  # in a step

@@ -33,6 +33,7 @@ class PlainRequest:
         top_logprobs=None,
         media=(),
         cache_salt="",
+        scores_prompt=False,
     ):
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
@@ -43,11 +44,13 @@ class PlainRequest:
         self.guided = guide is not None if guided is None else guided
         self.media, self.cache_salt = media, cache_salt
         self.cached_tokens, self.cache_sources = 0, {}
+        self.draft_tokens = self.accepted_draft_tokens = 0
+        self.unscored, self.prompt_logprobs = len(prompt) - 1 if scores_prompt else 0, []
         self.sampled = []  # the indexes of the tokens that were not forced
         self.logprobs = []
         self.error = None
         self._guide, self._stops = guide, stops
-        self.next = self._answer()
+        self.next = ANYTHING if self.unscored and not count else self._answer()
 
     @property
     def reply(self):
@@ -78,6 +81,13 @@ class PlainRequest:
         self.logprobs.append(logprobs)
         self.next = DONE if token in self._stops else self._answer()
         return self.next
+
+    def accept_prompt(self, logprobs):
+        assert len(logprobs) <= self.unscored and not self.sampled
+        self.prompt_logprobs += logprobs
+        self.unscored -= len(logprobs)
+        if not self.unscored and self.limit == self.prompt_length:
+            self.next = DONE
 
     def fail(self, error):
         self.error = error

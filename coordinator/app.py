@@ -12,7 +12,7 @@ import uvicorn
 from starlette.routing import Router
 from starlette.types import ASGIApp
 
-from coordinator import admin, api
+from coordinator import accounts, admin, api
 from coordinator.browser.routes import routes as browser_routes
 from coordinator.cluster import Cluster
 from coordinator.dashboard.routes import routes as dashboard_routes
@@ -20,7 +20,7 @@ from coordinator.http_server import http_server, listen, serving
 from coordinator.security.access import Access, inside_host, outside_host
 from coordinator.security.middleware import AuthMiddleware
 from coordinator.security.origins import OriginPolicy
-from coordinator.services import Services
+from coordinator.services import Services, open_services
 from coordinator.settings import Settings
 from coordinator.store import open_store
 from tutti_proto.joining import join_address
@@ -77,19 +77,19 @@ async def run_coordinator(settings: Settings) -> AsyncIterator[Coordinator]:
         token = access.join_token
         # Exited first, so that replies end with an error event while HTTP can still deliver it.
         async with cluster.serving(token.secret if token else None, access.grpc_credentials):
-            services = Services(settings, cluster, store, access.join_command(cluster.grpc_port))
-            http = http_server(build_app(services, access), settings)
+            services = await stack.enter_async_context(open_services(access, cluster, store))
+            http = http_server(build_app(services), settings)
             await stack.enter_async_context(serving(http, listener))
             gc.freeze()  # collections need not walk all that start-up made
             yield Coordinator(access, cluster, listener.getsockname()[1], http)
 
 
-def build_app(services: Services, access: Access) -> ASGIApp:
+def build_app(services: Services) -> ASGIApp:
     routes = [*api.routes(services), *admin.routes(services), *browser_routes(services.settings)]
-    routes += dashboard_routes(services)
+    routes += [*accounts.routes(services), *dashboard_routes(services)]
     router = Router(routes, redirect_slashes=False)
     origins = OriginPolicy(services.settings, _INFERENCE_PATHS)
-    return origins.with_cors(AuthMiddleware(router, origins, access.keys, services.store))
+    return origins.with_cors(AuthMiddleware(router, origins, services.keys, services.store))
 
 
 def _allow_many_connections() -> None:

@@ -86,10 +86,7 @@ class RequestContext:
         if name and len(name) > MAX_MODEL_NAME:  # an alias could match it, and Ollama repeats it
             raise invalid("model", f"expected at most {MAX_MODEL_NAME} characters.")
         model = self.services.cluster.resolve(name or self._only_model(), self.caller.may_use)
-        if not self.caller.may_use(model.name):
-            allowed = ", ".join(self.caller.models)
-            message = f"This key may not use the model {model.name!r}. It may use: {allowed}."
-            raise ApiError(403, message, field="model", code="model_not_allowed")
+        self.caller.check_model(model.name)
         return model
 
     def _only_model(self) -> str:
@@ -115,7 +112,10 @@ class RequestContext:
     def generate(
         self, model: ModelInfo, requests: Sequence[Request], writer: Writer, stream: bool | None
     ) -> Response:
-        """Start one reply for each request, and answer with them all."""
+        return self.respond(self.submit_all(model, requests), writer, stream)
+
+    def submit_all(self, model: ModelInfo, requests: Sequence[Request]) -> list[EventStream]:
+        """Start one reply for each request, or none."""
         choices: list[EventStream] = []
         try:
             for request in requests:
@@ -124,7 +124,7 @@ class RequestContext:
             for events in choices:
                 events.cancel()
             raise
-        return self.respond(choices, writer, stream)
+        return choices
 
     def respond(
         self, choices: Sequence[EventStream], writer: Writer, stream: bool | None

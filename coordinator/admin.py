@@ -58,8 +58,8 @@ class _Admin:
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def cluster(self, request: Request) -> Response:
-        overview = view.overview(self.services.cluster, self.services.store)
-        return _uncached(overview | {"admin": caller_of(request.scope).admin})
+        caller = caller_of(request.scope)
+        return _uncached(view.overview(self.services.cluster, self.services.store, caller))
 
     async def join(self, request: Request) -> Response:
         _need_admin(request, "Adding a node")

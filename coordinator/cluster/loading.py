@@ -11,15 +11,24 @@ from coordinator.cluster.pool import WorkerPool
 from coordinator.cluster.registry import Registry
 from coordinator.cluster.request_state import ClusterRequest
 from coordinator.errors import ApiError
+from coordinator.security.caller import Caller
 from tutti_proto import cluster_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
+_NO_NODE = "Start a node that serves it, or resume a drained one."
+
+
+def reason_for(caller: Caller, reason: str) -> str:
+    """A node's reason for a failure. A path may hold spaces, so it cannot just be cut out."""
+    if caller.admin or "/" not in reason:
+        return reason
+    return "its files cannot be used; `runner status` tells an admin why"
 
 
 @dataclass
-class _Attempts:
+class LoadAttempts:
     """The attempts to load one model, for as long as requests wait for it. None downloads."""
 
     under_way: bool = False  # so waiting makes sense, however long it takes
@@ -60,6 +69,14 @@ class _Attempts:
             log.info("loading on request", extra={"fields": {"model": model, "node": node.name}})
             self._pending = (node, node.call(pb.NodeCommand(load=model, preempt=not with_room)))
 
+    def explain(self, caller: Caller) -> str:
+        reasons = {node: reason_for(caller, why).rstrip(".") for node, why in self.reasons.items()}
+        return " ".join(f"On {node}: {why}." for node, why in reasons.items()) or _NO_NODE
+
+    def error(self, model: str, caller: Caller) -> ApiError:
+        message = f"The model {model!r} cannot be loaded. {self.explain(caller)}"
+        return ApiError(503, message, code="model_load_failed")
+
     def _collect(self) -> None:
         if self._pending is None or not self._pending[1].done():
             return
@@ -80,7 +97,7 @@ class Loader:
         self._registry = registry
         self._dispatcher = dispatcher
         self._timeout = timeout
-        self._attempts: dict[str, _Attempts] = {}
+        self._attempts: dict[str, LoadAttempts] = {}
 
     def check(self, pool: WorkerPool, seconds: float = 0.0) -> None:
         """`seconds` have passed since the last check."""
@@ -89,7 +106,7 @@ class Loader:
             s for s in pool.queue if not served or (s.constrained and not pool.can_serve(s))
         ]
         if unserved:
-            attempts = self._attempts.setdefault(pool.model, _Attempts())
+            attempts = self._attempts.setdefault(pool.model, LoadAttempts())
             attempts.advance(pool.model, self._registry)
             for state in () if attempts.under_way else unserved:
                 state.unserved_seconds += seconds
@@ -99,19 +116,17 @@ class Loader:
             self._attempts.pop(pool.model, None)
 
     def _error_for(
-        self, state: ClusterRequest, pool: WorkerPool, attempts: _Attempts
+        self, state: ClusterRequest, pool: WorkerPool, attempts: LoadAttempts
     ) -> ApiError | None:
         model, timeout = pool.model, self._timeout
         if not self._registry.known(model):
             return None if self._registry.starting() else self._registry.unknown(model, model)
-        reasons = " ".join(f"On {n}: {why.rstrip('.')}." for n, why in attempts.reasons.items())
         if attempts.failed and time.monotonic() - pool.last_departure > timeout:
-            message = f"The model {model!r} cannot be loaded. {reasons}"
-            return ApiError(503, message, code="model_load_failed")
+            return attempts.error(model, state.caller)
         if state.unserved_seconds < timeout:
             return None
         lost = f"The worker on {state.nodes[-1]} was lost. " if state.nodes else ""
-        cure = reasons or "Start a node that serves it, or resume a drained one."
+        cure = attempts.explain(state.caller)
         if state.only_node:
             cure = "The request was pinned to that node by X-Tutti-Node."
         elif pool.serving() and state.has_images:

@@ -5,20 +5,24 @@ from dataclasses import asdict
 from typing import Any
 
 from coordinator.cluster.cluster import Cluster
+from coordinator.cluster.loading import reason_for
 from coordinator.cluster.members import Node, Worker
+from coordinator.security.caller import Caller
 from coordinator.store import Store
 from tutti_proto.cluster_pb2 import NodeReport, Offer, OfferState
 from tutti_proto.transfer_pb2 import PeerLink, WorkerRole
 
 
-def overview(cluster: Cluster, store: Store) -> dict[str, Any]:
+def overview(cluster: Cluster, store: Store, caller: Caller) -> dict[str, Any]:
     registry = cluster.registry
     workers: dict[str, list[Worker]] = {name: [] for name in registry.nodes}
     for pool in registry.pools.values():
         for worker in pool.workers.values():
             workers.setdefault(worker.node, []).append(worker)
     return {
-        "nodes": [_node(registry.nodes.get(name), workers[name]) for name in sorted(workers)],
+        "nodes": [
+            _node(registry.nodes.get(name), workers[name], caller) for name in sorted(workers)
+        ],
         "models": [model.name for model in cluster.models()],
         "queued": {
             name: len(p.queue) for name, p in registry.pools.items() if registry.known(name)
@@ -33,6 +37,7 @@ def overview(cluster: Cluster, store: Store) -> dict[str, Any]:
         },
         "totals": cluster.metrics.totals(),
         "time": time.time(),
+        "admin": caller.admin,
     }
 
 
@@ -53,9 +58,10 @@ def _warnings(cluster: Cluster) -> list[str]:
     ]
 
 
-def _node(node: Node | None, workers: list[Worker]) -> dict[str, Any]:
+def _node(node: Node | None, workers: list[Worker], caller: Caller) -> dict[str, Any]:
     # A worker's stream can open before its node's, or outlast it.
     report = node.report if node else NodeReport(name=workers[0].node)
+    unloading = {offer.model.name for offer in report.offers if offer.unloading}
     return {
         "name": report.name,
         "engine": report.engine or (workers[0].hello.engine if workers else ""),
@@ -70,17 +76,18 @@ def _node(node: Node | None, workers: list[Worker]) -> dict[str, Any]:
         "running": sum(worker.load.running for worker in workers),
         "waiting": sum(worker.load.waiting for worker in workers),
         "exports": sum(worker.exports for worker in workers),
-        "workers": [_worker(worker) for worker in workers],
-        "offers": [_offer(offer, report) for offer in report.offers],
-        "catalog": [_offer(offer, report) for offer in report.catalog],
+        "workers": [_worker(worker, worker.model in unloading) for worker in workers],
+        "offers": [_offer(offer, report, caller) for offer in report.offers],
+        "catalog": [_offer(offer, report, caller) for offer in report.catalog],
     }
 
 
-def _worker(worker: Worker) -> dict[str, Any]:
+def _worker(worker: Worker, unloading: bool) -> dict[str, Any]:
+    state = "serving" if worker.serving else "stalled" if worker.stalled else "draining"
     return {
         "model": worker.model,
         "engine": worker.hello.engine,
-        "state": "serving" if worker.serving else "stalled" if worker.stalled else "draining",
+        "state": "unloading" if unloading else state,
         "slots": worker.slots,
         "context": worker.context,
         "running": worker.load.running,
@@ -101,16 +108,21 @@ def _link(link: PeerLink) -> dict[str, Any]:
     }
 
 
-def _offer(offer: Offer, report: NodeReport) -> dict[str, Any]:
+def _offer(offer: Offer, report: NodeReport, caller: Caller) -> dict[str, Any]:
+    state = OfferState.Name(offer.state).removeprefix("OFFER_STATE_").lower()
     return {
         "model": offer.model.name,
         "engine": offer.engine or report.engine,
-        "state": OfferState.Name(offer.state).removeprefix("OFFER_STATE_").lower(),
+        "state": "unloading" if offer.unloading else state,
         "quantization": offer.model.quantization,
         "size_bytes": offer.model.size_bytes,
+        "modified": offer.model.modified,
+        "program": offer.program,
         "memory_need": offer.memory_need,
         "fits": offer.fits,
-        "error": offer.error,
+        "displaces": list(offer.displaces),
+        "expires": offer.expires or None,
+        "error": reason_for(caller, offer.error),
         "pulled_bytes": offer.pulled_bytes,
         "pull_total_bytes": offer.pull_total_bytes,
         "load_stage": offer.load_stage,

@@ -139,6 +139,9 @@ class Offer(_message.Message):
     LOAD_STAGE_FIELD_NUMBER: _builtins.int
     LOAD_FRACTION_FIELD_NUMBER: _builtins.int
     EXPIRES_FIELD_NUMBER: _builtins.int
+    UNLOADING_FIELD_NUMBER: _builtins.int
+    DISPLACES_FIELD_NUMBER: _builtins.int
+    PROGRAM_FIELD_NUMBER: _builtins.int
     state: Global___OfferState.ValueType
     """Where it stands on this node."""
     memory_need: _builtins.int
@@ -159,9 +162,17 @@ class Offer(_message.Message):
     """How much of that stage is done, from 0 to 1. Unset if that is not known."""
     expires: _builtins.int
     """When it will be unloaded if it stays idle, in Unix seconds. 0 is never."""
+    unloading: _builtins.bool
+    """Its worker takes no more requests, and ends once its replies have moved or finished."""
+    program: _builtins.str
+    """The other program whose download it is, such as Ollama. Usually empty."""
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """Until the model is loaded, as far as its files and card tell."""
+
+    @_builtins.property
+    def displaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The models that would be unloaded to make room for it."""
 
     def __init__(
         self,
@@ -177,10 +188,13 @@ class Offer(_message.Message):
         load_stage: _builtins.str = ...,
         load_fraction: _builtins.float | None = ...,
         expires: _builtins.int = ...,
+        unloading: _builtins.bool = ...,
+        displaces: _abc.Iterable[_builtins.str] | None = ...,
+        program: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "load_fraction", b"load_fraction", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "engine", b"engine", "error", b"error", "expires", b"expires", "fits", b"fits", "load_fraction", b"load_fraction", "load_stage", b"load_stage", "memory_need", b"memory_need", "model", b"model", "pull_total_bytes", b"pull_total_bytes", "pulled_bytes", b"pulled_bytes", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "displaces", b"displaces", "engine", b"engine", "error", b"error", "expires", b"expires", "fits", b"fits", "load_fraction", b"load_fraction", "load_stage", b"load_stage", "memory_need", b"memory_need", "model", b"model", "program", b"program", "pull_total_bytes", b"pull_total_bytes", "pulled_bytes", b"pulled_bytes", "state", b"state", "unloading", b"unloading"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__load_fraction: _TypeAlias = _typing.Literal["load_fraction"]  # noqa: Y015
     _WhichOneofArgType__load_fraction: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction"]  # noqa: Y015
@@ -199,7 +213,9 @@ class NodeCommand(_message.Message):
     PULL_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     RELOAD_FIELD_NUMBER: _builtins.int
+    STOP_PULL_FIELD_NUMBER: _builtins.int
     PREEMPT_FIELD_NUMBER: _builtins.int
+    KEEP_ALIVE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Repeated in the CommandResult."""
     load: _builtins.str
@@ -212,10 +228,14 @@ class NodeCommand(_message.Message):
     """True hands running replies to other nodes and takes no more; false undoes that."""
     reload: _builtins.bool
     """Read the settings file and the cards again, and apply what has changed."""
+    stop_pull: _builtins.str
+    """Stop downloading this model. A later pull resumes."""
     preempt: _builtins.bool
     """With `load`: if models that are in use fill the memory, drain and unload them once they have
     had their turn. The offer is OFFER_STATE_LOADING meanwhile. Older nodes ignore this.
     """
+    keep_alive: _builtins.float
+    """With `load`: as Request.keep_alive."""
     @_builtins.property
     def welcome(self) -> Global___Welcome:
         """The node is a member. Sent first, and again when the coordinators change."""
@@ -230,14 +250,21 @@ class NodeCommand(_message.Message):
         pull: _builtins.str = ...,
         drain: _builtins.bool = ...,
         reload: _builtins.bool = ...,
+        stop_pull: _builtins.str = ...,
         preempt: _builtins.bool = ...,
+        keep_alive: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "load", b"load", "pull", b"pull", "reload", b"reload", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive", "command", b"command", "drain", b"drain", "keep_alive", b"keep_alive", "load", b"load", "pull", b"pull", "reload", b"reload", "stop_pull", b"stop_pull", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "drain", b"drain", "id", b"id", "load", b"load", "preempt", b"preempt", "pull", b"pull", "reload", b"reload", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive", "command", b"command", "drain", b"drain", "id", b"id", "keep_alive", b"keep_alive", "load", b"load", "preempt", b"preempt", "pull", b"pull", "reload", b"reload", "stop_pull", b"stop_pull", "unload", b"unload", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["welcome", "load", "unload", "pull", "drain", "reload"]  # noqa: Y015
+    _WhichOneofReturnType__keep_alive: _TypeAlias = _typing.Literal["keep_alive"]  # noqa: Y015
+    _WhichOneofArgType__keep_alive: _TypeAlias = _typing.Literal["_keep_alive", b"_keep_alive"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["welcome", "load", "unload", "pull", "drain", "reload", "stop_pull"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_alive) -> _WhichOneofReturnType__keep_alive | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
 Global___NodeCommand: _TypeAlias = NodeCommand  # noqa: Y015

@@ -27,7 +27,8 @@ _SETTINGS = (
     *OPTIONAL,
 )
 # Published beside a model, but no model: vision projectors, draft heads, calibration data.
-_AUXILIARY = re.compile(r"mmproj|(^|/)(mtp|eagle\d?|dflash)[-_/]|(^|/)imatrix", re.IGNORECASE)
+_HEAD = re.compile(r"(^|/)(mtp|eagle\d?)[-_/]", re.IGNORECASE)
+_AUXILIARY = re.compile(rf"mmproj|{_HEAD.pattern}|(^|/)(dflash[-_/]|imatrix)", re.IGNORECASE)
 _MMPROJ = re.compile(r"mmproj([-_.](?!gguf$))?", re.IGNORECASE)
 _PREFERRED = ("Q4_K_M", "MXFP4", "Q4_K_XL", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 _QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f(16|32)|mxfp4\w*)", re.IGNORECASE)
@@ -57,7 +58,16 @@ def shards(name: str) -> list[str]:
 
 def gguf_files(names: Collection[str], quant: str) -> list[str]:
     """The parts of the GGUF with this quantization, or with a usual one; none if there is none."""
-    models = sorted(_models(names), key=lambda name: (len(name), name))
+    return _choose(_models(names), quant)
+
+
+def head_files(names: Collection[str], quant: str) -> list[str]:
+    """Likewise, of the MTP and EAGLE heads."""
+    return _choose([name for name in names if is_gguf(name) and _HEAD.search(name)], quant)
+
+
+def _choose(files: list[str], quant: str) -> list[str]:
+    models = sorted(files, key=lambda name: (len(name), name))
     for wanted in [quant] if quant else _PREFERRED:
         if chosen := _with_word(models, wanted):
             return shards(chosen)

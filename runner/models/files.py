@@ -5,11 +5,13 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from runner.errors import RunnerError
 from runner.models import convert, filenames
 from runner.models.card import Card
 from runner.models.folder import ModelFolder
+from runner.models.headers import read_gguf_header
 from runner.models.metadata import (
     ModelKind,
     ModelMetadata,
@@ -36,7 +38,7 @@ class ModelFiles:
     path: Path  # the weights: a GGUF (its first part, if it has several) or a safetensors folder
     card: Card | None = None
     projector: Path | None = None  # encodes media for the weights
-    draft: Path | None = None  # a model that proposes tokens
+    draft: Path | Literal["mtp"] | None = None  # a model or a head that proposes tokens
 
     @cached_property
     def metadata(self) -> ModelMetadata:
@@ -46,10 +48,14 @@ class ModelFiles:
     def kind(self) -> ModelKind:
         return self.metadata.kind
 
+    @property
+    def weight_files(self) -> list[Path]:
+        parts = (self.path, self.projector, self.draft)
+        return [file for part in parts if isinstance(part, Path) for file in weight_files(part)]
+
     def describe(self, profile: Profile) -> ModelInfo:
         """Without `vocabulary_hash`, which takes a tokenizer."""
-        parts = filter(None, [self.path, self.projector, self.draft])
-        states = [file.stat() for part in parts for file in weight_files(part)]
+        states = [file.stat() for file in self.weight_files]
         return ModelInfo(
             name=self.name,
             context=profile.context,
@@ -78,6 +84,9 @@ def fetch(spec: ModelSpec, progress: Progress | None = None, refresh: bool = Fal
     Without `progress`, it is shown to the operator. `refresh` takes the repo's newest files in
     the place of older or damaged ones.
     """
+    with explaining_draft(spec):  # it comes first, since it is small and may be misnamed
+        wanted = spec.draft
+        draft = fetch(wanted, progress, refresh).path if isinstance(wanted, ModelSpec) else wanted
     with nullcontext(progress) if progress else show_progress(spec.name) as report:
         stored = None if refresh and spec.source.is_repo else stored_path(spec)
         stored = stored or _download(spec, report, refresh)
@@ -85,7 +94,15 @@ def fetch(spec: ModelSpec, progress: Progress | None = None, refresh: bool = Fal
             weights = _loadable_weights(spec, stored, report)
             with _suggesting_a_refresh(spec):
                 projector = fetch_projector(spec, stored, report, refresh)
-        return replace(weights, projector=projector) if projector else weights
+        return replace(weights, projector=projector, draft=draft) if projector or draft else weights
+
+
+@contextmanager
+def explaining_draft(spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except RunnerError as error:
+        raise RunnerError(f"the draft of {spec.name}: {error}") from error
 
 
 def local_files(spec: ModelSpec) -> ModelFiles | None:
@@ -98,7 +115,11 @@ def local_files(spec: ModelSpec) -> ModelFiles | None:
         if is_required(spec, stored):
             return None
         projector = None
-    return ModelFiles(spec.name, _without_leftovers(path), spec.card, projector)
+    files = ModelFiles(spec.name, _without_leftovers(path), spec.card, projector)
+    if not isinstance(spec.draft, ModelSpec):
+        return replace(files, draft=spec.draft)
+    draft = local_files(spec.draft)
+    return replace(files, draft=draft.path) if draft else None
 
 
 def path_on_disk(spec: ModelSpec) -> Path | None:
@@ -142,6 +163,10 @@ def _loadable_weights(spec: ModelSpec, stored: Path, progress: Progress) -> Mode
 def _checked(spec: ModelSpec, path: Path) -> ModelFiles:
     files = ModelFiles(spec.name, path, spec.card)
     with _suggesting_a_refresh(spec):
+        if spec.target and path.is_file():  # a head need not have a vocabulary
+            for part in weight_files(path):
+                read_gguf_header(part)
+            return files
         metadata = files.metadata
     _check_kind(spec, metadata.kind, metadata.lacks_pooling)
     return files
@@ -207,6 +232,12 @@ def select_gguf(spec: ModelSpec, names: Collection[str]) -> list[str]:
     if not spec.needs_gguf:
         return []
     place, quant = spec.source.location, spec.source.quant
+    # A draft from the model's own repo is its head, and so is one from a repo of heads alone.
+    is_head = spec.target and (
+        spec.target.same_location(spec.source) or not filenames.gguf_models(names)
+    )
+    if is_head and (parts := filenames.head_files(names, quant)):
+        return parts
     if parts := filenames.gguf_files(names, quant):
         return parts
     if (others := filenames.quantizations(names)) and not filenames.safetensors_files(names):

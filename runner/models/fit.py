@@ -10,7 +10,7 @@ from runner.engines.machine import Device, host_memory, is_apple_silicon
 from runner.errors import RunnerError
 from runner.models import convert, filenames
 from runner.models.catalog import Catalog
-from runner.models.files import path_on_disk, select_gguf, stored_path
+from runner.models.files import explaining_draft, path_on_disk, select_gguf, stored_path
 from runner.models.folder import ModelFolder
 from runner.models.metadata import ModelKind, read_metadata, weight_files
 from runner.models.progress import GB, format_size
@@ -26,6 +26,12 @@ _OVERHEAD_BYTES = 300_000_000
 
 def known_need(spec: ModelSpec) -> int | None:
     """Bytes of memory, if that can be told without the network."""
+    need = _known_own_need(spec)
+    draft = _known_own_need(spec.draft_spec) if spec.draft_spec else 0
+    return need + (draft or 0) if need else None
+
+
+def _known_own_need(spec: ModelSpec) -> int | None:
     card, path = spec.card, path_on_disk(spec)
     # A damaged file is reported when it is fetched, with its cure.
     with suppress(RunnerError):
@@ -46,11 +52,13 @@ def memory_need(spec: ModelSpec) -> int:
     """On this machine, which may hold only a part of the model."""
     whole = _whole_need(spec)
     on_each = min(_with_overhead(_embedding_size(spec)), whole) if spec.ranks > 1 else whole
-    return on_each + (whole - on_each) // spec.ranks
+    with explaining_draft(spec):
+        draft = _whole_need(spec.draft_spec) if spec.draft_spec else 0
+    return on_each + (whole - on_each) // spec.ranks + draft
 
 
 def _whole_need(spec: ModelSpec) -> int:
-    if need := known_need(spec):
+    if need := _known_own_need(spec):
         return need
     # For a path, this says what it lacks.
     if stored_path(spec):
@@ -63,6 +71,8 @@ def check_fit(spec: ModelSpec, device: Device) -> None:
         part, hint = "", _llamacpp_hint(spec, need)
         if spec.ranks > 1:
             part, hint = f" on each of {spec.ranks} machines", "name more --shards, "
+        if draft := spec.draft_spec:
+            part, hint = f"{part} with its draft {draft.name}", f"{hint}pass --draft none, "
         raise RunnerError(
             f"{spec.name} needs about {format_size(need)} of memory{part}, and this machine has "
             f"{format_size(device.memory_total)} ({device.name}): {hint}"

@@ -23,7 +23,7 @@ def card_projector(spec: ModelSpec) -> ModelSource | None:
 
 def wants_own_projector(spec: ModelSpec) -> bool:
     """Whether the projector is the one that comes with the weights, if one does."""
-    return spec.needs_gguf and not (spec.card and spec.card.weights.projector)
+    return spec.needs_gguf and not spec.target and not (spec.card and spec.card.weights.projector)
 
 
 def repo_projector(spec: ModelSpec, names: Collection[str], weights: str) -> str | None:

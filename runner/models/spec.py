@@ -1,13 +1,16 @@
-"""What `--model [NAME=]SOURCE` asks for."""
+"""What `--model [NAME=]SOURCE` and `--draft [NAME=]SOURCE` ask for."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from runner.engines import ENGINES
+from runner.engines.interface import MTP
 from runner.errors import RunnerError
-from runner.models.card import Card
+from runner.models.card import OFF, Card
 from runner.models.card_reader import nearest
 from runner.models.catalog import Catalog
 from runner.models.filenames import (
@@ -28,10 +31,18 @@ class ModelSpec:
     source: ModelSource
     card: Card | None = None
     ranks: int = 1  # the machines that MLX splits it over
+    draft: "ModelSpec | Literal['mtp'] | None" = None
+    target: ModelSource | None = None  # of a draft: the model that it drafts for
+    program: str = ""  # the other one that downloaded it, if any
 
     @property
     def needs_gguf(self) -> bool:
         return self.engine == "llamacpp"
+
+    @property
+    def draft_spec(self) -> "ModelSpec | None":
+        """The draft, if it has files of its own."""
+        return self.draft if isinstance(self.draft, ModelSpec) else None
 
 
 def parse_spec(text: str, catalog: Catalog, *engines: str, offline: bool = False) -> ModelSpec:
@@ -46,14 +57,58 @@ def parse_spec(text: str, catalog: Catalog, *engines: str, offline: bool = False
     return _parse(text, catalog, engines[-1])
 
 
-def _parse(text: str, catalog: Catalog, engine: str) -> ModelSpec:
+def with_drafts(
+    specs: Sequence[ModelSpec], texts: Sequence[str], catalog: Catalog
+) -> list[ModelSpec]:
+    """Give each model the `--draft` that names it, in the place of its card's."""
+    drafts: dict[str, str] = {}
+    names = [spec.name for spec in specs]
+    for text in texts:
+        given, wanted = _split_name(text)
+        if not given and len(specs) > 1:
+            raise RunnerError(f"there are several models: write --draft NAME={wanted}")
+        matching = (name for name in names if not given or name.casefold() == given.casefold())
+        if not (name := given if given in names else next(matching, "")):
+            raise RunnerError(f"--draft names {given!r}, and the models are {', '.join(names)}")
+        if drafts.setdefault(name, wanted) != wanted:
+            raise RunnerError(f"{name} has two drafts: give one --draft for each model")
+    return [_with_draft(s, drafts[s.name], catalog) if s.name in drafts else s for s in specs]
+
+
+def _with_draft(spec: ModelSpec, text: str, catalog: Catalog) -> ModelSpec:
+    if text.lower() in (OFF, MTP):
+        return replace(spec, draft=MTP if text.lower() == MTP else None)
+    try:
+        return _drafted_from(spec, _parse(text, catalog, spec.engine).source)
+    except RunnerError as error:
+        raise RunnerError(f"the draft of {spec.name}: {error}") from None
+
+
+def _with_cards_draft(spec: ModelSpec) -> ModelSpec:
+    if spec.card and getattr(spec.card.draft, spec.engine) == MTP:
+        return replace(spec, draft=MTP)
+    source = spec.card and spec.card.draft_for(spec.engine)
+    return _drafted_from(spec, source) if source else spec
+
+
+def _drafted_from(spec: ModelSpec, source: ModelSource) -> ModelSpec:
+    draft = ModelSpec(_default_name(source), spec.engine, source, target=spec.source)
+    return replace(spec, draft=draft)
+
+
+def _split_name(text: str) -> tuple[str, str]:
     name, equals, wanted = text.strip().partition("=")
     if not equals or os.path.exists(text):
         name, wanted = "", text.strip()
     else:
-        check_name(name)
+        name, wanted = check_name(name), wanted.strip()
     if not wanted:
         raise RunnerError("a model needs a source: a card's name, a repo, a folder or a .gguf file")
+    return name, wanted
+
+
+def _parse(text: str, catalog: Catalog, engine: str) -> ModelSpec:
+    name, wanted = _split_name(text)
     source, card = _find(wanted, catalog, engine)
     if (named := catalog.named(name)) and not named.source_for(engine):
         card = named  # a card without weights is written for whatever is served under its name
@@ -62,7 +117,7 @@ def _parse(text: str, catalog: Catalog, engine: str) -> ModelSpec:
         raise RunnerError(
             f"{source} asks for a GGUF, which {engine} cannot load: use --engine llamacpp"
         )
-    return spec
+    return _with_cards_draft(spec)
 
 
 def catalog_specs(catalog: Catalog, *engines: str) -> list[ModelSpec]:
@@ -72,7 +127,7 @@ def catalog_specs(catalog: Catalog, *engines: str) -> list[ModelSpec]:
         sources = {engine: card.source_for(engine) for engine in engines}
         if found := [ModelSpec(card.name, e, s, card) for e, s in sources.items() if s]:
             specs.append(next((s for s in found[:-1] if _can_load(s, offline=True)), found[-1]))
-    return specs
+    return [_with_cards_draft(spec) for spec in specs]
 
 
 def _can_load(spec: ModelSpec, offline: bool) -> bool:

@@ -29,7 +29,7 @@ class NameTaken(Refused):
 class Controlled(Protocol):
     def report(self) -> NodeReport: ...
 
-    async def execute(self, command: NodeCommand) -> None:
+    async def execute(self, command: NodeCommand) -> CommandResult | None:
         """Raises RunnerError with the reason why it cannot."""
 
 
@@ -78,7 +78,7 @@ class ControlStream:
     async def _execute(self, command: NodeCommand) -> None:
         result = CommandResult(id=command.id)
         try:
-            await self._node.execute(command)
+            result.MergeFrom(await self._node.execute(command) or CommandResult())
         except RunnerError as error:
             result.error, result.retry = str(error), isinstance(error, NoRoomYet)
         except Exception as error:

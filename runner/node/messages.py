@@ -81,6 +81,7 @@ class Heartbeat(Struct, tag=True):
     steps: int
     requests: int  # received so far, which shows those that ended between two heartbeats
     refusal: str  # why a coordinator refuses this worker, if one does
+    keep_alive: float | None = None  # from the latest request since the last heartbeat that has one
 
 
 class LogEntry(Struct, tag=True):

@@ -4,28 +4,28 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from runner.engines.interface import EngineSettings
 from runner.errors import RunnerError
-from runner.node.control import NoRoomYet
+from runner.models.spec import ModelSpec
 from runner.node.endpoint import Endpoint
 from runner.node.launcher import WorkerLauncher
+from runner.node.loader import Loader
 from runner.node.membership import JoinConfig, Membership
 from runner.node.memory import MemoryBudget
 from runner.node.messages import CacheSettings, DesiredState, Ready, WorkerConfig
 from runner.node.model_store import ModelStore, StoredModel
+from runner.node.reload import reload_models
 from runner.node.tasks import running
 from runner.node.worker_supervisor import WorkerSupervisor
 from tutti_proto import cluster_pb2 as wire
-from tutti_proto.transport import TURN_SECONDS
 
 log = logging.getLogger(__name__)
 
-_TURN_POLL_SECONDS = 0.1
+_LATEST_EXPIRY = 2**37  # a later one is no date that clients can read
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class NodeSettings:
     stall_timeout: float
     drain_timeout: float
     cache: CacheSettings
+    idle_timeout: float | None = None  # for models whose requests set no keep-alive
 
 
 class Node:
@@ -52,14 +53,27 @@ class Node:
         self._desired = DesiredState()
         self._workers: dict[str, WorkerSupervisor] = {}
         self._memory = MemoryBudget(settings.memory, launcher.devices, store.models, self._workers)
-        self._making_room = asyncio.Lock()  # first come, first served
-        self._awaiting_turn: list[str] = []
+        self._changed = self._membership.report_soon
+        self._loader = Loader(
+            store,
+            self._workers,
+            self._memory,
+            self._supervise,
+            lambda: self._desired.draining,
+            self._changed,
+            settings.drain_timeout,
+        )
+        self._has_started = False
+        self._reloading = asyncio.Lock()
+        self.on_reload: Callable[[], Awaitable[wire.CommandResult]] | None = None
 
     @property
     def is_ready(self) -> bool:
-        """In a cluster, taking requests, and with a model loaded."""
-        loaded = any(worker.ready for worker in self._workers.values())
-        return loaded and self._membership.is_joined and not self._desired.draining
+        """In a cluster, taking requests, and with a model that is loaded or loads on request."""
+        workers = self._workers.values()
+        can_load = self._has_started and not any(worker.error for worker in workers)
+        serves = can_load or any(worker.ready for worker in workers)
+        return serves and self._membership.is_joined and not self._desired.draining
 
     def has_work(self) -> bool:
         pulling = any(model.pulling for model in self._store.models.values())
@@ -67,7 +81,10 @@ class Node:
 
     async def run(self) -> None:
         """Stay in the cluster until cancelled. Raises RunnerError if it is refused."""
-        async with running(self._store.watch(self._membership.report_soon)):
+        async with (
+            running(self._store.watch(self._changed)),
+            running(self._loader.unload_when_idle(self._settings.idle_timeout)),
+        ):
             await self._membership.run()
 
     async def close(self) -> None:
@@ -75,35 +92,55 @@ class Node:
         await asyncio.gather(*(worker.stop(0) for worker in self._workers.values()))
 
     async def start(self, name: str) -> Ready | None:
-        """Pull and load a model, whatever it needs. Raises RunnerError if that fails."""
+        """Pull and load a model, whatever it needs. None if the operator stops that.
+
+        Raises RunnerError if it fails.
+        """
         model = self._store.get(name)
-        self._store.pull(model, self._membership.report_soon)
+        self._store.pull(model, self._changed)
         if model.pulling:
-            await model.pulling
+            await asyncio.wait([model.pulling])
         if not model.files:
-            raise RunnerError(model.error)
-        return await self._loaded(name, self._workers.get(name) or self._launch(model))
+            if model.error:
+                raise RunnerError(model.error)
+            return None
+        ready = await self._loader.start(name)
+        self._has_started = True
+        return ready
+
+    async def reload(self, named: Sequence[ModelSpec], catalog: Sequence[ModelSpec]) -> list[str]:
+        """See `reload_models`."""
+        async with self._reloading:
+            return await reload_models(self._loader, named, catalog)
 
     async def drain(self) -> None:
         """Hand running replies to other nodes, or finish them if there are none."""
         self._update(replace(self._desired, draining=True, stopping=True))
-        await asyncio.gather(*(self._unload(name) for name in list(self._workers)))
+        await asyncio.gather(*(self._loader.unload(name) for name in list(self._workers)))
 
-    async def execute(self, command: wire.NodeCommand) -> None:
+    async def execute(self, command: wire.NodeCommand) -> wire.CommandResult | None:
         match command.WhichOneof("command"):
             case "load":
-                await self._load_on_request(self._store.get(command.load), command.preempt)
+                worker = await self._loader.load(command.load, command.preempt)
+                worker.last_used = time.monotonic()
+                if command.HasField("keep_alive"):
+                    worker.keep_alive = command.keep_alive
             case "unload":
-                await self._unload(self._store.get(command.unload).spec.name)
+                await self._loader.unload(self._store.get(command.unload).spec.name)
             case "pull":
                 model = self._store.get(command.pull)
                 self._memory.check_fit(model)
-                self._store.pull(model, self._membership.report_soon)
+                self._store.pull(model, self._changed)
+            case "stop_pull":
+                await self._store.stop_pull(self._store.get(command.stop_pull))
             case "drain":
                 draining = command.drain or self._desired.stopping
                 self._update(replace(self._desired, draining=draining))
+            case "reload" if self.on_reload:
+                return await self.on_reload()
             case _:
                 raise RunnerError("this node does not know that command: upgrade it")
+        return None
 
     def report(self) -> wire.NodeReport:
         settings = self._settings
@@ -132,11 +169,17 @@ class Node:
             memory_need=model.need,
             fits=self._memory.fits(model),
             error=worker.error if worker else model.error,
+            program=model.spec.program,
         )
-        if model.spec.name in self._awaiting_turn:
-            offer.load_stage = "waiting for its turn"
+        if model.spec.name in self._loader.awaiting_turn and (not worker or worker.is_stopping):
+            offer.load_stage = "finishing its replies" if worker else "waiting for its turn"
+            offer.error = ""  # or requests would not wait
+        elif worker and worker.is_stopping:
+            offer.state, offer.unloading, offer.error = wire.OFFER_STATE_LOADED, True, ""
         elif worker and worker.ready:
             offer.state = wire.OFFER_STATE_LOADED
+            expires = time.time() + worker.seconds_left(self._settings.idle_timeout)
+            offer.expires = round(expires) if expires < _LATEST_EXPIRY else 0
         elif worker:
             offer.MergeFrom(wire.Offer(load_stage="loading", load_fraction=worker.load_fraction))
         elif model.pulling:
@@ -146,66 +189,13 @@ class Node:
                 offer.pull_total_bytes, offer.load_fraction = total, done / total
         else:
             offer.state = wire.OFFER_STATE_ON_DISK if model.files else wire.OFFER_STATE_ABSENT
+            offer.displaces.extend(self._loader.displaced_by(model) if offer.fits else ())
         return offer
 
-    async def _load_on_request(self, model: StoredModel, preempt: bool) -> None:
-        name = model.spec.name
-        worker = self._workers.get(name)
-        if not worker or worker.is_stopping:
-            self._memory.check_fit(model)
-            if not model.files:
-                cure = f"run `runner pull {name}` there"
-                raise RunnerError(f"{name} is not on this node's disk: {cure}")
-            if not preempt and self._awaiting_turn:
-                raise NoRoomYet(f"{self._awaiting_turn[0]} is waiting for its turn")
-            with self._queued(name) if preempt else nullcontext():
-                async with self._making_room:
-                    worker = await self._launch_when_room(model, preempt)
-        await self._loaded(name, worker)
-
-    @contextmanager
-    def _queued(self, name: str) -> Iterator[None]:
-        self._awaiting_turn.append(name)
-        self._membership.report_soon()
-        try:
-            yield
-        finally:
-            self._awaiting_turn.remove(name)
-            self._membership.report_soon()
-
-    async def _launch_when_room(self, model: StoredModel, preempt: bool) -> WorkerSupervisor:
-        if worker := self._workers.get(model.spec.name):
-            if not worker.is_stopping:
-                return worker
-            await self._unload(model.spec.name)
-        # A model that the operator named may need all of the memory, and more.
-        need = min(model.need, self._memory.total)
-        while not self._desired.draining:
-            if self._memory.free >= need:
-                return self._launch(model)
-            evictable = self._evictable(preempt)
-            if self._memory.free + sum(self._store.get(name).need for name in evictable) >= need:
-                log.info("unloading %s to make room for %s", evictable[0], model.spec.name)
-                await self._unload(evictable[0])
-            elif preempt:
-                await asyncio.sleep(_TURN_POLL_SECONDS)
-            else:
-                raise NoRoomYet(f"{model.spec.name} fits only once a model that is in use is idle")
-        raise RunnerError("this node is draining: resume it first")
-
-    def _evictable(self, preempt: bool) -> list[str]:
-        """Least recently used first: the idle, and with `preempt` those that had their turn."""
-        workers, turn_began = self._workers, time.monotonic() - TURN_SECONDS
-        names = [
-            name
-            for name, worker in workers.items()
-            if worker.is_idle or (preempt and worker.first_ready <= turn_began)
-        ]
-        return sorted(names, key=lambda name: workers[name].last_used)
-
-    def _launch(self, model: StoredModel) -> WorkerSupervisor:
-        settings, changed = self._settings, self._membership.report_soon
-        assert model.files
+    def _supervise(self, model: StoredModel) -> WorkerSupervisor:
+        settings = self._settings
+        if not model.files:
+            raise RunnerError(f"the files of {model.spec.name} are gone: pull it again")
         config = WorkerConfig(
             settings.name,
             self._instance,
@@ -218,33 +208,7 @@ class Node:
         )
         # The coordinator gives up on a hung worker first, and moves its replies.
         stall_timeout = settings.stall_timeout + 5
-        worker = WorkerSupervisor(self._launcher, config, self._desired, stall_timeout, changed)
-        self._workers[model.spec.name], model.error = worker, ""
-        changed()
-        return worker
-
-    async def _loaded(self, name: str, worker: WorkerSupervisor) -> Ready | None:
-        model = self._store.models[name]
-        try:
-            await worker.loaded()
-        except RunnerError:
-            model.error = worker.error
-            self._forget(name, worker)
-            raise
-        if worker.ready:
-            model.info = worker.ready.info
-            self._membership.report_soon()
-        return worker.ready
-
-    async def _unload(self, name: str) -> None:
-        if worker := self._workers.get(name):
-            await worker.stop(self._settings.drain_timeout)
-            self._forget(name, worker)
-
-    def _forget(self, name: str, worker: WorkerSupervisor) -> None:
-        if self._workers.get(name) is worker:
-            del self._workers[name]
-        self._membership.report_soon()
+        return WorkerSupervisor(self._launcher, config, self._desired, stall_timeout, self._changed)
 
     def _joined(self, coordinators: frozenset[Endpoint]) -> None:
         self._update(replace(self._desired, coordinators=coordinators))
@@ -253,4 +217,4 @@ class Node:
         self._desired = desired
         for worker in self._workers.values():
             worker.update(desired)
-        self._membership.report_soon()
+        self._changed()

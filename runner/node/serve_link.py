@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -78,12 +78,18 @@ class ServeLink:
     """Dials until it is closed."""
 
     def __init__(
-        self, endpoint: Endpoint, hello: WorkerHello, core: EngineCore, transfers: Transfers | None
+        self,
+        endpoint: Endpoint,
+        hello: WorkerHello,
+        core: EngineCore,
+        transfers: Transfers | None,
+        keep_alive: Callable[[float], None],
     ) -> None:
         self.refusal = ""
         self.requests = 0  # received so far
         self.lingers = False  # other workers have yet to fetch caches from this one
         self._transfers = transfers
+        self._keep_alive = keep_alive
         self._endpoint = endpoint
         self._hello = hello
         self._core = core
@@ -140,6 +146,9 @@ class ServeLink:
         fetch = transfers and partial(transfers.receiver.fetch, endpoint, output.report_transfer)
         for request in command.requests:
             core.submit(request, output, fetch)
+            # After that, so that no heartbeat shows the worker idle with a keep-alive of 0.
+            if request.HasField("keep_alive"):
+                self._keep_alive(request.keep_alive)
         for request_id in command.cancels:
             core.cancel(output, request_id)
         if transfers:

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -56,6 +57,8 @@ class Connections:
         self._core = core
         self._hello = hello
         self._links: dict[Endpoint, ServeLink] = {}
+        self._keep_alive: deque[float] = deque(maxlen=1)  # the latest, until it is sent
+        self._ends_when_idle = False
 
     def run(self) -> NoReturn:
         desired: messages.DesiredState = self._parent.receive()
@@ -65,16 +68,21 @@ class Connections:
             if desired.stopping and idle and not any(link.lingers for link in self._links.values()):
                 self._stop()
             with suppress(Empty):
-                wait = 0.05 if desired.stopping else messages.HEARTBEAT_SECONDS
-                desired = self._parent.receive(wait)
+                soon = desired.stopping or self._ends_when_idle
+                desired = self._parent.receive(0.05 if soon else messages.HEARTBEAT_SECONDS)
 
     def _send_heartbeat(self) -> bool:
         """Returns whether the worker is idle."""
+        keep_alive = self._keep_alive.pop() if self._keep_alive else None
+        if keep_alive is not None:
+            self._ends_when_idle = keep_alive == 0
         load = self._core.load()
         refusal = next((link.refusal for link in self._links.values() if link.refusal), "")
         requests = sum(link.requests for link in self._links.values())
         self._parent.send(
-            messages.Heartbeat(load.running, load.waiting, load.steps, requests, refusal)
+            messages.Heartbeat(
+                load.running, load.waiting, load.steps, requests, refusal, keep_alive
+            )
         )
         return not (load.running or load.waiting)
 
@@ -86,7 +94,9 @@ class Connections:
         for endpoint in self._links.keys() - desired.coordinators:
             self._links.pop(endpoint).close()
         for endpoint in desired.coordinators - self._links.keys():
-            self._links[endpoint] = ServeLink(endpoint, self._hello, self._core, self._transfers)
+            self._links[endpoint] = ServeLink(
+                endpoint, self._hello, self._core, self._transfers, self._keep_alive.append
+            )
 
     def _stop(self) -> NoReturn:
         time.sleep(0.05)  # the step that emptied the engine may not have posted its updates yet
@@ -101,15 +111,17 @@ class Connections:
 
 
 def serve(parent: Parent, config: messages.WorkerConfig) -> NoReturn:
-    settings = replace(within_card(config.settings, config.files), projector=config.files.projector)
+    files = config.files
+    settings = within_card(config.settings, files)
+    settings = replace(settings, projector=files.projector, draft=files.draft)
     with ThreadPoolExecutor(1) as beside_the_load:
-        resolving = beside_the_load.submit(resolve_profile, config.files)
+        resolving = beside_the_load.submit(resolve_profile, files)
         progress = _progress_reporter(parent, config.size_bytes)
-        engine = load_engine(config.engine, config.files.path, settings, progress)
+        engine = load_engine(config.engine, files.path, settings, progress)
     profile = resolving.result()
     store = None if profile.embedding_size else open_store(config, engine)
     core = EngineCore(engine, profile, store)
-    model = config.files.describe(profile)
+    model = files.describe(profile)
     model.context, model.vision = engine.context, engine.vision is not None
     model.vocabulary_hash = engine.tokenizer.vocabulary_hash
     hello = WorkerHello(
@@ -120,6 +132,8 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> NoReturn:
         slots=engine.slots,
         vocabulary_size=engine.tokenizer.vocabulary_size,
         vocabulary_prefix_hashes=engine.tokenizer.vocabulary_prefix_hashes,
+        gpu_bytes=engine.capabilities.gpu_bytes,
+        memory_bytes=engine.capabilities.memory_bytes,
     )
     transfers = offer_transfers(hello, config.cache, core, engine, store)
     gc.freeze()  # a full collection over the vocabulary would pause every stream

@@ -38,6 +38,7 @@ class WorkerSupervisor:
         self.ready: messages.Ready | None = None  # None while the worker starts or restarts
         self.error = ""
         self.last_used = time.monotonic()
+        self.keep_alive: float | None = None  # the latest that a request asked for
         self.first_ready = math.inf
         self.load_fraction: float | None = None
         self._launcher = launcher
@@ -61,8 +62,20 @@ class WorkerSupervisor:
     def is_idle(self) -> bool:
         """Not until a heartbeat has had time to show the request that a model was loaded for."""
         settled = time.monotonic() - self.last_used > 1.5 * HEARTBEAT_SECONDS
-        busy = self._heartbeat and self._heartbeat.running + self._heartbeat.waiting
-        return self._has_served.is_set() and settled and not busy
+        return self._has_served.is_set() and settled and not self._is_busy
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self._heartbeat and self._heartbeat.running + self._heartbeat.waiting)
+
+    def seconds_left(self, default: float | None) -> float:
+        """Until it has been idle for its keep-alive, or else for `default`. May be infinite."""
+        seconds = default if self.keep_alive is None else self.keep_alive
+        if seconds is None or not seconds >= 0 or not self._has_served.is_set():
+            return math.inf
+        if self._is_busy or not (self.is_idle or self.keep_alive == 0):
+            return max(seconds, HEARTBEAT_SECONDS)
+        return self.last_used + seconds - time.monotonic()
 
     async def loaded(self) -> None:
         """Wait for the first load. One that fails is not tried again, and raises RunnerError."""
@@ -76,9 +89,10 @@ class WorkerSupervisor:
         if self._child:
             self._sender.submit(self._child.send, self._desired)
 
-    async def stop(self, timeout: float) -> None:
+    async def stop(self, timeout: float | None) -> None:
         """Let running replies move or finish, then end the worker."""
         self.update(replace(self._desired, stopping=True))
+        self._changed()
         try:
             if self.ready:
                 await asyncio.wait([self._task], timeout=timeout)
@@ -144,10 +158,13 @@ class WorkerSupervisor:
                 self.ready, self.error, self.last_used = message, "", time.monotonic()
                 self._has_served.set()
                 self._changed()
-            case messages.Heartbeat(active, waiting, _, requests, refusal):
+            case messages.Heartbeat(active, waiting, _, requests, refusal, keep_alive):
                 if active or waiting or requests != (self._heartbeat or message).requests:
                     self.last_used = time.monotonic()
                 self._heartbeat = message
+                if keep_alive not in (None, self.keep_alive):
+                    self.keep_alive = keep_alive
+                    self._changed()
                 if refusal != self.error:
                     self.error = refusal
                     self._changed()

@@ -98,8 +98,9 @@ class Pool:
                     job.child.process.kill()
 
     def _run(self, job: _Job) -> Any:
-        child = self._take()
+        child = None
         try:
+            child = self._take()
             with self._lock:
                 if job.abandoned:
                     return None
@@ -138,10 +139,13 @@ class Pool:
         environment = self._environment or child_environment()
         return Child("tutti_proto.ipc", self._module, environment=environment, quiet=self._quiet)
 
-    def _release(self, child: Child, job: _Job) -> None:
+    def _release(self, child: Child | None, job: _Job) -> None:
+        """There is no child if none could be started."""
         with self._lock:
             job.child, self._busy = None, self._busy - 1
             self._lock.notify()
+            if not child:
+                return
             if not job.abandoned and child.process.returncode is None:
                 timer = threading.Timer(self._idle_seconds, self._end_if_idle, [child])
                 self._idle[child], timer.daemon = timer, True

@@ -72,8 +72,12 @@ def _flatten(request: Request) -> tuple[bytes, list[int]]:
     Reasoning is left out: clients drop it, and templates drop it from finished turns.
     """
     if request.HasField("raw"):
-        return array("I", request.raw.tokens).tobytes() or request.raw.text.encode(), []
-    parts = [tool.SerializeToString() for tool in request.tools]
+        raw = request.raw
+        files = (file.text.encode() for file in raw.infill.files)
+        runs = (array("I", run.tokens).tobytes() or run.text.encode() for run in raw.parts or [raw])
+        return b"".join([*files, *runs, raw.infill.suffix.encode()]), []
+    parts = [array("I", request.chat.context).tobytes()]
+    parts += [tool.SerializeToString() for tool in request.tools]
     length = sum(map(len, parts))
     turns = []
     for message in request.chat.messages:

@@ -26,6 +26,7 @@ from coordinator.events import (
 from coordinator.metrics import Metrics
 from coordinator.security.caller import Caller
 from tutti_proto.generation_pb2 import (
+    FAILURE_KIND_TOO_LONG,
     Accepted,
     FinishReason,
     Request,
@@ -33,6 +34,7 @@ from tutti_proto.generation_pb2 import (
     ToolCall,
     Update,
 )
+from tutti_proto.revisions import REVISION
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class GenerationStream(ClusterRequest):
         # This runs for every token of every reply.
         if self._awaiting_token:
             self._receive_first(update)
+        if update.HasField("waiting"):
+            self.waiting = update.waiting
         self._tokens.extend(update.tokens)
         reasoning, content = update.reasoning, update.content
         calls: Sequence[ToolCall] = update.calls
@@ -113,8 +117,11 @@ class GenerationStream(ClusterRequest):
             self._accept(update.accepted)
         if update.prompt_logprobs:
             self._add_prompt_logprobs(update.prompt_logprobs)
+        if update.failure.kind == FAILURE_KIND_TOO_LONG:
+            assert self.worker is not None
+            self.untruncated = self.request.chat.truncate and self.worker.revision < REVISION
         if update.tokens:
-            self._awaiting_token = False
+            self._awaiting_token = self.waiting = False
             self.retries_without_progress = 0
             if self._first_token_at is None:
                 self._first_token_at = time.monotonic()
@@ -130,10 +137,13 @@ class GenerationStream(ClusterRequest):
             return
         self._accepted = accepted.SerializeToString()
         self._max_tokens, self._warnings = accepted.max_tokens, list(accepted.warnings)
-        self._truncated = accepted.truncated
+        self._truncated, self.untruncated = accepted.truncated, False
+        self.request.stop.extend(accepted.stop)  # the card's, which older workers know nothing of
         # From here on the prompt travels as tokens, unless this worker has read images in it.
         self.has_images &= self.worker.model.vision
         self._chat = self.request.chat.SerializeToString() if self.has_images else b""
+        if self._chat and (accepted.cut or accepted.system):
+            self.newer_options.append("truncate or a card's system prompt")
         self.request.ClearField("input")
         self.request = copy_of(self.request)  # only a copy gives the input's memory back
         self.usage.prompt_tokens = len(accepted.prompt)
@@ -161,7 +171,7 @@ class GenerationStream(ClusterRequest):
         if self._accepted is not None:
             self._transcript.rewind()
             self._rescored = 0
-            if self._scored == self.usage.prompt_tokens and self._max_tokens:
+            if self._scored == self.usage.prompt_tokens:
                 self.request.prompt_logprobs = False
             self.prefixes.tokens = self.usage.prompt_tokens + len(self._tokens)
             self.min_context = max(self.min_context, self.prefixes.tokens + 1)
@@ -237,6 +247,8 @@ class GenerationStream(ClusterRequest):
     def phase(self) -> str:
         if self._awaiting_token:
             return "moving" if self._tokens else super().phase
+        if self.waits_on_worker:  # preempted
+            return "queued"
         if self._transcript.content or self._transcript.calls or self._transcript.open_call:
             return "answering"
         return "reasoning" if self._transcript.reasoning else "generating"

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from coordinator.cluster.request_state import ClusterRequest, check_size
 from tutti_proto import cluster_pb2 as pb
+from tutti_proto.generation_pb2 import TASK_GENERATE
 from tutti_proto.transfer_pb2 import CachePeer, FetchRequest, PeerLink
 from tutti_proto.transport import BATCH_BYTES, HEARTBEAT_SECONDS, MAX_ITEM_BYTES
 
@@ -134,7 +135,9 @@ class Worker(Member[pb.WorkerCommand]):
         check_size(size := state.request.ByteSize(), MAX_ITEM_BYTES)
         state.request.id = next(_ids)
         state.worker = self.hello
+        state.waiting = None
         self.assigned[state.request.id] = state
+        self._fill_slots()
         self._batch(size).requests.append(state.request)
         if source:
             self.fetching[state.request.id] = source
@@ -142,12 +145,20 @@ class Worker(Member[pb.WorkerCommand]):
 
     def release(self, state: ClusterRequest, *, cancel: bool) -> None:
         del self.assigned[state.request.id]
+        self._fill_slots()
         self.end_fetch(state.request.id)
         state.worker = None
         if not self.requests:  # a short reply can come and go between two reports of the load
             self.backlog = 0
         if cancel:
             self._batch(_ID_BYTES).cancels.append(state.request.id)
+
+    def _fill_slots(self) -> None:
+        taken = 0
+        for state in self.assigned.values():
+            generates = state.request.task == TASK_GENERATE
+            taken += generates
+            state.beyond_slots = generates and taken > self.slots
 
     def as_peer(self) -> CachePeer:
         return CachePeer(node=self.node, worker=self.hello.cache.worker)

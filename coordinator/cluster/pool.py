@@ -10,8 +10,10 @@ from coordinator.cluster.peers import Peers
 from coordinator.cluster.queue import FairQueue
 from coordinator.cluster.request_state import ClusterRequest
 from coordinator.cluster.vocabularies import Vocabularies
+from coordinator.errors import ApiError
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import TASK_RENDER
+from tutti_proto.revisions import REVISION
 from tutti_proto.transfer_pb2 import WORKER_ROLE_PREFILL, CachePeer
 
 # In a large pool only this many free workers are weighed, beside those that hold the prompt.
@@ -25,6 +27,7 @@ def combined(models: list[ModelInfo]) -> ModelInfo:
     best = ModelInfo()
     best.CopyFrom(max(models, key=lambda model: model.context))
     best.vision = any(model.vision for model in models)
+    best.infills = any(model.infills for model in models)
     return best
 
 
@@ -86,10 +89,27 @@ class WorkerPool:
         """Whether some worker could take it, now or once it has room."""
         return any(self._suits(worker, state) for worker in self.serving())
 
+    def outdated_for(self, state: ClusterRequest) -> ApiError | None:
+        """The refusal of a new request with options that all of its workers would ignore."""
+        workers = [w for w in self.workers.values() if state.only_node in ("", w.node)]
+        if state.nodes or not (state.newer_options and workers):
+            return None
+        if any(worker.hello.revision >= REVISION for worker in workers):
+            return None
+        options, nodes = " and ".join(state.newer_options), sorted(w.node for w in workers)
+        message = (
+            f"This request uses {options}, which the release of Tutti that serves {self.model!r} "
+            f"lacks. Upgrade Tutti on {', '.join(nodes[:8])}, or leave that out."
+        )
+        return ApiError(400, message, code="node_outdated")
+
     def _suits(self, worker: Worker, state: ClusterRequest) -> bool:
         if state.only_node not in ("", worker.node) or worker.id in state.avoid:
             return False
-        if worker.context < state.min_context:
+        current = worker.hello.revision >= REVISION
+        if state.newer_options and not current:
+            return False
+        if worker.context < state.min_context and not (state.untruncated and current):
             return False
         if state.has_images and not worker.hello.model.vision:
             # If no worker sees, one may still refuse the images or put notes in their place.

@@ -12,6 +12,7 @@ from coordinator.errors import ApiError
 from coordinator.security.caller import Caller
 from tutti_proto.cluster_pb2 import WorkerHello
 from tutti_proto.generation_pb2 import Request, Update
+from tutti_proto.revisions import newer_options
 
 # A poison request, which kills its worker, must not go on to kill them all. It gains no token
 # between tries, which tells it from a long reply that has merely been unlucky.
@@ -48,11 +49,15 @@ class ClusterRequest(ABC):
         self.prefixes = Prefixes()
         self.worker: WorkerHello | None = None  # the one that has it now
         self.nodes: list[str] = []  # that it has been sent to
+        self.waiting: bool | None = None  # as that worker has last said, if it has
+        self.beyond_slots = False  # the requests that were sent there before it fill the slots
 
         self.only_node = only_node
         self.min_context = 0
         self.vocabulary = ""  # once it holds tokens, the hash of the vocabulary that they are in
         self.has_images = False
+        self.newer_options = newer_options(request)  # what it uses that older workers would ignore
+        self.untruncated = False  # too long for an older worker, which cannot leave turns out
         self.avoid: set[int] = set()  # the ids of workers that have failed on it
         self.retries = 0
         self.retries_without_progress = 0
@@ -60,9 +65,8 @@ class ClusterRequest(ABC):
 
     @property
     def constrained(self) -> bool:
-        return bool(
-            self.only_node or self.min_context or self.vocabulary or self.has_images or self.avoid
-        )
+        needs = self.min_context or self.vocabulary or self.has_images or self.newer_options
+        return bool(needs or self.only_node or self.avoid)
 
     @property
     def maybe_poison(self) -> bool:
@@ -76,7 +80,11 @@ class ClusterRequest(ABC):
 
     @property
     def phase(self) -> str:
-        return "queued" if self.worker is None else "prefill"
+        return "queued" if self.worker is None or self.waits_on_worker else "prefill"
+
+    @property
+    def waits_on_worker(self) -> bool:
+        return self.beyond_slots if self.waiting is None else self.waiting
 
     def cancel(self) -> None:
         """Free its place. Harmless once it has ended."""

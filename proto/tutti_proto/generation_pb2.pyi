@@ -909,6 +909,7 @@ class Update(_message.Message):
     CALL_PIECE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
@@ -920,6 +921,8 @@ class Update(_message.Message):
     """More reasoning, in whole characters."""
     content: _builtins.str
     """More content, in whole characters."""
+    waiting: _builtins.bool
+    """It has begun or ceased to wait: for a slot, for memory or for a cache. Unset from older workers."""
     @_builtins.property
     def accepted(self) -> Global___Accepted:
         """The request is valid and has a place. Comes once, first."""
@@ -978,18 +981,24 @@ class Update(_message.Message):
         call_piece: Global___CallPiece | None = ...,
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
+        waiting: _builtins.bool | None = ...,
         finish: Global___Finish | None = ...,
         failure: Global___Failure | None = ...,
         busy: Global___Busy | None = ...,
         rendered: Global___Rendered | None = ...,
         embeddings: Global___Embeddings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "rendered", b"rendered"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_waiting", b"_waiting", "accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "rendered", b"rendered", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "calls", b"calls", "content", b"content", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "rendered", b"rendered", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_waiting", b"_waiting", "accepted", b"accepted", "busy", b"busy", "call_piece", b"call_piece", "calls", b"calls", "content", b"content", "embeddings", b"embeddings", "end", b"end", "failure", b"failure", "finish", b"finish", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "rendered", b"rendered", "tokens", b"tokens", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__waiting: _TypeAlias = _typing.Literal["waiting"]  # noqa: Y015
+    _WhichOneofArgType__waiting: _TypeAlias = _typing.Literal["_waiting", b"_waiting"]  # noqa: Y015
     _WhichOneofReturnType_end: _TypeAlias = _typing.Literal["finish", "failure", "busy", "rendered", "embeddings"]  # noqa: Y015
     _WhichOneofArgType_end: _TypeAlias = _typing.Literal["end", b"end"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__waiting) -> _WhichOneofReturnType__waiting | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_end) -> _WhichOneofReturnType_end | None: ...
 
 Global___Update: _TypeAlias = Update  # noqa: Y015
@@ -1009,6 +1018,9 @@ class Accepted(_message.Message):
     ENFORCED_TOOLS_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    SYSTEM_FIELD_NUMBER: _builtins.int
+    CUT_FIELD_NUMBER: _builtins.int
+    INFILL_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """After clamping."""
     thinking_budget: _builtins.int
@@ -1017,6 +1029,12 @@ class Accepted(_message.Message):
     """Where the prompt leaves the parser: a `parsers.Opening` value. Empty for a raw prompt."""
     truncated: _builtins.bool
     """Part of the input was left out of the prompt, to fit the context."""
+    system: _builtins.str
+    """The card's system prompt, if the chat has images. Resume.chat is rendered with it. Revision 1."""
+    cut: _builtins.int
+    """Where a truncated chat was cut. Resume.chat is cut there too. Revision 1."""
+    infill: _builtins.bool
+    """The reply fills in the middle, so any control token ends it. Revision 1."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The rendered prompt."""
@@ -1035,7 +1053,7 @@ class Accepted(_message.Message):
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The stop strings in force: the request's, or else the card's. Empty from older workers."""
+        """The card's stop strings, if the request has none."""
 
     def __init__(
         self,
@@ -1049,10 +1067,13 @@ class Accepted(_message.Message):
         enforced_tools: _abc.Iterable[_builtins.str] | None = ...,
         truncated: _builtins.bool = ...,
         stop: _abc.Iterable[_builtins.str] | None = ...,
+        system: _builtins.str = ...,
+        cut: _builtins.int = ...,
+        infill: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "enforced_tools", b"enforced_tools", "max_tokens", b"max_tokens", "opening", b"opening", "prompt", b"prompt", "sampling", b"sampling", "stop", b"stop", "thinking_budget", b"thinking_budget", "truncated", b"truncated", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget", "cut", b"cut", "enforced_tools", b"enforced_tools", "infill", b"infill", "max_tokens", b"max_tokens", "opening", b"opening", "prompt", b"prompt", "sampling", b"sampling", "stop", b"stop", "system", b"system", "thinking_budget", b"thinking_budget", "truncated", b"truncated", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
     _WhichOneofArgType__thinking_budget: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget"]  # noqa: Y015

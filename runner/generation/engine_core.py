@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from runner.engines.interface import Engine, Logprobs
+from runner.generation import sampling
 from runner.generation.embedding import EmbeddingRequest
 from runner.generation.failures import failure_of
 from runner.generation.input_processor import InputProcessor
@@ -21,6 +22,7 @@ from runner.scheduler.tiers.blocks import CacheKey
 from runner.scheduler.tiers.store import CacheStore
 from tutti_proto import cluster_pb2
 from tutti_proto import generation_pb2 as pb
+from tutti_proto.revisions import REVISION
 
 OutputSink = Callable[[list[pb.Update]], None]
 # Brings a prompt's cache into the store, unless the future, which is its cancellation, ends first.
@@ -68,7 +70,8 @@ class EngineCore:
         self.threads: int | None = None  # set it to compute on fewer threads than at load
         self._engine = engine
         self._scheduler = Scheduler(engine, store=store)
-        self._inputs = InputProcessor(LoadedModel(engine, profile))
+        self._model = LoadedModel(engine, profile)
+        self._inputs = InputProcessor(self._model)
         self._capacity = engine.slots + max(_MIN_WAITING, engine.slots // 2)
         # One for each request if need be, so that slow schemas or prompts hold up no other.
         self._input_threads = ThreadPoolExecutor(self._capacity + _MAX_RENDERS, "input")
@@ -88,6 +91,19 @@ class EngineCore:
         self._steps = self._backlog = 0
         self._threads: int | None = None
         self._prefill, self._decode = _Speed(), _Speed()
+
+    def describe(self, hello: cluster_pb2.WorkerHello) -> None:
+        """Add what requests may ask for, and what applies where they say nothing."""
+        profile, defaults = self._model.profile, hello.defaults
+        hello.revision, hello.model.infills = REVISION, self._model.infill.supported
+        defaults.template = profile.template if profile.renderer == "template" else ""
+        defaults.bos = profile.template_tokens.get("bos_token", "")
+        defaults.eos = profile.template_tokens.get("eos_token", "")
+        defaults.system, defaults.stop[:] = profile.system, profile.stop
+        if profile.max_tokens:
+            defaults.max_tokens = profile.max_tokens
+        defaults.sampling.CopyFrom(sampling.resolve(pb.Sampling(), profile.sampling))
+        defaults.sampling.ClearField("seed")
 
     def submit(
         self, request: pb.Request, sink: OutputSink, fetch: CacheFetcher | None = None
@@ -215,7 +231,7 @@ class EngineCore:
                 accepted, state = self._inputs.generation(request)
                 updates = [pb.Update(id=request.id, accepted=accepted), *state.take_updates()]
                 work = None if state.next.done else state
-                if fetch and work and request.HasField("cache_peer"):
+                if fetch and work and request.HasField("cache_peer") and not state.unscored:
                     submission.sink(updates)  # so that the reply can move meanwhile
                     updates = []
                     fetch(request, state, submission.cancellation)

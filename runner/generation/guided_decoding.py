@@ -18,7 +18,7 @@ from runner.generation.grammar.matcher import GrammarError, Matcher
 from runner.generation.model import LoadedModel
 from runner.generation.output_processor import OutputProcessor
 from runner.prompts.grammar import Constraints, Entry, Key, ReplyGrammar, Rule
-from runner.prompts.grammar.lark import Lark
+from runner.prompts.grammar.lark import Gbnf, Lark
 
 _LONGEST_OPENER = 32  # tokens, if it is spelled a byte at a time
 _MAX_OVERRUN = 3  # tokens past the thinking budget, to finish a character
@@ -59,7 +59,7 @@ class GuidedDecoder:
             self._enter(Entry.TURN)
         elif self._constraints.required:
             self._retry(Entry.CLOSED)
-        elif opening is Opening.WITHIN_CONTENT:
+        elif opening is Opening.WITHIN_CONTENT and not isinstance(self._constraints.content, Gbnf):
             self._continue_content()
         else:
             self._enter(Entry.ANSWER)

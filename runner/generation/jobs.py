@@ -40,6 +40,7 @@ class PrefillJob:
         self.guided = bool(continuation)
         self.cached_tokens = 0
         self.cache_sources: dict[str, int] = {}
+        self.unscored = self.draft_tokens = self.accepted_draft_tokens = 0
         self.next = Next(mask=mask_of(continuation[0])) if continuation else ANYTHING
         self._continuation = continuation
         self._logprobs: list[Logprobs] = []
@@ -54,6 +55,9 @@ class PrefillJob:
             with suppress(InvalidStateError):
                 self.result.set_result(self._logprobs)
         return self.next
+
+    def accept_prompt(self, logprobs: Sequence[Logprobs]) -> None:
+        """Never called, as no token is unscored."""
 
     def fail(self, error: Exception) -> None:
         with suppress(InvalidStateError):

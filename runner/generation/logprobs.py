@@ -41,9 +41,7 @@ class ContentLogprobs:
                 break
             self._pending.popleft()
             if logprobs and token_end > self._offset + start:
-                entry = self._entry(token, logprobs.chosen)
-                entry.top.extend(self._entry(*alternative) for alternative in logprobs.top)
-                claimed.append(entry)
+                claimed.append(token_logprob(self._piece_of, token, logprobs))
         del self._unclaimed[:end]
         self._offset += end
         return claimed
@@ -55,6 +53,14 @@ class ContentLogprobs:
                 return start, start + len(written)
         return 0, len(self._unclaimed)
 
-    def _entry(self, token: int, logprob: float) -> pb.TokenLogprob:
+
+def token_logprob(
+    piece_of: Callable[[int], bytes], token: int, logprobs: Logprobs
+) -> pb.TokenLogprob:
+    def entry(token: int, logprob: float) -> pb.TokenLogprob:
         finite = logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
-        return pb.TokenLogprob(piece=self._piece_of(token), logprob=finite)
+        return pb.TokenLogprob(piece=piece_of(token), logprob=finite, token=token)
+
+    chosen = entry(token, logprobs.chosen)
+    chosen.top.extend(entry(*alternative) for alternative in logprobs.top)
+    return chosen

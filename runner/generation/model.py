@@ -7,6 +7,7 @@ from parsers import Event, Format, Opening, Parser, TextParser, TokenParser
 from runner.engines.interface import Engine
 from runner.generation.grammar.compiler import Compiler
 from runner.models.profile import Profile
+from runner.prompts.infill import InfillRenderer
 
 
 class LoadedModel:
@@ -19,6 +20,8 @@ class LoadedModel:
         markers = self.tokenizer.markers
         stops = dict.fromkeys((*profile.stop_markers, *self.format.stop_markers))
         self._stops = [markers[text] for text in stops if text in markers]
+        self.stop_tokens = frozenset(self._stops)
+        self.infill = InfillRenderer(self.tokenizer)
         self.marker_ids = frozenset(markers.values())
         self._lexing = engine.lexing
         self._pieces = self.tokenizer.pieces
@@ -26,11 +29,6 @@ class LoadedModel:
     @cached_property
     def compiler(self) -> Compiler:
         return Compiler(self.tokenizer, self._stops)
-
-    def stop_tokens(self, texts: Iterable[str]) -> frozenset[int]:
-        """The model's own, and the control tokens among `texts`."""
-        named = {self.tokenizer.markers.get(text) for text in texts}
-        return frozenset(self._stops) | (self.tokenizer.control & named)
 
     def piece(self, token: int) -> bytes:
         return self._pieces[token] if token < len(self._pieces) else b""

@@ -68,6 +68,7 @@ class OutputProcessor:
         format: Format,
         opening: Opening,
         functions: Mapping[str, Function],
+        stops: StopStrings,
     ) -> None:
         self.buffer = OutputBuffer(request.id)
         self.reasoning_tokens = 0
@@ -78,7 +79,7 @@ class OutputProcessor:
         tools = {name: function.parameters for name, function in functions.items()}
         self._new_parser = partial(model.parser, format, tools, deltas=request.call_pieces)
         self._single_call = request.single_call
-        self._stops = StopStrings(request.stop)
+        self._stops = stops
         self._logprobs = ContentLogprobs(model.piece) if request.HasField("top_logprobs") else None
         self._calls = self._malformed = self._repairs = 0
         self._quiet = 0  # tokens since the last that was reasoning or gave a call's piece

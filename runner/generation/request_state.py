@@ -12,9 +12,12 @@ from runner.generation.failures import failure_of
 from runner.generation.grammar.constraints import unenforceable
 from runner.generation.grammar.matcher import GrammarError
 from runner.generation.guided_decoding import GuidedDecoder
+from runner.generation.logprobs import token_logprob
 from runner.generation.loop_guard import LoopGuard
 from runner.generation.model import LoadedModel
 from runner.generation.output_processor import OutputProcessor
+from runner.generation.stop_strings import StopStrings
+from runner.generation.stop_tokens import StopTokens
 from runner.prompts import Prompt
 from runner.prompts.grammar import Constraints, reply_grammar, with_call_format
 from tutti_proto import generation_pb2 as pb
@@ -43,19 +46,26 @@ class RequestState:
         self.cached_tokens = 0
         self.cache_sources: dict[str, int] = {}
         self.next = ANYTHING
+        self.draft_tokens = self.accepted_draft_tokens = 0
+        self.unscored = self.prompt_length - 1 if request.prompt_logprobs else 0
 
-        raw = not accepted.opening
-        format = Format() if raw else model.format
+        format = model.format if accepted.opening else Format()
         if constraints.constrains_calls:  # a call may be forced, at once or after a rejected one
             format = with_call_format(format)
         opening = Opening(accepted.opening or Opening.TURN)
-        self._output = OutputProcessor(model, request, format, opening, constraints.functions)
+        stop = list(request.stop or accepted.stop)
+        self._stops = StopTokens(model, request, accepted, stop)
+        self._stop_strings, self._min_tokens = StopStrings(stop), request.min_tokens
+        self._output = OutputProcessor(
+            model, request, format, opening, constraints.functions, self._stop_strings
+        )
+        self._piece = model.piece
+        if request.prompt_logprobs:
+            self._emit_scores([Logprobs(0.0, ())], start=0)
         grammar = reply_grammar(format, constraints, model.tokenizer.markers)
         budgeted = format.reasoning and accepted.HasField("thinking_budget")
         budget = accepted.thinking_budget if budgeted else None
-        self._schema_field = "tools" if constraints.content is None else "response_format"
-        # A raw prompt may name markers as stop strings, though they give no text.
-        self._stops = model.stop_tokens(request.stop if raw else ())
+        self._schema_field = constraints.source
         self._guard = LoopGuard(request.loop_guard)
         self._loops = 0
         try:
@@ -72,7 +82,7 @@ class RequestState:
 
     @property
     def guided(self) -> bool:
-        """False promises no mask or forced token, except to break a loop or reject a call."""
+        """False promises no forced token, except to break a loop or reject a call."""
         return self._guide.guided
 
     @property
@@ -83,13 +93,18 @@ class RequestState:
     def accept(self, token: int, logprobs: Logprobs | None = None) -> Next:
         try:
             self._append(token, logprobs)
-            if self._guide.active:
+            if self._guide.active or self._stops.restricts:
                 self._plan_next()
         except GrammarError as error:
             self.fail(unenforceable(self._schema_field, error))
         except Exception as error:
             self.fail(error)
         return self.next
+
+    def accept_prompt(self, logprobs: Sequence[Logprobs]) -> None:
+        self._emit_scores(logprobs, start=self.prompt_length - self.unscored)
+        self.unscored -= len(logprobs)
+        self._check_end()
 
     def fail(self, error: Exception) -> None:
         if not self.next.done:
@@ -102,19 +117,39 @@ class RequestState:
         unsent, self._sent = self.tokens[self._sent : end], max(self._sent, end)
         return self._output.buffer.take(unsent)
 
+    @property
+    def _generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def _emit_scores(self, logprobs: Sequence[Logprobs], start: int) -> None:
+        self._output.buffer.add("prompt_logprobs").prompt_logprobs.extend(
+            token_logprob(self._piece, self.tokens[place], scores)
+            for place, scores in enumerate(logprobs, start)
+        )
+
     def _append(self, token: int, logprobs: Logprobs | None) -> None:
         output = self._output
         self.tokens.append(token)
-        events = output.flush(cut=False) if token in self._stops else output.parse(token, logprobs)
+        stopped = token in self._stops.ids
+        events = output.flush(cut=False) if stopped else output.parse(token, logprobs)
         if self._guide.active:
             events = self._guide.advance(token, events)
+        if self._stops.restricts:
+            self._stop_strings.enabled = self._generated > self._min_tokens
         output.emit(events)
         if (call := output.open_call) and self._guide.will_allow(call.name):
             output.stream_call(call)
-        self._check_end(self._guard.feed(token))
+        looping = self._guard.feed(token)
+        if self._stops.restricts and self._stops.barred(self._generated) and not stopped:
+            looping = False  # the client has asked for these tokens, whatever they are
+            if output.phase is Phase.DONE and not self._guide.finished:  # as by Harmony's <|end|>
+                output.restart(Opening.WITHIN_CONTENT)
+        self._check_end(looping)
 
     def _check_end(self, looping: bool = False) -> None:
         output = self._output
+        if self.unscored:
+            return
         if output.complete or output.phase is Phase.DONE or self._guide.finished:
             self._finish(pb.FINISH_REASON_STOP)
         elif looping and not self._break_loop():
@@ -140,12 +175,14 @@ class RequestState:
             forced.append(run[0])
             self._append(run[0], None)
         if not self.next.done:
-            mask = self._guide.mask()
+            mask = self._stops.restrict(self._guide.mask(), self._generated)
             self.next = Next(tuple(forced), mask) if forced or mask is not None else ANYTHING
 
     def _finish(self, reason: "pb.FinishReason.ValueType") -> None:
         finish = self._output.finish(reason)
-        finish.completion_tokens = len(self.tokens) - self.prompt_length
+        finish.completion_tokens = self._generated
+        finish.draft_tokens = self.draft_tokens
+        finish.accepted_draft_tokens = self.accepted_draft_tokens
         finish.cached_tokens = self.cached_tokens
         finish.cache_sources.update(self.cache_sources)
         finish.loops = self._loops

@@ -15,6 +15,7 @@ _SETTINGS = (
     "top_k",
     "top_p",
     "min_p",
+    "typical_p",
 )
 
 
@@ -24,10 +25,14 @@ def resolve(requested: pb.Sampling, defaults: Mapping[str, float]) -> pb.Samplin
     for name in _SETTINGS:
         value = defaults.get(name, getattr(_NEUTRAL, name))
         setattr(resolved, name, max(0, int(value)) if name == "top_k" else value)
+    if defaults.get("repeat_last_n", -1) >= 0:
+        resolved.repeat_last_n = int(defaults["repeat_last_n"])
     resolved.MergeFrom(requested)
     return resolved
 
 
 def for_engine(resolved: pb.Sampling) -> SamplingParams:
-    settings = {name: getattr(resolved, name) for name in _SETTINGS}
+    """A reply that an older worker began has no value for the newer settings."""
+    names = filter(resolved.HasField, (*_SETTINGS, "repeat_last_n"))
+    settings = {name: getattr(resolved, name) for name in names}
     return SamplingParams(logit_bias=dict(resolved.logit_bias), seed=resolved.seed, **settings)

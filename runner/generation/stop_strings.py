@@ -12,6 +12,7 @@ class StopStrings:
         self._longest = max(map(len, self._stops), default=0)
         self._buffer = ""  # the longest end of the text that a stop string begins with
         self.matched = ""
+        self.enabled = True  # until it is, a stop string may begin, but one that ends is only text
 
     def feed(self, text: str) -> str:
         """Return the text that is now known not to be part of a stop string."""
@@ -23,7 +24,7 @@ class StopStrings:
             for stop in self._stops
             if (at := text.find(stop, max(0, searched - len(stop) + 1))) >= 0
         ]
-        if found:
+        if found and self.enabled:
             # The first to be completed wins, as it would if the text came a character at a time.
             _, start, self.matched = min(found)
             self._buffer = ""

@@ -65,6 +65,7 @@ class Conversation:
     effort: Effort = Effort()
     options: Json = field(default_factory=dict)  # chat_template_kwargs
     response_format: ResponseFormat | None = None
+    generation_prompt: bool = True  # the prompt opens the model's turn
 
     @property
     def instructions(self) -> tuple[Turn, ...]:

@@ -16,6 +16,10 @@ MAX_TEMPLATE_OUTPUT = 2**26  # keeps a rendered prompt within one gRPC message
 MAX_SCHEMA_EXPANSION = 2**22
 
 
+class TooManyCharacters(InvalidRequest):
+    """No larger context would take the prompt."""
+
+
 class TokenBound:
     """A lower bound on a text's tokens, for a vocabulary whose tokens spell the text's bytes.
 
@@ -72,7 +76,7 @@ class PromptLimits:
         # A run of spaces or dashes has few tokens, however long it is.
         if len(text) > slack * MAX_PROMPT_LENGTH:
             message = f"prompt is too long: {len(text)} characters > {MAX_PROMPT_LENGTH} maximum"
-            raise InvalidRequest(f"{message}. Shorten it.", field)
+            raise TooManyCharacters(f"{message}. Shorten it.", field)
 
     def expand(self, length: int) -> None:
         """Count text that a schema is about to gain, by references or indentation."""

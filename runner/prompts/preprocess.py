@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from runner.errors import InvalidRequest
@@ -37,14 +37,20 @@ SLACK = 2  # before rendering, since a template may leave some of a request out
 
 
 def preprocess(
-    request: pb.Request, profile: Profile, limits: PromptLimits, images: ImagePlaceholders
+    request: pb.Request,
+    profile: Profile,
+    limits: PromptLimits,
+    images: ImagePlaceholders,
+    earlier: Sequence[Turn] = (),
 ) -> Conversation:
+    """The `earlier` turns go before the request's."""
     offered = () if request.tool_choice == pb.TOOL_CHOICE_NONE else request.tools
     limits.check(_json_texts(request, offered), slack=SLACK)  # parsing them holds the GIL
     options = _object(request.chat.template_kwargs, "chat_template_kwargs") or {}
     messages = list(request.chat.messages)
     continuation = None
-    if messages and messages[-1].role == pb.ROLE_ASSISTANT and not messages[-1].calls:
+    opens = not request.chat.no_generation_prompt
+    if opens and messages and messages[-1].role == pb.ROLE_ASSISTANT and not messages[-1].calls:
         last = messages.pop()
         continuation = _continuation(images.content(last), last.reasoning, profile)
     if not messages and not continuation:
@@ -55,12 +61,13 @@ def preprocess(
         turns = _drop_finished_reasoning(turns)
     wanted = ResponseFormat(request.response_schema, request.response_schema_description)
     conversation = Conversation(
-        turns=tuple(turns),
+        turns=(*earlier, *turns),
         tools=tuple(Tool(t.name, t.description, _object(t.parameters, "tools")) for t in offered),
         continuation=continuation,
         effort=_effort(request.chat, profile),
         options=options,
         response_format=wanted if wanted.schema else None,
+        generation_prompt=opens,
     )
     limits.check(_texts(conversation), slack=SLACK)
     return conversation

@@ -51,6 +51,12 @@ class PromptBuilder:
         self._pending.append((Span(text, span.literal), end))
         self._text.append(text)
 
+    def add_tokens(self, tokens: list[int]) -> None:
+        self._flush()
+        pieces = self._tokenizer.pieces
+        self._text.append(b"".join(pieces[token] for token in tokens).decode(errors="replace"))
+        self._extend(tokens)
+
     def add_image(self, tokens: list[int], spans: list[MediaSpan]) -> None:
         self._flush()
         start = len(self._tokens)

@@ -1,18 +1,19 @@
 """Chooses how a model's prompts are rendered, and tokenizes them."""
 
+import secrets
 from collections.abc import Callable
 
 from runner.engines.tokenizer import Span, Tokenizer
 from runner.errors import InvalidRequest
 from runner.models.profile import Profile
-from runner.prompts.conversation import Conversation
+from runner.prompts.conversation import Conversation, Turn
 from runner.prompts.harmony.renderer import render_harmony
 from runner.prompts.images import ImageLoader, ImagePlaceholders, refuse_image
 from runner.prompts.limits import MAX_RENDER_TOKENS, PromptLimits, TokenBound
 from runner.prompts.preprocess import preprocess
 from runner.prompts.prompt import Prompt, PromptBuilder, PromptText
 from runner.prompts.template.renderer import TemplateRenderer
-from tutti_proto.generation_pb2 import TASK_RENDER, Request
+from tutti_proto.generation_pb2 import ROLE_SYSTEM, TASK_RENDER, Request
 
 
 class Renderer:
@@ -38,10 +39,19 @@ class Renderer:
         size = request.ByteSize() + 32 * len(request.chat.messages)
         return PromptLimits(self._bound, tokens, size)
 
-    def render(self, request: Request, load_image: ImageLoader = refuse_image) -> Prompt:
-        limits, images = self.limit(request), ImagePlaceholders()
+    def render(
+        self, request: Request, load_image: ImageLoader = refuse_image, system: str = ""
+    ) -> Prompt:
+        """`system` is for a chat that has no system message."""
+        limits, images, chat = self.limit(request), ImagePlaceholders(), request.chat
+        earlier = []
+        if chat.context:
+            # A turn stands for the context, so that the template writes what goes after one.
+            earlier = [Turn("user", "Hi"), Turn("assistant", f"{secrets.randbelow(10**24):024}")]
+        elif system and all(message.role != ROLE_SYSTEM for message in chat.messages):
+            earlier = [Turn("system", system)]
         try:
-            conversation = preprocess(request, self._profile, limits, images)
+            conversation = preprocess(request, self._profile, limits, images, earlier)
             render = self._render_with_tools if conversation.tools else self._render
             rendered = render(conversation, limits)
         except RecursionError:
@@ -50,7 +60,12 @@ class Renderer:
             ) from None
         limits.check(span.text for span in rendered.spans)
         builder, offset = PromptBuilder(self._tokenizer, limits.tokens), 0
-        for span, image in images.split(rendered.spans):
+        spans = rendered.spans
+        if chat.context:
+            builder.add_tokens(list(chat.context))
+            spans = self._after(spans, earlier[-1].content, chat.context[-1])
+            offset = sum(len(s.text) for s in rendered.spans) - sum(len(s.text) for s in spans)
+        for span, image in images.split(spans):
             offset += len(span.text)
             if image is None:
                 builder.add_text(span, offset)
@@ -59,3 +74,14 @@ class Renderer:
             else:
                 builder.add_image(*loaded)
         return builder.finish(rendered)
+
+    def _after(self, spans: list[Span], answer: str, last_token: int) -> list[Span]:
+        """What follows an answer, less the end of its turn if `last_token` is that already."""
+        place = next((i for i, span in enumerate(spans) if answer in span.text), None)
+        if place is None:  # the template shows only the latest message
+            return spans
+        rest, later = spans[place].text.rpartition(answer)[2], spans[place + 1 :]
+        ends = later and not later[0].literal and not rest.strip()
+        if ends and last_token in self._tokenizer.control:
+            return later[1:]
+        return [Span(rest, literal=True), *later]

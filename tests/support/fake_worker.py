@@ -15,6 +15,7 @@ from tests.support.processes import TIMEOUT, wait_for
 from tutti_proto import cluster_pb2 as wire
 from tutti_proto import generation_pb2 as pb
 from tutti_proto.cluster_pb2_grpc import ClusterStub
+from tutti_proto.revisions import REVISION
 from tutti_proto.transfer_pb2 import TRANSFER_OUTCOME_DONE, CacheInfo, TransferReport
 from tutti_proto.transport import HEARTBEAT_SECONDS, PROTOCOL_KEY, PROTOCOL_VERSION
 
@@ -66,6 +67,7 @@ class FakeWorker(FakePeer):
         super().__init__(address, "Serve", metadata)
         self.name, self.commands = name, []
         size, prefixes = info.pop("vocabulary", (0, {}))
+        revision = info.pop("revision", REVISION)
         self.cache = None  # unless it offers transfers
         if (cache := info.pop("cache", None)) is not None:
             self.cache = CacheInfo(**{"worker": secrets.token_hex(4), "layout": 1} | cache)
@@ -78,7 +80,7 @@ class FakeWorker(FakePeer):
         hello = wire.WorkerHello(
             node=name, instance=instance or name, engine="fake", model=self.model, slots=slots
         )
-        hello.MergeFrom(wire.WorkerHello(vocabulary_size=size, cache=self.cache))
+        hello.MergeFrom(wire.WorkerHello(vocabulary_size=size, cache=self.cache, revision=revision))
         hello.vocabulary_prefix_hashes.update(prefixes)
         self.send(wire.WorkerReport(hello=hello, load=self.load))
         self._tasks.append(asyncio.create_task(self._heartbeat()))
@@ -236,12 +238,14 @@ class ScriptedWorker:
 
     def __init__(self, coordinator, node="mini", **model):
         defaults = {"name": f"m-{secrets.token_hex(4)}", "context": 4096, "reasons": True}
+        revision = model.pop("revision", REVISION)
         info = wire.ModelInfo(**defaults | {"toggleable": True, "vocabulary_hash": "v"} | model)
         self.model = info.name
         self.script = [ACCEPT, say(content="Hi."), finish()]
         self.requests, self.cancels = [], []
         self._reports = queue.SimpleQueue()
         hello = wire.WorkerHello(node=node, instance=node, engine="llamacpp", model=info, slots=64)
+        hello.revision = revision
         self._reports.put(wire.WorkerReport(hello=hello, load=wire.Load()))
         self._channel = grpc.insecure_channel(coordinator.address)
         metadata = [(PROTOCOL_KEY, PROTOCOL_VERSION)]

@@ -5,19 +5,21 @@ from collections.abc import Container, Sequence
 
 from runner.errors import InvalidRequest
 from runner.generation.grammar import sandbox
+from runner.generation.grammar.gbnf import Tokens
 from runner.generation.grammar.matcher import GrammarError
 from runner.generation.grammar.schemas import MAX_CHARACTERS, CheckedSchema, SchemaText
 from runner.prompts.grammar import Constraints, Function
-from runner.prompts.grammar.lark import Schema
+from runner.prompts.grammar.lark import Gbnf, Schema
 from tutti_proto import generation_pb2 as pb
 
 MAX_TOOL_CHARACTERS = 4 * MAX_CHARACTERS
 _MAX_WARNINGS = 16
 _NO_PARAMETERS = '{"additionalProperties": false}'
+_NO_TOKENS = Tokens({}, 0)
 
 
 def read_constraints(
-    request: pb.Request, optional: Container[str] = ()
+    request: pb.Request, optional: Container[str] = (), tokens: Tokens = _NO_TOKENS
 ) -> tuple[Constraints, list[str]]:
     """Also returns warnings. The `optional` tools are enforced if their schemas compile."""
     required = request.tool_choice == pb.TOOL_CHOICE_REQUIRED
@@ -29,8 +31,10 @@ def read_constraints(
             "tool_choice requires a call to a function that is not in tools. Add it.", "tool_choice"
         )
     warnings: list[str] = []
-    content = None
-    if request.response_schema:
+    content: Schema | Gbnf | None = None
+    if request.grammar:
+        content = _read_gbnf(request, tokens)
+    elif request.response_schema:
         text = SchemaText(request.response_schema, arguments=False, lenient=request.lenient_schema)
         [checked] = _check([text], "response_format")
         content = _schema(checked, "The schema in response_format", "response_format", warnings)
@@ -60,7 +64,23 @@ def read_constraints(
 
 
 def unenforceable(field: str, error: Exception) -> InvalidRequest:
-    return InvalidRequest(f"A schema in {field} cannot be enforced ({error}). Simplify it.", field)
+    subject = "The grammar" if field == "grammar" else f"A schema in {field}"
+    return InvalidRequest(f"{subject} cannot be enforced ({error}). Simplify it.", field)
+
+
+def _read_gbnf(request: pb.Request, tokens: Tokens) -> Gbnf:
+    if request.response_schema:
+        raise InvalidRequest("Send either a grammar or a JSON schema, not both.", "grammar")
+    if (size := len(request.grammar)) > MAX_CHARACTERS:
+        message = f"The grammar is too large: {size} characters > {MAX_CHARACTERS} maximum."
+        raise InvalidRequest(message, "grammar")
+    try:
+        checked = json.loads(sandbox.call("check_gbnf", request.grammar, tokens))
+    except GrammarError as error:
+        raise unenforceable("grammar", error) from None
+    if isinstance(checked, str):
+        raise InvalidRequest(f"The grammar {checked}", "grammar")
+    return Gbnf(*checked)
 
 
 def _check_tools(tools: Sequence[pb.Tool], *, forced: bool) -> list[CheckedSchema]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLParserLimits
 
 from runner.errors import InvalidRequest
+from runner.generation.grammar.gbnf import GbnfError, Tokens, translate
 from runner.generation.grammar.keywords import UNENFORCEABLE, children, relax
 from runner.generation.grammar.structure import (
     MAX_REFERENCE_DEPTH,
@@ -57,6 +58,16 @@ def check_schemas(texts: list[SchemaText]) -> str:
         except SchemaError as error:
             checked.append(CheckedSchema({}, {}, str(error)))
     return json.dumps(checked)
+
+
+def check_gbnf(text: str, tokens: Tokens) -> str:
+    """As JSON: the `Gbnf`, or else the end of a sentence on what is wrong with it."""
+    try:
+        return json.dumps(translate(text, tokens))
+    except GbnfError as error:
+        return json.dumps(str(error))
+    except RecursionError:
+        return json.dumps("nests its parentheses too deeply. Move the inner parts to rules.")
 
 
 def grammar_error(grammar: ReplyGrammar) -> str:

@@ -29,7 +29,7 @@ class HarmonyGrammar(ReplyGrammar):
             later = endings if constraints.required else [thought, *endings]
             rules[Entry.REASONED] = Rule(self._message(later), last=True)
         if constraints.content is not None:
-            rules[Entry.ANSWER] = Rule(self.lark.json(constraints.content), last=True)
+            rules[Entry.ANSWER] = Rule(self.lark.content(constraints.content), last=True)
         for name, function in constraints.functions.items():
             if function.constrained:
                 rules[name] = Rule(self._arguments(name, function), last=False)
@@ -66,7 +66,7 @@ class HarmonyGrammar(ReplyGrammar):
             return f'"final" {message}'
         # Where there are tools, commentary is the way to a call, and a preamble is no answer.
         channel = '"final"' if self.constraints.functions else '("final" | "commentary")'
-        return f"{channel} {self._type} {message} {self.lark.json(schema)}"
+        return f"{channel} {self._type} {message} {self.lark.content(schema)}"
 
     def _addressed_bodies(self) -> list[tuple[str, str]]:
         return [

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from parsers import Format, Header
-from runner.prompts.grammar.lark import ANY_OBJECT, Lark, Schema
+from runner.prompts.grammar.lark import ANY_OBJECT, Gbnf, Lark, Schema
 
 
 class Function(NamedTuple):
@@ -21,11 +21,18 @@ class Function(NamedTuple):
 
 @dataclass(frozen=True)
 class Constraints:
-    content: Schema | None = None
+    content: Schema | Gbnf | None = None
     functions: Mapping[str, Function] = field(default_factory=dict)  # those that may be called
     required: bool = False
     forbidden: bool = False
     single: bool = False
+
+    @property
+    def source(self) -> str:
+        """The request's field to name if they cannot be enforced."""
+        if self.content is None:
+            return "tools"
+        return "grammar" if isinstance(self.content, Gbnf) else "response_format"
 
     @property
     def constrains_answer(self) -> bool:

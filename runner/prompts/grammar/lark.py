@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from parsers.syntax import Maybe, Parts, Slot, is_marker, split_marker
 
@@ -12,6 +12,13 @@ ANY_TEXT = "/(?s:.*)/"
 # With no keys to fast-forward, this one may be laid out as the model likes.
 ANY_OBJECT: Schema = {"type": "object"}
 GAP = r"/[ \n]{1,4}/?"  # white space between the parts of a reply, which must not run on
+
+
+class Gbnf(NamedTuple):
+    """A client's grammar, translated."""
+
+    root: str
+    definitions: dict[str, str]
 
 
 class Lark:
@@ -57,6 +64,12 @@ class Lark:
 
     def terminal(self, body: str) -> str:
         return self.define(self.reserve(body, "TEXT")[0], body)
+
+    def content(self, wanted: Schema | Gbnf) -> str:
+        if not isinstance(wanted, Gbnf):
+            return self.json(wanted)
+        self._definitions |= wanted.definitions
+        return wanted.root
 
     def json(self, schema: Schema) -> str:
         """JSON on one line, with a space after every separator or after none.

@@ -66,7 +66,7 @@ class TaggedGrammar(ReplyGrammar):
             # Without reasoning the parser trims nothing, so white space would reach the client.
             leads = (around(part.answer, Slot.BODY)[0] for part in self.format.parts)
             lead = " ".join(lark.sequence(parts, {}) for parts in leads)
-            options.append(f"{GAP if tags else ''} {lead} {lark.json(constraints.content)}")
+            options.append(f"{GAP if tags else ''} {lead} {lark.content(constraints.content)}")
         if self._syntax:
             options.append(all_calls(lark, self._syntax, constraints, self._lead))
         answer = Rule(lark.rule(either(options)), last=True)

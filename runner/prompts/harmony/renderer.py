@@ -41,6 +41,8 @@ def render_harmony(conversation: Conversation, limits: PromptLimits) -> PromptTe
     turns = conversation.turns[len(conversation.instructions) :]
     history = head + [part for turn in turns for item in _turn(turn, offered) for part in item]
     tail, opening = _reply(conversation.continuation)
+    if not conversation.generation_prompt:
+        tail = []
     return PromptText(
         spans=[Span(part, True) if isinstance(part, str) else part for part in history + tail],
         opening=opening,

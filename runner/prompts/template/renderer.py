@@ -57,7 +57,7 @@ class TemplateRenderer:
                     conversation, conversation.continuation, limits
                 )
             else:
-                text = self._fill(conversation, limits)
+                text = self._fill(conversation, limits, conversation.generation_prompt)
                 stable, opening = split_opening(text, self._style)
         except JobError as error:
             raise InvalidRequest(

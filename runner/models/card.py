@@ -29,7 +29,7 @@ class Weights(Struct, frozen=True):
 
 
 class Draft(Struct, frozen=True):
-    """For each engine, the SOURCE of a draft model or head; or OFF."""
+    """For each engine, the SOURCE of a draft model or head; or MTP, or OFF."""
 
     mlx: Text | None = None
     llamacpp: Text | None = None
@@ -42,7 +42,7 @@ class Engine(Struct, frozen=True):
     batch_size: Annotated[int, Meta(gt=0, le=65536)] | None = None
     threads: Count | None = None
     cache_memory: str | None = None
-    speculate: bool | None = None
+    speculate: bool = True
     gpu_layers: Layers | None = None
     cpu_moe: Layers | Literal["all"] | None = None
     flash_attention: bool | Literal["auto", "on", "off"] | None = None

@@ -1,15 +1,15 @@
 """Reads a card, and says exactly what is wrong with a bad one."""
 
-import tomllib
-from collections.abc import Collection, Iterator, Mapping
-from difflib import SequenceMatcher
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import fields, replace
+from msgspec.structs import asdict, fields, replace
 
 import parsers
+from runner.engines.interface import MTP
 from runner.errors import RunnerError
 from runner.models.card import (
     BUILTIN_TOOLS,
@@ -19,38 +19,65 @@ from runner.models.card import (
     POOLINGS,
     RENDERERS,
     Card,
+    Draft,
     Weights,
 )
-from runner.models.folder import read_text
+from runner.models.sizes import size_in_bytes
 from runner.models.source import check_name, parse_source
+from runner.models.template.named import NAMED_TEMPLATES
+from tutti_proto.toml_files import BadFile, read_text, read_toml, unknown_key
+from tutti_proto.toml_files import nearest as nearest
+
+BUILT_IN = Path(__file__).with_name("cards")
+
+Sources = TypeVar("Sources", Weights, Draft)
 
 
 def read_card(path: Path) -> Card:
     try:
-        table = tomllib.loads(read_text(path))
-        if (version := table.get("version", CARD_VERSION)) != CARD_VERSION and type(version) is int:
-            raise RunnerError(
-                f"`version` is {version}, and this Tutti reads cards of version {CARD_VERSION}"
-            )
+        table = {"name": path.stem, **read_toml(path, "card", CARD_VERSION)}
+        if isinstance(table.get("draft"), str):
+            table["draft"] = dict.fromkeys(asdict(Draft()), table["draft"])
         _check_keys(table)
-        card = msgspec.convert({"name": path.stem, **table}, Card)
+        card = msgspec.convert(table, Card)
+        if card.extends:
+            card = msgspec.convert(_merged(_inherited(card), table), Card)
         check_name(card.name)
         _check_choices(card)
-        return replace(card, weights=_with_absolute_paths(card.weights, path.parent))
-    except OSError as error:
-        raise RunnerError(f"{path}: cannot read this card: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise RunnerError(f"{path}: this card is not UTF-8 text; save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise RunnerError(f"{path}: not valid TOML: {error}") from error
+        _check_sizes(card)
+        return replace(
+            card,
+            template=_template(card, path.parent),
+            weights=_with_absolute_paths(card.weights, path.parent),
+            draft=_with_absolute_paths(card.draft, path.parent),
+        )
     except msgspec.ValidationError as error:
         raise RunnerError(f"{path}: {_explain(error)}") from error
-    except RunnerError as error:
+    except (RunnerError, BadFile) as error:
         raise RunnerError(f"{path}: {error}") from error
 
 
-def nearest(word: str, choices: Collection[str]) -> str:
-    return max(choices, key=lambda c: SequenceMatcher(None, word.casefold(), c.casefold()).ratio())
+def _inherited(card: Card) -> dict[str, Any]:
+    """The values of the card that it extends, less those that its own make untrue."""
+    paths = {path.stem: path for path in BUILT_IN.glob("*.toml")}
+    base = nearest(wanted := str(card.extends).strip(), paths)
+    if base.casefold() != wanted.casefold():
+        raise RunnerError(
+            f"bad value for `extends`: {wanted!r} is no built-in card; the nearest is {base!r}"
+        )
+    table = read_toml(paths[base], "card", CARD_VERSION)
+    if card.name.casefold() != base.casefold():
+        table.pop("rank", None)  # or a bare `runner` would serve it in the place of its base
+    if card.weights.mlx or card.weights.llamacpp:
+        table.pop("memory_gb", None)
+    if card.template or card.template_file:
+        table.get("runtime", {}).pop("renderer", None)
+    return table
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    tables = {key: base[key] | own[key] for key in own if isinstance(base.get(key), dict)}
+    return base | own | tables
 
 
 def _valid_keys() -> Iterator[str]:
@@ -65,10 +92,7 @@ def _check_keys(table: Mapping[str, Any], section: str = "") -> None:
     for name, value in table.items():
         key = section + name
         if key not in valid or "." in name:
-            # A right key under a wrong heading is as common as a typo.
-            misplaced = [other for other in valid if other.rpartition(".")[2] == name]
-            meant = nearest(key, misplaced or valid)
-            raise RunnerError(f"unknown key `{key}`; the nearest valid key is `{meant}`")
+            raise unknown_key(key, valid)
         if isinstance(value, dict) and any(other.startswith(f"{key}.") for other in valid):
             _check_keys(value, f"{key}.")
 
@@ -101,11 +125,62 @@ def _check_choices(card: Card) -> None:
         raise RunnerError("`reasoning.default_effort` must be one of `reasoning.efforts`, or none")
 
 
-def _with_absolute_paths(weights: Weights, folder: Path) -> Weights:
+def _check_sizes(card: Card) -> None:
+    try:
+        if card.engine.cache_memory is not None:
+            size_in_bytes(card.engine.cache_memory)
+    except ValueError as error:
+        raise RunnerError(f"bad value for `engine.cache_memory`: {error}") from error
+
+
+def _template(card: Card, folder: Path) -> str | None:
+    """The Jinja source of the card's template, if it has one."""
+    key, text = "template", card.template
+    if card.template_file:
+        if text:
+            raise RunnerError("give `template` or `template_file`, but not both")
+        key, path = "template_file", folder / os.path.expanduser(card.template_file)
+        try:
+            text = read_text(path)
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise RunnerError(f"bad value for `{key}`: cannot read {path}: {reason}") from error
+    if text is None:
+        return None
+    if named := NAMED_TEMPLATES.get(text.strip().lower()):
+        return named
+    if "{" not in text:
+        raise RunnerError(
+            f"bad value for `{key}`: {text!r:.80} is neither Jinja nor one of "
+            f"{', '.join(NAMED_TEMPLATES)}; a file's path goes in `template_file`"
+        )
+    _check_syntax(key, text)
+    return text
+
+
+def _check_syntax(key: str, template: str) -> None:
+    # A slow import, which few cards need.
+    from jinja2 import Environment, TemplateSyntaxError, ext
+
+    from runner.models.template.jinja import Generation
+
+    try:
+        Environment(extensions=[Generation, ext.loopcontrols]).parse(template)
+    except RecursionError as error:
+        raise RunnerError(f"bad value for `{key}`: it is nested too deeply") from error
+    except TemplateSyntaxError as error:
+        hint = "; Ollama's Go templates must be rewritten" if "{{ ." in template else ""
+        reason = f"not valid Jinja at line {error.lineno}: {error.message}{hint}"
+        raise RunnerError(f"bad value for `{key}`: {reason}") from error
+
+
+def _with_absolute_paths(sources: Sources, folder: Path) -> Sources:
     """A card's relative paths start at the card, wherever the runner is started."""
-    sources = {key: text for key, text in msgspec.structs.asdict(weights).items() if text}
-    if weights.projector == OFF:
-        del sources["projector"]
-    return replace(
-        weights, **{key: str(parse_source(text, folder)) for key, text in sources.items()}
-    )
+    changed = {}
+    for key, text in asdict(sources).items():
+        takes_words = key == "projector" or isinstance(sources, Draft)
+        if text and takes_words and text.lower() in (OFF, MTP):
+            changed[key] = text.lower()
+        elif text:
+            changed[key] = str(parse_source(text, folder))
+    return replace(sources, **changed)

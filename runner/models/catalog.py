@@ -5,10 +5,9 @@ from pathlib import Path
 
 from runner.errors import RunnerError
 from runner.models.card import Card
+from runner.models.card_reader import BUILT_IN as BUILT_IN
 from runner.models.card_reader import read_card
 from runner.models.source import ModelSource, parse_source
-
-BUILT_IN = Path(__file__).with_name("cards")
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,8 @@ class Catalog:
         return next((problem for problem in self.problems if file in problem.casefold()), None)
 
     def for_source(self, source: ModelSource) -> Card | None:
-        """The card that names this repo or path."""
-        for card in self.cards:
+        """The card that names this repo or path, rather than one that inherits it."""
+        for card in sorted(self.cards, key=lambda card: card.extends is not None):
             locations = filter(None, (card.repo, card.weights.mlx, card.weights.llamacpp))
             if any(parse_source(location).same_location(source) for location in locations):
                 return card

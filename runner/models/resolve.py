@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -13,12 +13,14 @@ from runner.models.families import FAMILIES
 from runner.models.files import ModelFiles
 from runner.models.metadata import ModelMetadata
 from runner.models.profile import Profile
+from runner.models.sizes import size_in_bytes
 from runner.models.template.chat_template import ChatTemplate
 from runner.models.template.named import NAMED_TEMPLATES
 from runner.models.template.probe import TemplateProbe, usual_effort
 
 # Makers stop on these too, and a GGUF has no room to say so.
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
+_SWITCH: dict[object, bool] = {True: True, "on": True, False: False, "off": False}
 
 Values = dict[str, Any]  # by Profile's field names; None leaves a value unset
 Layer = tuple[str, Values]  # where the values come from, and the values
@@ -29,14 +31,27 @@ def resolve_profile(files: ModelFiles) -> Profile:
 
 
 def within_card(settings: EngineSettings, files: ModelFiles) -> EngineSettings:
-    """Add a card's pooling, and its context if that is shorter than the model's and not given."""
+    """Fill in from the model's card what the node's flags leave open."""
     card = files.card or Card()
-    if card.context and not settings.context and not 0 < files.metadata.context <= card.context:
-        settings = replace(settings, context=card.context)
-    return replace(settings, pooling=cast(Any, card.pooling))  # the card's reader has checked it
+    engine = card.engine
+    stated: Values = {
+        "context": None if 0 < files.metadata.context <= (card.context or 0) else card.context,
+        "slots": engine.slots,
+        "batch_size": engine.batch_size,
+        "threads": engine.threads,
+        "cache_bytes": size_in_bytes(engine.cache_memory) if engine.cache_memory else None,
+        "gpu_layers": engine.gpu_layers,
+        "cpu_moe": -1 if engine.cpu_moe == "all" else engine.cpu_moe,
+        "flash_attention": _SWITCH.get(engine.flash_attention),
+        "pooling": card.pooling,
+    }
+    unset = {name: value for name, value in stated.items() if getattr(settings, name) is None}
+    return replace(settings, **unset, speculate=settings.speculate and engine.speculate)
 
 
 def profile_of(metadata: ModelMetadata, card: Card | None = None) -> Profile:
+    if card and card.template:  # before the layers, since formats are found in the template
+        metadata = replace(metadata, template=card.template, tool_template="")
     if named := NAMED_TEMPLATES.get(metadata.template.strip().lower()):
         metadata = replace(metadata, template=named)
     values: Values = {"sampling": {}, "stop_markers": ()}
@@ -132,7 +147,8 @@ def _declared(card: Card) -> Values:
         "thinking_budget": card.reasoning.budget,
         "call_format": card.tooling.format or (parser if calls_too else None),
         "builtin_tools": card.tooling.builtin_tools,
-        "renderer": card.runtime.renderer,
+        "renderer": card.runtime.renderer or ("template" if card.template else None),
+        "template": card.template,
     }
 
 

@@ -1,13 +1,19 @@
 import codecs
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from runner.engines.interface import EngineSettings
 from runner.errors import RunnerError
 from runner.models.card_reader import read_card
 from runner.models.catalog import BUILT_IN, Catalog
+from runner.models.metadata import ModelMetadata
+from runner.models.resolve import profile_of, within_card
 from runner.models.spec import parse_spec
+from runner.models.template.named import NAMED_TEMPLATES
 from tests.support.models import ENGINES
 
 GPT_OSS = (BUILT_IN / "gpt-oss-20b.toml").read_text()
@@ -64,6 +70,17 @@ def test_a_card_reads_the_same_however_it_was_saved(tmp_path, save):
         ("version = 2\nnew_key = 1", ["`version` is 2", "version 1"]),
         ("version = '1'", ["`version`", "`int`"]),
         ("name = 'a=b'", ["`name`"]),
+        ("extends = 'gpt-oss-20'", ["`extends`", "nearest is 'gpt-oss-20b'"]),
+        ("system_prompt = 'Hi'", ["`system_prompt`", "`system`"]),
+        ("slots = 2", ["`slots`", "`engine.slots`"]),
+        ("[engine]\ngpu-layers = 2", ["`engine.gpu_layers`"]),
+        ("[engine]\nslots = 0", ["`engine.slots`", ">= 1"]),
+        ("[engine]\ncache_memory = '12'", ["`engine.cache_memory`", "512M or 12G"]),
+        ("stop = ['']", ["`stop[0]`"]),
+        ("template = 'chat.jinja'", ["`template`", "chatml", "`template_file`"]),
+        ("template = '{{ .Prompt }}'", ["`template`", "line 1", "Go templates"]),
+        ("template_file = 'none.jinja'", ["`template_file`", "No such file"]),
+        ("template = 'chatml'\ntemplate_file = 'a'", ["not both"]),
         ("context = ", ["not valid TOML"]),
         ("description = 'caf\udce9'", ["UTF-8"]),
     ],
@@ -122,3 +139,87 @@ def test_relative_weights_start_at_the_card_even_before_they_exist(tmp_path):
 def test_a_missing_cards_folder_is_an_error(tmp_path):
     with pytest.raises(RunnerError, match=r"cannot read the cards folder .*nowhere"):
         Catalog.load(tmp_path / "nowhere")
+
+
+def written(folder, text, name="ours"):
+    (path := folder / f"{name}.toml").write_text(text)
+    return read_card(path)
+
+
+def test_a_card_that_extends_another_states_only_what_differs(tmp_path):
+    base = Catalog.load().named("Qwen3-8B")
+    card = written(tmp_path, "extends = 'qwen3-8b'\ncontext = 99\n[sampling]\ntop_k = 5")
+    sampling = replace(base.sampling, top_k=5)
+    assert card == replace(
+        base, name="ours", extends="qwen3-8b", rank=0, context=99, sampling=sampling
+    )
+
+
+@pytest.mark.parametrize("base", Catalog.load().cards, ids=lambda card: card.name)
+def test_a_card_may_extend_the_one_that_it_replaces(tmp_path, base):
+    card = written(tmp_path, f"extends = '{base.name}'", base.name)
+    assert card == replace(base, extends=base.name)
+
+
+def test_other_weights_do_not_inherit_the_memory_figure(tmp_path):
+    card = written(tmp_path, "extends = 'Qwen3-8B'\nweights.llamacpp = './ours.gguf'")
+    assert (card.memory_gb, card.weights.llamacpp) == (None, f"{tmp_path}/ours.gguf")
+    assert card.weights.mlx == "mlx-community/Qwen3-8B-4bit"
+
+
+def test_a_repo_keeps_its_own_card_when_another_extends_that(tmp_path):
+    written(tmp_path, "extends = 'Qwen3-8B'\nsystem = 'Talk like a pirate.'")
+    spec = parse_spec("Qwen/Qwen3-8B-GGUF", Catalog.load(tmp_path), "llamacpp")
+    assert (spec.name, spec.card.system) == ("Qwen3-8B", None)
+
+
+def test_a_system_prompt_stop_strings_and_a_token_limit_reach_the_profile(tmp_path):
+    card = written(tmp_path, "system = 'Be brief.'\nstop = ['END']\nmax_tokens = 7")
+    profile = profile_of(ModelMetadata(), card)
+    assert (profile.system, profile.stop, profile.max_tokens) == ("Be brief.", ("END",), 7)
+    assert profile.origins["system"] == "card ours"
+
+
+TURNS = "{% for m in messages %}\n<u>{{ m.content }}<end>{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("line", "template"),
+    [
+        (f"template = '''{TURNS}'''", TURNS),
+        ("template_file = 'turns.jinja'", TURNS),
+        ("template = 'ChatML'", NAMED_TEMPLATES["chatml"]),
+    ],
+)
+def test_a_cards_template_replaces_the_models_and_the_harmony_renderer(tmp_path, line, template):
+    (tmp_path / "turns.jinja").write_bytes(TURNS.replace("\n", "\r\n").encode("utf-16"))
+    card = written(tmp_path, f"extends = 'gpt-oss-20b'\n{line}")
+    profile = profile_of(ModelMetadata(template="{{ old }}", tool_template="{{ old }}"), card)
+    assert (profile.template, profile.tool_template, profile.renderer) == (template, "", "template")
+    assert profile.origins["template"] == "card ours"
+
+
+def test_a_cards_engine_settings_fill_in_what_flags_leave_open(tmp_path):
+    stated = """[engine]
+        slots = 2
+        batch_size = 64
+        threads = 3
+        cache_memory = "1G"
+        speculate = false
+        gpu_layers = 20
+        cpu_moe = "all"
+        flash_attention = "off"
+    """
+    files = SimpleNamespace(card=written(tmp_path, stated), metadata=ModelMetadata())
+    expected = {"slots": 2, "batch_size": 64, "threads": 3, "cache_bytes": 2**30, "cpu_moe": -1}
+    expected |= {"speculate": False, "gpu_layers": 20, "flash_attention": False}
+    assert within_card(EngineSettings(), files) == EngineSettings(**expected)
+    flags = {"slots": 8, "gpu_layers": 0, "flash_attention": True}
+    assert within_card(EngineSettings(**flags), files) == EngineSettings(**expected | flags)
+
+
+def test_a_draft_is_a_source_for_each_engine_or_one_for_both(tmp_path):
+    draft = written(tmp_path, "[draft]\nmlx = 'a/b'\nllamacpp = './head.gguf'").draft
+    assert (draft.mlx, draft.llamacpp) == ("a/b", f"{tmp_path}/head.gguf")
+    draft = written(tmp_path, "draft = 'MTP'").draft
+    assert (draft.mlx, draft.llamacpp) == ("mtp", "mtp")

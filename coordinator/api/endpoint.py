@@ -28,9 +28,14 @@ class Endpoint:
     reply: Any = None  # the type of a whole reply
     streams: str | None = None  # the media type of a streamed one
     field_names: Mapping[str, str] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()  # other paths at which it answers
 
-    def route(self, services: Services) -> Route:
-        return Route(self.path, _App(self, services), methods=[self.method])
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path, *self.aliases)
+
+    def route(self, services: Services, path: str | None = None) -> Route:
+        return Route(path or self.path, _App(self, services), methods=[self.method])
 
 
 class APIRouter(list[Endpoint]):
@@ -40,14 +45,22 @@ class APIRouter(list[Endpoint]):
         self._field_names = field_names
 
     def add(
-        self, method: str, path: str, reply: Any = None, streams: str | None = None, **names: str
+        self,
+        method: str,
+        path: str,
+        reply: Any = None,
+        streams: str | None = None,
+        aliases: tuple[str, ...] = (),
+        **names: str,
     ) -> Callable[[Handler], Handler]:
         """`reply` defaults to the handler's return type. `names` adds to the field names."""
 
         def register(handler: Handler) -> Handler:
             types = get_type_hints(handler)
             described = (types.get("body"), reply or types["return"], streams)
-            self.append(Endpoint(method, path, handler, *described, self._field_names | names))
+            self.append(
+                Endpoint(method, path, handler, *described, self._field_names | names, aliases)
+            )
             return handler
 
         return register

@@ -3,14 +3,17 @@
 import base64
 import math
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
+from coordinator.api.context import RequestContext
 from coordinator.api.errors import invalid
 from coordinator.api.sampling import TokenId
 from coordinator.api.wire import encode
-from tutti_proto.generation_pb2 import Embeddings, RawPrompt
+from tutti_proto.cluster_pb2 import ModelInfo
+from tutti_proto.generation_pb2 import Embeddings, RawPrompt, Request
 
 # A text, a list of token ids, or a list of either.
 Inputs = str | list[str | TokenId | list[TokenId]]
@@ -30,6 +33,18 @@ def raw_prompts(inputs: Inputs, field: str, most: int) -> list[RawPrompt]:
             raise invalid(f"{field}[{index}]", "expected a string or a non-empty list of tokens.")
         prompts.append(RawPrompt(text=item) if isinstance(item, str) else RawPrompt(tokens=item))
     return prompts
+
+
+async def prompt_texts(
+    ctx: RequestContext, model: ModelInfo, prompts: Iterable[RawPrompt]
+) -> list[str]:
+    """Each prompt as text. A worker spells out those that were given in tokens."""
+    return [
+        (await ctx.render(model, Request(raw=prompt))).text
+        if prompt.tokens or prompt.parts
+        else prompt.text
+        for prompt in prompts
+    ]
 
 
 def json_vectors(result: Embeddings, dimensions: int | None, as_base64: bool = False) -> list[Any]:

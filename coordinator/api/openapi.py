@@ -42,13 +42,16 @@ def document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
     )
     paths: dict[str, dict[str, Any]] = {}
     for index, endpoint in enumerate(endpoints):
-        _, path, parameters = compile_path(endpoint.path)
+        _, _, parameters = compile_path(endpoint.path)
         operation = _operation(endpoint, *schemas[3 * index : 3 * index + 3])
         operation["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in parameters
         ]
-        paths.setdefault(path, {})[endpoint.method.lower()] = operation
+        for path in endpoint.paths:
+            paths.setdefault(compile_path(path)[1], {})[endpoint.method.lower()] = operation
+            # An id may stand only once.
+            operation = {key: value for key, value in operation.items() if key != "operationId"}
     for path, summary in _STATUS_ROUTES.items():
         paths[path] = {"get": {"summary": summary, "responses": {"200": {"description": "OK."}}}}
     return {

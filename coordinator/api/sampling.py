@@ -1,5 +1,6 @@
 """Sampling options and token limits, with the same ranges in every dialect."""
 
+from collections import defaultdict
 from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
@@ -24,10 +25,13 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.1, le=10)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+BiasPairs = list[tuple[TokenId | str, float | bool]]  # llama-server's form; false bans a token
+Biases = dict[str, Annotated[float, Meta(ge=-100, le=100)] | bool] | BiasPairs
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Stops = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 
 _RANDOM_SEED = -1  # as in llama.cpp and Ollama
+_MAX_BIAS = 10_000.0  # as good as infinite, yet a banned token can still be forced by a grammar
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 do not overlap
 
 
@@ -47,12 +51,14 @@ class SamplingOptions(Struct, kw_only=True):
     top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Share | None = None
+    typical_p: Share | None = None
     seed: int | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None
     repeat_penalty: RepetitionPenalty | None = None
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None
+    logit_bias: Biases | None = None
     thinking_token_budget: Count | None = None
     loop_guard: bool | LoopGuardOptions | None = None
 
@@ -70,14 +76,16 @@ def new_request(
         thinking_budget=_clamped(first_set(options.thinking_token_budget, thinking_budget)),
         loop_guard=_loop_guard(options.loop_guard),
         sampling=Sampling(
-            logit_bias={_token(key): bias for key, bias in (options.logit_bias or {}).items()},
+            logit_bias=_biases(options.logit_bias),
             repetition_penalty=options.repetition_penalty or options.repeat_penalty,
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
-            temperature=options.temperature,
+            temperature=options.temperature and max(options.temperature, 0),
             top_k=_clamped(options.top_k),
-            top_p=options.top_p,
-            min_p=options.min_p,
+            top_p=_share(options.top_p),
+            min_p=_share(options.min_p),
+            typical_p=None if options.typical_p == 1 else options.typical_p,
+            repeat_last_n=None if options.repeat_last_n == -1 else _clamped(options.repeat_last_n),
             seed=None if options.seed in (None, _RANDOM_SEED) else (options.seed or 0) % 2**64,
         ),
     )
@@ -86,6 +94,11 @@ def new_request(
 def _clamped(count: int | None) -> int | None:
     """A limit too large for the protocol is no limit in practice."""
     return None if count is None else min(max(count, 0), UINT32_MAX)
+
+
+def _share(value: float | None) -> float | None:
+    """For the dialects that take any number."""
+    return value and min(max(value, 0), 1)
 
 
 def first_set(*spellings: T | None) -> T | None:
@@ -125,8 +138,21 @@ def check_copies(request: Request, copies: int, extra_bytes: int = 0) -> None:
     raise invalid("n", f"the choices of this request would take over {excess}. Ask for fewer.")
 
 
-def _token(key: str) -> int:
-    if not (key.isascii() and key.isdecimal() and len(key) < 10):
+def _biases(given: Biases | None) -> dict[int, float]:
+    biases: dict[int, float] = defaultdict(float)
+    for key, bias in given.items() if isinstance(given, dict) else given or ():
+        if bias is True:
+            raise invalid("logit_bias", "expected a number, or false to ban the token, got true.")
+        biases[_token(key)] += -_MAX_BIAS if bias is False else bias
+    return {token: min(max(bias, -_MAX_BIAS), _MAX_BIAS) for token, bias in biases.items()}
+
+
+def is_token_id(key: str) -> bool:
+    return key.isascii() and key.isdecimal() and len(key) < 10
+
+
+def _token(key: int | str) -> int:
+    if isinstance(key, str) and not is_token_id(key):
         raise invalid("logit_bias", f"{key!r:.40} is not a token id. /tokenize gives the ids.")
     return int(key)
 

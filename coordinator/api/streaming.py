@@ -98,14 +98,19 @@ class GenerationResponse(Response):
         async for event in events:
             if type(event) is not Output:
                 body = write(self._add_warnings(event), choice)
+            elif len(event.logprobs) > _INLINE_LOGPROBS:
+                body = await asyncio.to_thread(self._write_pieces, event, choice)
             elif event.logprobs or len(event.content) + len(event.reasoning) > MAX_CHUNK_TEXT:
-                body = b"".join([write(piece, choice) for piece in _pieces(event)])
+                body = self._write_pieces(event, choice)
             else:
                 body = write(event, choice)
             if body:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         if not isinstance(event, Finished):
             raise _unfinished()
+
+    def _write_pieces(self, output: Output, choice: int) -> bytes:
+        return b"".join([self._writer.write(piece, choice) for piece in _pieces(output)])
 
     def _add_warnings(self, event: Event) -> Event:
         if isinstance(event, Finished):

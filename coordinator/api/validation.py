@@ -1,7 +1,8 @@
 """Turns parsed JSON into a request type, or into an error that names the field and the cure."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,12 +15,22 @@ T = TypeVar("T")
 
 # A request type's `unsupported_options` class variable: the options that we refuse, by dotted
 # path, each with its neutral values, which pass. Null and empty values always pass.
-UnsupportedOptions = Mapping[str, tuple[object, ...]]
+UnsupportedOptions = Mapping[str, Container[object]]
 
 _STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
 _MISSING = re.compile(r"Object missing required field `(.+)`")
 _JSON_NAMES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _MAX_WHOLE_FLOATS = 16
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """Neutral values: the numbers up to `limit`."""
+
+    limit: float
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, int | float) and value <= self.limit
 
 
 def validate(value: Any, kind: type[T]) -> T:
@@ -46,7 +57,7 @@ def _refuse_unsupported(body: dict[str, Any], unsupported_options: UnsupportedOp
         value = body.get(name)
         if inner:
             value = value.get(inner) if isinstance(value, dict) else None
-        if value is not None and value not in ("", [], *neutral):
+        if value not in (None, "", []) and value not in neutral:
             raise unsupported(path, "this option")
 
 

@@ -98,12 +98,54 @@ def stats_of(finished: Finished) -> ServingStats:
     )
 
 
+class Timings(Struct, kw_only=True):
+    """llama-server's `timings`. The prompt's time includes its wait in the queue."""
+
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+    draft_n: int | UnsetType = UNSET
+    draft_n_accepted: int | UnsetType = UNSET
+
+
+def timings_of(finished: Finished) -> Timings:
+    usage, prefill, decode = finished.usage, finished.first_token_seconds, finished.decode_seconds
+    computed, steps = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens - 1
+    return Timings(
+        cache_n=usage.cached_tokens,
+        prompt_n=computed,
+        prompt_ms=round(1000 * prefill, 3),
+        prompt_per_token_ms=_ratio(1000 * prefill, computed),
+        prompt_per_second=_ratio(computed, prefill),
+        predicted_n=usage.completion_tokens,
+        predicted_ms=round(1000 * decode, 3),
+        predicted_per_token_ms=_ratio(1000 * decode, steps),
+        predicted_per_second=_ratio(steps, decode),
+        draft_n=finished.draft_tokens or UNSET,
+        draft_n_accepted=finished.accepted_draft_tokens if finished.draft_tokens else UNSET,
+    )
+
+
+def _ratio(amount: float, per: float) -> float:
+    return round(amount / per, 3) if amount > 0 and per > 0 else 0.0
+
+
 def stop_reason(finished: Finished) -> Literal["repetition"] | None:
     """Tells a loop from a token limit, since no API has a finish reason for one."""
     return "repetition" if finished.reason == FINISH_REASON_REPETITION else None
 
 
-class Alternative(Struct):
+class _TokenId(Struct, kw_only=True):
+    id: int | UnsetType = UNSET  # only for llama-server's `n_probs`
+
+
+class Alternative(_TokenId):
     token: str
     logprob: float
     bytes: list[int]
@@ -113,9 +155,16 @@ class Logprob(Alternative):
     top_logprobs: list[Alternative]
 
 
-def token_logprobs(tokens: Iterable[TokenLogprob]) -> list[Logprob]:
+def token_logprobs(tokens: Iterable[TokenLogprob], with_ids: bool = False) -> list[Logprob]:
+    def id_of(token: TokenLogprob) -> int | UnsetType:
+        return token.token if with_ids and token.HasField("token") else UNSET
+
     return [
-        Logprob(*_fields(token), [Alternative(*_fields(other)) for other in token.top])
+        Logprob(
+            *_fields(token),
+            [Alternative(*_fields(o), id=id_of(o)) for o in token.top],
+            id=id_of(token),
+        )
         for token in tokens
     ]
 

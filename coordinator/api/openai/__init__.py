@@ -1,1 +1,1 @@
-"""OpenAI's Chat Completions, Completions, Embeddings and Models, and llama-server's additions."""
+"""OpenAI's Chat Completions, Completions, Embeddings and Models, with other servers' options."""

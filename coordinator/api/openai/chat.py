@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
+from coordinator.api.errors import invalid
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
 from coordinator.api.openai.choices import (
     ChoiceFinish,
@@ -16,6 +17,7 @@ from coordinator.api.openai.choices import (
     Envelope,
     finish_fields,
 )
+from coordinator.api.openai.options import prepare
 from coordinator.api.sampling import fan_out
 from coordinator.api.wire import SSE, one_line
 from coordinator.api.writer import Logprob, fold, split_text, token_logprobs
@@ -23,6 +25,8 @@ from coordinator.events import CallDelta, Event, Output
 from tutti_proto.generation_pb2 import ToolCall
 
 router = APIRouter()
+
+_REASONING_HEADER = "X-Tutti-Reasoning-Field"
 
 
 class CalledFunction(Struct):
@@ -36,9 +40,10 @@ class ChatCall(Struct, tag_field="type", tag="function"):
 
 
 class AssistantMessage(Struct, tag_field="role", tag="assistant"):
-    """Reasoning is in `reasoning_content`, or in `reasoning` if the server is set up so."""
+    """Reasoning is in `reasoning_content`, or in `reasoning`: see X-Tutti-Reasoning-Field."""
 
     content: str | None
+    refusal: None = None
     reasoning_content: str | UnsetType = UNSET
     reasoning: str | UnsetType = UNSET
     tool_calls: list[ChatCall] | UnsetType = UNSET
@@ -63,8 +68,9 @@ class ChatWriter(ChoicesWriter):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatRequest, model: str, reasoning_field: str) -> None:
-        super().__init__(model, 1, body.n or 1, body.include_usage)
-        self._with_logprobs = body.logprobs
+        super().__init__(model, 1, body.choices, body.include_usage)
+        self._with_logprobs = body.logprobs or body.n_probs
+        self._with_ids = bool(body.n_probs)
         self._reasoning_field = reasoning_field
         self._reasoning_key = reasoning_field.encode()
         self._call_indices: dict[int, dict[str, int]] = defaultdict(dict)  # by choice and call id
@@ -77,14 +83,14 @@ class ChatWriter(ChoicesWriter):
         )
 
     def _blank(self, first: bool) -> dict[str, object]:
-        return {"delta": {"role": "assistant", "content": ""} if first else {}}
+        return {"delta": {"role": "assistant", "content": "", "refusal": None} if first else {}}
 
     def _output(self, output: Output, choice: int) -> bytes:
         chunks = b""
         if output.reasoning:
             chunks = self._text(choice, self._reasoning_key, output.reasoning)
         if output.logprobs:
-            logprobs = ChatLogprobs(token_logprobs(output.logprobs))
+            logprobs = self._logprobs(output)
             delta = {"content": output.content}
             chunks += self._chunk(choice, {"delta": delta, "logprobs": logprobs})
         elif output.content:
@@ -92,6 +98,9 @@ class ChatWriter(ChoicesWriter):
         for call in output.calls:
             chunks += self._call(call, choice)
         return chunks
+
+    def _logprobs(self, output: Output) -> ChatLogprobs:
+        return ChatLogprobs(token_logprobs(output.logprobs, self._with_ids))
 
     def _text(self, choice: int, key: bytes, text: str) -> bytes:
         """Nearly every chunk is one of these, so it is filled in rather than encoded."""
@@ -126,16 +135,26 @@ class ChatWriter(ChoicesWriter):
         message = AssistantMessage(content, tool_calls=calls or UNSET)
         if output.reasoning:
             setattr(message, self._reasoning_field, output.reasoning)
-        logprobs = ChatLogprobs(token_logprobs(output.logprobs)) if self._with_logprobs else None
+        logprobs = self._logprobs(output) if self._with_logprobs else None
         return ChatChoice(message=message, logprobs=logprobs, **finish_fields(finished, index))
 
 
 @router.add("POST", "/v1/chat/completions", ChatCompletion, SSE)
 async def create_chat_completion(ctx: RequestContext, body: ChatRequest) -> Response:
     """Answer a conversation."""
-    model = ctx.model(body.model)
+    model, reasoning_field = ctx.model(body.model), _reasoning_field(ctx)
+    await prepare(ctx, model, body)
     request = await ctx.translate(model, chat_request, body, model)
     request.call_pieces = bool(body.stream)
-    requests = await ctx.offload(fan_out, request, body.n or 1)
-    writer = ChatWriter(body, model.name, ctx.services.settings.reasoning_field)
+    requests = await ctx.offload(fan_out, request, body.choices)
+    writer = ChatWriter(body, model.name, reasoning_field)
     return ctx.generate(model, requests, writer, body.stream)
+
+
+def _reasoning_field(ctx: RequestContext) -> str:
+    asked = ctx.http.headers.get(_REASONING_HEADER, "").strip().lower()
+    if asked not in ("", "reasoning", "reasoning_content"):
+        raise invalid(
+            _REASONING_HEADER, f"{asked!r:.80} is not one of reasoning, reasoning_content."
+        )
+    return asked or ctx.caller.reasoning_field or ctx.services.settings.reasoning_field

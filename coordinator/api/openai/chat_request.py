@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from coordinator.api.conversation import normalise
-from coordinator.api.errors import invalid, unsupported
+from coordinator.api.errors import invalid
 from coordinator.api.openai.chat_messages import (
     ChatMessage,
     ChatTool,
@@ -16,16 +16,15 @@ from coordinator.api.openai.chat_messages import (
 from coordinator.api.openai.options import (
     OTHER_SERVERS_OPTIONS,
     CompletionOptions,
-    set_response_format,
+    TokenLimit,
+    shared_request,
 )
 from coordinator.api.reasoning import Effort, ThinkingOptions, set_reasoning
 from coordinator.api.sampling import (
     Count,
-    Positive,
     TopLogprobs,
     ask_for_logprobs,
     first_set,
-    new_request,
 )
 from coordinator.api.tools import (
     ToolMode,
@@ -59,7 +58,7 @@ class ReasoningOptions(Struct):
 
 class ChatRequest(CompletionOptions, kw_only=True):
     messages: list[ChatMessage]
-    max_completion_tokens: Positive | None = None
+    max_completion_tokens: TokenLimit | None = None
     tools: list[ChatTool] | None = None
     tool_choice: ToolMode | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -79,19 +78,21 @@ class ChatRequest(CompletionOptions, kw_only=True):
         **OTHER_SERVERS_OPTIONS,
         **dict.fromkeys(("audio", "functions", "web_search_options", "moderation"), ()),
         "documents": (),
+        "echo": (False,),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
     }
 
 
 def chat_request(body: ChatRequest, model: ModelInfo) -> Request:
-    max_tokens = body.max_completion_tokens or body.max_tokens
-    request = new_request(body, max_tokens, body.stop, _budget(body))
+    for field in ("max_completion_tokens", "max_tokens"):
+        if getattr(body, field) == 0:
+            raise invalid(field, "expected integer >= 1, or -1 for no limit.")
+    request = shared_request(body, body.max_completion_tokens, _budget(body))
     request.chat.CopyFrom(normalise(chat_messages(body.messages)))
-    if body.add_generation_prompt is False and body.messages[-1].role != "assistant":
-        cure = "Remove it, or end with an assistant message, which is continued."
-        raise unsupported("add_generation_prompt", "a prompt that asks for no reply", cure)
-    set_response_format(request, body.response_format)
+    last = body.messages[-1]
+    is_continued = last.role == "assistant" and not last.tool_calls
+    request.chat.no_generation_prompt = body.add_generation_prompt is False and not is_continued
     ask_for_logprobs(request, body.logprobs, body.top_logprobs)
     _set_tools(request, body)
     set_reasoning(request.chat, model, _effort(body), _switch(body), body.chat_template_kwargs)

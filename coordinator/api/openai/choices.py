@@ -8,11 +8,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from coordinator.api.errors import openai_error
-from coordinator.api.wire import SSE, encode, new_id, one_line, sse_data
-from coordinator.api.writer import ServingStats, stats_of, stop_reason
+from coordinator.api.wire import SSE, new_id, one_line, sse_data
+from coordinator.api.writer import ServingStats, Timings, stats_of, stop_reason, timings_of
 from coordinator.errors import ApiError
 from coordinator.events import Event, Finished, Moved, Output, Started
 from tutti_proto import generation_pb2 as pb
+
+# An empty chunk follows it: client libraries hide the comment from an agent's idle timer.
+KEEP_ALIVE = b": keep-alive\n\n"
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -45,6 +48,7 @@ class Envelope(Struct, tag_field="object"):
     created: int
     model: str
     usage: CompletionUsage
+    timings: Timings
     tutti: ServingStats
 
 
@@ -99,33 +103,39 @@ class ChoicesWriter(ABC):
         self._begun.add(choice)
         if isinstance(event, Started | Moved):
             note = {"node" if isinstance(event, Started) else "moved_to": event.node}
-            return self._chunk(choice, fields, note)
-        # Client libraries hide the comment from an agent's idle timer, but pass on the chunk.
-        return b": keep-alive\n\n" + self._chunk(choice, fields)
+            return self._chunk(choice, fields, tutti=note)
+        return KEEP_ALIVE + self._chunk(choice, fields)
 
     def fail(self, error: ApiError) -> bytes:
         return sse_data(openai_error(error))
 
-    def _chunk(self, choice: int, fields: dict[str, object], note: object = None) -> bytes:
+    def _chunk(self, choice: int, fields: dict[str, object], **extensions: object) -> bytes:
         body = one_line({"index": choice, "finish_reason": None} | fields)
-        extension = b',"tutti":' + one_line(note) if note else b""
-        return b"%b%b]%b}\n\n" % (self._head, body, extension)
+        return self._event(body, **extensions)
+
+    def _event(self, choices: bytes, **fields: object) -> bytes:
+        rest = b"," + one_line(fields)[1:] if fields else b"}"
+        return b"%b%b]%b\n\n" % (self._head, choices, rest)
 
     def _finish(self, finished: Finished, choice: int) -> bytes:
         self._finished[choice] = finished
         fields = self._blank(first=False) | finish_fields(finished, choice)
-        chunk = self._chunk(choice, fields, stats_of(finished))
+        chunk = self._chunk(choice, fields, timings=timings_of(finished), tutti=stats_of(finished))
         if len(self._finished) < self._choices:
             return chunk
         if self._include_usage:
             finishes = [self._finished[index] for index in range(self._choices)]
-            chunk += b'%b],"usage":%b}\n\n' % (self._head, encode(self._usage(finishes)))
+            chunk += self._event(b"", usage=self._usage(finishes), timings=timings_of(finishes[0]))
         return chunk + b"data: [DONE]\n\n"
 
     def _summary(self, replies: Sequence[Sequence[Event]]) -> dict[str, Any]:
         """All of a whole reply but its choices."""
         finishes = [end for events in replies if isinstance(end := events[-1], Finished)]
-        return self._envelope | {"usage": self._usage(finishes), "tutti": stats_of(finishes[0])}
+        return self._envelope | {
+            "usage": self._usage(finishes),
+            "timings": timings_of(finishes[0]),
+            "tutti": stats_of(finishes[0]),
+        }
 
     def _usage(self, finishes: Sequence[Finished]) -> CompletionUsage:
         usages = [finished.usage for finished in finishes]

@@ -50,6 +50,14 @@ class Capabilities(Struct):
     embedding_size: int | None
 
 
+class ModelMeta(Struct):
+    """Where clients written for llama-server look. Both lengths are the context as served."""
+
+    n_ctx: int
+    n_ctx_train: int
+    size: int
+
+
 class OpenAIModel(Struct, kw_only=True):
     id: str
     object: Literal["model"] = "model"
@@ -59,6 +67,7 @@ class OpenAIModel(Struct, kw_only=True):
     context_length: int
     max_model_len: int  # the same, where clients written for vLLM look
     capabilities: Capabilities
+    meta: ModelMeta
 
 
 class ModelList(Struct, kw_only=True):
@@ -69,10 +78,9 @@ class ModelList(Struct, kw_only=True):
 @router.add("GET", "/v1/models", ModelList)
 async def list_models(ctx: RequestContext) -> ModelList | AnthropicModels:
     """List the models that are loaded or can be loaded on request."""
-    cluster = ctx.services.cluster
-    loaded = cluster.loaded()
+    loaded = ctx.services.cluster.loaded()
     # Many clients take the first.
-    models = sorted(cluster.models(), key=lambda model: model.name not in loaded)
+    models = sorted(ctx.models(), key=lambda model: model.name not in loaded)
     if _from_anthropic_client(ctx):
         return anthropic_models(models)
     return ModelList(data=[_describe(model, loaded) for model in models])
@@ -100,6 +108,7 @@ def _describe(model: ModelInfo, loaded: set[str]) -> OpenAIModel:
         loaded=model.name in loaded,
         context_length=model.context,
         max_model_len=model.context,
+        meta=ModelMeta(model.context, model.context, model.size_bytes),
         capabilities=Capabilities(
             reasoning=model.reasons,
             reasoning_toggleable=model.toggleable,

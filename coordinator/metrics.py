@@ -24,7 +24,9 @@ class Metrics:
         ProcessCollector(registry=self._registry)
 
         self.requests = self._counter("requests", "Requests that have ended.", "outcome")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of finished replies.")
+        self.prompt_tokens = self._counter(
+            "prompt_tokens", "Tokens of answered prompts and inputs."
+        )
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in a cache.")
         self.cache_sources = self._counter(
             "cache_source_tokens", "Cached prompt tokens, by where they came from.", "source"

@@ -25,6 +25,7 @@ from coordinator.metrics import Metrics
 from coordinator.security.caller import Caller
 from coordinator.settings import Settings
 from coordinator.store import Store
+from coordinator.usage import UsageLog
 from tutti_proto.cluster_pb2_grpc import add_ClusterServicer_to_server
 from tutti_proto.generation_pb2 import TASK_GENERATE, Request, Update
 from tutti_proto.joining import join_address
@@ -40,6 +41,7 @@ class Cluster:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.grpc_port = settings.grpc_port
         self.metrics = Metrics()
+        self.usage = UsageLog(settings.home, store)
         self.registry = registry = Registry(settings)
         self.models, self.loaded, self.resolve = registry.models, registry.loaded, registry.resolve
         self.settings = settings
@@ -48,7 +50,9 @@ class Cluster:
         self._shared = SharedState(
             FlushScheduler(), ReasoningCache(store), self.metrics, settings.keep_alive
         )
-        self.dispatcher = Dispatcher(registry, self._affinity, self.metrics, settings.queue_limit)
+        self.dispatcher = Dispatcher(
+            registry, self._affinity, self.metrics, self.usage, settings.queue_limit
+        )
         self.members = Membership(registry, self.dispatcher, self.metrics)
         self._loader = Loader(registry, self.dispatcher, settings.queue_timeout)
         self._watchdog = Watchdog(settings, registry, self.dispatcher, self.members, self._loader)
@@ -70,15 +74,16 @@ class Cluster:
             asyncio.create_task(self._watchdog.run()),
             asyncio.create_task(self.members.announce(self._store, self.address)),
         ]
-        try:
-            yield
-        finally:
-            for task in tasks:
-                task.cancel()
-            self.abort_all()
-            self.members.drop_all("the coordinator is stopping")
-            await self._store.withdraw(self.address)
-            await server.stop(grace=1)
+        async with self.usage.running():
+            try:
+                yield
+            finally:
+                for task in tasks:
+                    task.cancel()
+                self.abort_all()
+                self.members.drop_all("the coordinator is stopping")
+                await self._store.withdraw(self.address)
+                await server.stop(grace=1)
 
     def _bind(self, server: grpc.aio.Server, credentials: grpc.ServerCredentials | None) -> None:
         address = join_address(self.settings.host, self.grpc_port)
@@ -155,6 +160,7 @@ class Cluster:
         try:
             request = state.request
             request.model = state.model = self.resolve(request.model).name
+            state.caller.check_model(state.model)
             if state.only_node:
                 self.registry.check_serves(state.only_node, state.model)
             request.cache_salt = "" if self.settings.share_cache else state.caller.id

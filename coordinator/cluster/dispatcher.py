@@ -20,6 +20,7 @@ from coordinator.cluster.routing import PREFILL_SPEED
 from coordinator.cluster.transcript import unreadable_call
 from coordinator.errors import ApiError
 from coordinator.metrics import Metrics
+from coordinator.usage import UsageLog
 from tutti_proto import generation_pb2 as pb
 from tutti_proto.cluster_pb2 import WorkerReport
 
@@ -28,12 +29,18 @@ log = logging.getLogger(__name__)
 
 class Dispatcher:
     def __init__(
-        self, registry: Registry, affinity: Affinity, metrics: Metrics, queue_limit: int
+        self,
+        registry: Registry,
+        affinity: Affinity,
+        metrics: Metrics,
+        usage: UsageLog,
+        queue_limit: int,
     ) -> None:
         self.requests: dict[str, ClusterRequest] = {}
         self._registry = registry
         self._affinity = affinity
         self._metrics = metrics
+        self._usage = usage
         self._queue_limit = queue_limit
 
     def register(self, state: ClusterRequest) -> None:
@@ -121,7 +128,7 @@ class Dispatcher:
             worker.release(state, cancel=False)
             if end == "finish":
                 pool.learn(update.finish.completion_tokens, time.monotonic() - state.arrived)
-            self._close(state, state.complete(update))
+            self._close(state, state.complete(update), update.embeddings.prompt_tokens)
             return
         self._take_back(state, worker, cancel=False)
         kind, message = update.failure.kind, update.failure.message
@@ -205,10 +212,17 @@ class Dispatcher:
         state.abort(error)
         self._close(state, "cancelled" if error is None else error.code or f"error_{error.status}")
 
-    def _close(self, state: ClusterRequest, outcome: str) -> None:
+    def _close(self, state: ClusterRequest, outcome: str, embedded: int = 0) -> None:
+        """`embedded` is the tokens of the inputs that were embedded or reranked."""
         state.on_cancel = None
         del self.requests[state.id]
         fields = state.describe() | {"outcome": outcome}
+        if embedded:
+            fields["prompt_tokens"] = embedded
+            self._metrics.prompt_tokens.labels(state.model).inc(embedded)
+        if prompt := fields.get("prompt_tokens"):  # a worker took it, however it has ended
+            rest = fields.get("cached_tokens", 0), fields.get("completion_tokens", 0)
+            self._usage.count(state.caller, state.model, fields["trace_id"], prompt, *rest)
         # An error's traceback may keep the state for long, so it must not keep the input.
         state.request = pb.Request()
         if not self._registry.known(state.model):

@@ -1,12 +1,15 @@
 """How clients and nodes reach a coordinator, and what they must show it."""
 
+import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import grpc
 import psutil
 
-from coordinator.security.keys import KeyRing
+from coordinator.security import named_keys
+from coordinator.security.caller import LOCAL
+from coordinator.security.keys import Key
 from coordinator.security.secrets import Secrets, ensure_secrets
 from coordinator.settings import Settings
 from tutti_proto.joining import JoinToken, is_loopback, join_address
@@ -16,23 +19,29 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 @dataclass(frozen=True)
 class Access:
-    """On loopback, with no key given, nothing is asked of anyone and nothing is stored."""
+    """On loopback, until a key is given or added, nothing is asked of anyone and no secret made."""
 
     settings: Settings
     secrets: Secrets | None = None
     is_new: bool = False
 
     @classmethod
-    def of(cls, settings: Settings) -> "Access":
-        if is_loopback(settings.host) and not settings.api_keys and not settings.admin_key:
+    def of(cls, settings: Settings, needs_keys: bool = False) -> "Access":
+        has_named_keys = os.path.exists(settings.home / named_keys.FILE_NAME)
+        if _is_keyless(settings) and not (needs_keys or has_named_keys):
             return cls(settings)
         return cls(settings, *ensure_secrets(settings.home))
 
     @property
-    def keys(self) -> KeyRing | None:
+    def keys(self) -> list[Key]:
+        """Those that are given or generated. Raises StartupError."""
         if not self.secrets or not self.admin_key:
-            return None
-        return KeyRing(self.settings.api_keys or [self.secrets.api_key], self.admin_key)
+            return []
+        given = [Key.parse(text) for text in self.settings.api_keys]
+        admin = Key.parse(self.admin_key, admin=True, name="(admin)")
+        if _is_keyless(self.settings):  # what was stored before the first named key is the admin's
+            admin = replace(admin, caller=replace(admin.caller, id=LOCAL.id))
+        return [*(given or [Key.parse(self.secrets.api_key, name="(generated)")]), admin]
 
     @property
     def admin_key(self) -> str | None:
@@ -64,6 +73,10 @@ class Access:
         if self.secrets and not self.settings.admin_key:
             lines.append(("Admin key", self.secrets.admin_key))
         return [*lines, ("Add a node", self.join_command(grpc_port))]
+
+
+def _is_keyless(settings: Settings) -> bool:
+    return is_loopback(settings.host) and not settings.api_keys and not settings.admin_key
 
 
 def inside_host(settings: Settings) -> str:

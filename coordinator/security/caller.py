@@ -1,11 +1,18 @@
 """Who sent a request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from starlette.types import Scope
 
 from coordinator.errors import ApiError
+
+
+def matches(model: str, patterns: Sequence[str]) -> bool:
+    """In any letter case. With no patterns, every model does."""
+    name, lowered = model.lower(), map(str.lower, patterns)
+    return not patterns or any(name == each or fnmatchcase(name, each) for each in lowered)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,8 +25,7 @@ class Caller:
 
     def may_use(self, model: str) -> bool:
         """`model` is a served name, so that an alias opens nothing."""
-        name, patterns = model.lower(), [pattern.lower() for pattern in self.models]
-        return not patterns or any(name == each or fnmatchcase(name, each) for each in patterns)
+        return matches(model, self.models)
 
     def check_model(self, model: str) -> None:
         if not self.may_use(model):

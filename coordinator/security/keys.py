@@ -1,15 +1,17 @@
-"""API keys, and the callers that they stand for."""
+"""An API key as the coordinator holds it: a hash, and the caller that it stands for."""
 
 import hashlib
-import hmac
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from coordinator.errors import ApiError, StartupError
+from coordinator.errors import StartupError
 from coordinator.security.caller import Caller
 
 _SPELLING = re.compile(r"([!-~]+?)(?::(\d+))?")
+
+
+def digest_of(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Key:
     per_minute: int | None
 
     @classmethod
-    def parse(cls, text: str, *, admin: bool) -> "Key":
+    def parse(cls, text: str, *, admin: bool = False, name: str = "") -> "Key":
         """Read `KEY`, or `KEY:N` for at most N requests a minute."""
         match = _SPELLING.fullmatch(text)
         if not match or (match[2] and not int(match[2])):
@@ -27,26 +29,7 @@ class Key:
                 "a key is printable ASCII without spaces, and may end in :N, a limit of at least "
                 "1 request a minute: correct --api-key or --admin-key"
             )
-        digest = hashlib.sha256(match[1].encode()).digest()
-        caller = Caller(hashlib.sha256(digest).hexdigest()[:24], admin)
+        digest = digest_of(match[1].encode())
+        caller_id = digest_of(digest).hex()[:24]
+        caller = Caller(caller_id, admin, name or f"(key {caller_id[:8]})")
         return cls(digest, caller, int(match[2]) if match[2] else None)
-
-
-class KeyRing:
-    def __init__(self, api_keys: Iterable[str], admin_key: str) -> None:
-        self._keys = [Key.parse(text, admin=False) for text in api_keys]
-        self._keys.append(Key.parse(admin_key, admin=True))
-
-    def identify(self, presented: Iterable[bytes]) -> Key:
-        """Digests are compared, all of them, so timing shows neither a key nor its length."""
-        digests = [hashlib.sha256(text).digest() for text in presented if text]
-        matches = [k for k in self._keys for d in digests if hmac.compare_digest(k.digest, d)]
-        if matches:
-            return matches[-1]
-        raise ApiError(
-            401,
-            f"{'The API key is wrong' if digests else 'An API key is needed'}. Send it as "
-            "`Authorization: Bearer KEY` or `x-api-key: KEY`; `runner keys` on the coordinator's "
-            "machine prints it.",
-            code="invalid_api_key",
-        )

@@ -5,6 +5,10 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from coordinator.store.table import SharedTable
 
 _ENTRY_OVERHEAD = 280  # bytes that Python spends on an entry, beside its key and value
 
@@ -76,6 +80,10 @@ class Store:
     def cache(self, name: str, limits: CacheLimits) -> ExpiringCache:
         """A key space with its own limits. `name` ends in the version of its values' format."""
         return ExpiringCache(limits)
+
+    def table(self, name: str) -> "SharedTable | None":
+        """None with no one to share with. `name` ends in the version of its format."""
+        return None
 
     async def over_rate(self, key: str, per_minute: int) -> int:
         """Count a request. Return 0 if it is allowed, or else the seconds until one will be.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from coordinator.store.embedded import CacheLimits, ExpiringCache, Store
 from coordinator.store.link import TIMEOUT_SECONDS, RedisLink
+from coordinator.store.table import SharedTable
 
 _MEMBERS = "tutti:coordinators:1"
 _MEMBER_SECONDS = 10
@@ -63,6 +64,9 @@ class SharedStore(Store):
 
     def cache(self, name: str, limits: CacheLimits) -> ExpiringCache:
         return SharedCache(self.link, name, limits)
+
+    def table(self, name: str) -> SharedTable:
+        return SharedTable(self.link, name, _SHORT_TIMEOUT)
 
     async def over_rate(self, key: str, per_minute: int) -> int:
         own = await super().over_rate(key, per_minute)

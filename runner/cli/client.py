@@ -15,6 +15,8 @@ from coordinator.security.secrets import read_secrets
 from runner.errors import RunnerError
 from tutti_proto.joining import is_loopback
 
+_KEY_ERRORS = ("invalid_api_key", "admin_key_required")
+
 
 class Client:
     """Every failure is a RunnerError. `timeout` is the longest silence, in seconds."""
@@ -84,7 +86,9 @@ class Client:
             raise RunnerError(f"{self} does not answer as {self.api} does: check --url") from None
 
     def _refusal(self, status: int, body: bytes) -> str:
-        return error_message(json.loads(body)["error"])
+        error = json.loads(body)["error"]
+        wants_key = isinstance(error, dict) and error.get("code") in _KEY_ERRORS
+        return error_message(error) + (" This command takes it as --key." if wants_key else "")
 
 
 class SseDecoder:

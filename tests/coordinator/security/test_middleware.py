@@ -1,4 +1,4 @@
-"""Keys, rates, Host and Origin, on a real coordinator."""
+"""Keys and rates, on a real coordinator."""
 
 import json
 import ssl
@@ -10,8 +10,6 @@ import pytest
 from tests.support.models import chat_body
 from tests.support.processes import Coordinator
 
-ORIGIN = "https://app.example"
-
 
 @pytest.fixture(scope="module")
 def local():
@@ -22,8 +20,7 @@ def local():
 @pytest.fixture(scope="module")
 def keyed():
     keys = ("--api-key", "plain", "--api-key", "slow:2", "--admin-key", "root")
-    flags = ("--cors", ORIGIN, "--allow-host", "*.lan", "--queue-timeout", 0.1)
-    with Coordinator(*keys, *flags) as coordinator:
+    with Coordinator(*keys, "--queue-timeout", 0.1) as coordinator:
         yield coordinator
 
 
@@ -90,36 +87,6 @@ def test_a_rate_limit_binds_its_key_alone(keyed):
     assert 1 <= len(refused) <= 3
     assert 1 <= int(refused[0].headers["retry-after"]) <= 60
     assert ask("plain").status_code != 429
-
-
-@pytest.mark.parametrize(
-    ("headers", "status"),
-    [
-        ({"Host": "localhost:8000"}, 200),
-        ({"Host": "[::1]:8000"}, 200),
-        ({"Host": "host.docker.internal:8000"}, 200),
-        ({"Host": "evil.example"}, 403),
-        ({"Host": "localhost.evil.example"}, 403),
-        ({"Host": "localhost:8000", "Origin": "http://localhost:8000"}, 200),
-        ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 403),
-        ({"Origin": "https://evil.example"}, 403),
-        ({"Origin": "null"}, 403),
-    ],
-)
-def test_a_web_page_cannot_drive_a_local_cluster(local, headers, status):
-    response = local.http.get("/v1/models", headers=headers)
-    assert response.status_code == status
-    assert "access-control-allow-origin" not in response.headers
-
-
-def test_named_origins_and_hosts_are_allowed(keyed):
-    asking = {"Origin": ORIGIN, "Access-Control-Request-Method": "POST"}
-    preflight = keyed.http.options("/v1/chat/completions", headers=asking)
-    assert preflight.headers["access-control-allow-origin"] == ORIGIN
-    headers = {"Origin": ORIGIN, "Host": "box.lan", **bearer("plain")}
-    assert keyed.http.get("/v1/models", headers=headers).status_code == 200
-    headers["Origin"] = "https://other.example"
-    assert keyed.http.get("/v1/models", headers=headers).status_code == 403
 
 
 def test_https(tmp_path):

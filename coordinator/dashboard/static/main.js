@@ -4,6 +4,7 @@ import { chatView } from "./chat/view.js";
 import { cluster, watchCluster } from "./cluster/state.js";
 import { clusterView } from "./cluster/view.js";
 import { session } from "./lib/api.js";
+import { guardClicks } from "./lib/clicks.js";
 import { h, mount, redraw } from "./lib/dom.js";
 import { toasts } from "./lib/toasts.js";
 import { route } from "./shell/route.js";
@@ -37,6 +38,7 @@ addEventListener("keydown", (event) => {
   }
 });
 
+guardClicks();
 await loadConversations();
 mount(document.getElementById("app"), app);
 watchCluster();

@@ -1,6 +1,8 @@
 // Views are functions that describe elements. Each frame changes only what differs from the last.
 // Strings always become text nodes, so nothing here can turn text into markup.
 
+import { keepingFocus } from "./focus.js";
+
 const NAMESPACES = { svg: "http://www.w3.org/2000/svg", math: "http://www.w3.org/1998/Math/MathML" };
 const described = new WeakMap();
 let draw = null;
@@ -16,7 +18,7 @@ export function h(tag, attrs, ...children) {
 }
 
 export function mount(root, view) {
-  draw = () => patch(root, [view() ?? ""]);
+  draw = () => keepingFocus(() => patch(root, [view() ?? ""]));
   redraw();
 }
 

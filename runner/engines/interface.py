@@ -222,6 +222,9 @@ class Engine(Protocol):
     def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
         """Run a forward pass, and return the sequences that it has ruined. Raises CacheFull."""
 
+    def logits(self) -> NDArray[np.float32]:
+        """A row for each output of the last plan. They last until the engine's next call."""
+
     def sampler(self, request: EngineRequest) -> Any:
         """What `sample` needs for this request."""
 

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from runner.engines.interface import Capabilities, Chunk, EngineRequest, MediaSpan
 from runner.scheduler.cost_model import CostModel
-from runner.scheduler.prefix_cache import CachedSequence, common_length
+from runner.scheduler.prefix_cache import CachedSequence, common_length, first_output
 from runner.scheduler.proposers import Proposer, draft_lengths
 
 # Forced tokens up to this many are decoded. More count as prefill.
 MAX_FORCED_TOKENS = 32
+# Prompt tokens that give logits in one step. Each takes a vocabulary's worth of memory.
+_MAX_SCORED_TOKENS = 64
 # While streams wait, each waiting prompt may delay them by this many seconds or decoding steps.
 _PAUSE, _PAUSE_STEPS, _MAX_PAUSES = 0.1, 4, 8
 # With no stream waiting, a step takes this long, or longer if that amortizes its fixed cost.
@@ -52,17 +54,27 @@ class Scheduled(NamedTuple):
     chunk: Chunk
     prefill: bool = False
 
+    @property
+    def drafted(self) -> int:
+        return 0 if self.prefill else max(self.chunk.outputs - 1, 0)
+
 
 class Planner:
     def __init__(self, capabilities: Capabilities, costs: CostModel) -> None:
         self._capabilities = capabilities
         self._costs = costs
         self._pauses = 0  # prompts that this step prefills, if a stream waits on it
-        self._prefill_steps = self._media_steps = 0
+        self._prefill_steps = self._media_steps = self._scoring_steps = 0
         self._grouped: tuple[list[Slot], list[list[Slot]]] = [], []
 
     def batches(self, slots: list[Slot]) -> Iterator[list[Slot]]:
         """Divide the slots among forward passes. Run each batch before asking for the next."""
+        if scoring := [slot for slot in slots if slot.request.unscored]:
+            # Their logits fill a pass, so these prompts take turns.
+            slots = [slot for slot in slots if not slot.request.unscored]
+            self._pauses = int(bool(slots))
+            yield [scoring[self._scoring_steps % len(scoring)]]
+            self._scoring_steps += 1
         prefilling = [slot for slot in slots if slot.prefilling]
         if at_media := [slot for slot in prefilling if _media_at(slot)]:
             # Encoding takes long, so a step does one span, and prompts with images take turns.
@@ -88,6 +100,8 @@ class Planner:
         """`batch` is in order of arrival."""
         if batch[0].prefilling and (span := _media_at(batch[0])):
             return [Scheduled(batch[0], _chunk(batch[0], span.end - span.start, span), True)]
+        if batch[0].request.unscored:
+            return [Scheduled(batch[0], self._scored_chunk(batch[0]), True)]
         scheduled: list[Scheduled] = []
         prefilling: list[Slot] = []
         spare = self._capabilities.batch_size - len(batch)
@@ -151,6 +165,13 @@ class Planner:
             budget //= 2
         tiles = max(budget // tile, -(-(taken + (tile + 1) // 2) // tile))
         return min(most, tile * tiles)
+
+    def _scored_chunk(self, slot: Slot) -> Chunk:
+        """It stops before the prompt's last token, whose logits are for sampling."""
+        left = slot.request.prompt_length - 1 - slot.computed
+        count = min(left, _until_break(slot), self._token_budget([slot]), _MAX_SCORED_TOKENS)
+        outputs = max(0, slot.computed + count - first_output(slot.request))
+        return _chunk(slot, count)._replace(outputs=outputs)
 
     def _padded_prefill(self, slots: list[Slot]) -> list[Scheduled]:
         """The oldest prompt and the shortest take turns, and short chunks share the pass."""

@@ -49,6 +49,13 @@ def common_length(first: CacheKey, second: CacheKey) -> int:
     return outside_media(first.media, min([length, *(span.start for span in differing)]))
 
 
+def first_output(request: EngineRequest) -> int:
+    """The index of the first token that must give logits, and so cannot come from a cache."""
+    return (
+        request.prompt_length - request.unscored if request.unscored else len(request.tokens)
+    ) - 1
+
+
 class PrefixCache:
     def __init__(self, engine: Engine, offloader: Offloader | None = None) -> None:
         self._engine, self._offloader = engine, offloader
@@ -63,11 +70,11 @@ class PrefixCache:
         usable = [cached for cached in shared if shared[cached] and not cached.restoring]
         return max(usable, key=shared.__getitem__, default=None)
 
-    def match_prefix(self, request: CacheKey) -> PrefixMatch:
-        """Find the longest reusable prefix. The last token is left out, as it must give logits."""
+    def match_prefix(self, request: CacheKey, most: int) -> PrefixMatch:
+        """Find the longest reusable prefix, of at `most` so many tokens."""
         best, best_rank, longest = PrefixMatch(), (0, False), 0
         for cached in self._idle + self._running:
-            common = min(common_length(cached, request), len(request.tokens) - 1)
+            common = min(common_length(cached, request), most)
             longest = max(longest, common)
             length = self._reusable(cached, common)
             if length and (rank := (length, self._supersedes(request, cached))) > best_rank:

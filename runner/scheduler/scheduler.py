@@ -4,6 +4,7 @@ A running request's sequence holds a prefix of its tokens. One that fits the con
 fails for memory, and one that fails costs its neighbours nothing.
 """
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ from runner.engines.interface import (
     StepPlan,
     check_tokens,
 )
+from runner.engines.sampling import logprobs
 from runner.errors import InvalidRequest
 from runner.scheduler.cost_model import CostModel
 from runner.scheduler.planner import MAX_FORCED_TOKENS, Planner, Scheduled, Slot
@@ -28,6 +30,7 @@ from runner.scheduler.prefix_cache import (
     PrefixCache,
     PrefixMatch,
     common_length,
+    first_output,
 )
 from runner.scheduler.proposers import NgramProposer, Proposer
 from runner.scheduler.tiers.blocks import CacheKey
@@ -78,6 +81,11 @@ class Scheduler:
         return backlog
 
     @property
+    def waiting(self) -> list[EngineRequest]:
+        """The requests that have no slot: not yet admitted, or preempted."""
+        return [request for request, slot in self._requests.items() if slot is None]
+
+    @property
     def save_due(self) -> float | None:
         """Seconds until `save_step` has work, or None if all is saved."""
         return self._offloader.due(busy=bool(self._requests)) if self._offloader else None
@@ -105,8 +113,9 @@ class Scheduler:
 
     def cached_length(self, key: CacheKey) -> int:
         """How much of a prompt would be reused, from any tier."""
-        stored = self._store.match(key, len(key.tokens) - 1).length if self._store else 0
-        return max(self._cache.match_prefix(key).length, stored)
+        most = len(key.tokens) - 1
+        stored = self._store.match(key, most).length if self._store else 0
+        return max(self._cache.match_prefix(key, most).length, stored)
 
     def add(self, request: EngineRequest) -> None:
         if request.next.done:
@@ -142,7 +151,10 @@ class Scheduler:
             began = self._clock()
             if scheduled := self._execute(batch):
                 prefilled += sum(len(s.chunk.tokens) for s in scheduled if s.slot.prefilling)
-                decoded += self._sample(scheduled, began)
+                if batch[0].request.unscored:
+                    self._score(scheduled[0], began)
+                else:
+                    decoded += self._sample(scheduled, began)
         return StepReport(prefilled, decoded)
 
     def _running(self) -> list[Slot]:
@@ -152,11 +164,11 @@ class Scheduler:
         return self._requests.get(slot.request) is slot
 
     def _admit(self) -> None:
-        for request in [request for request, slot in self._requests.items() if slot is None]:
+        for request in self.waiting:
             if not self._has_room(request):
                 self._full = True
                 return
-            match = self._cache.match_prefix(request)
+            match = self._cache.match_prefix(request, first_output(request))
             if not self._awaits_prefix(request, match):
                 self._start(request, match)
 
@@ -176,7 +188,7 @@ class Scheduler:
         """Whether a running request is about to compute much more of this prompt than is cached."""
         for slot in self._running():
             if slot.prefilling:
-                shared = min(common_length(slot.request, request), len(request.tokens) - 1)
+                shared = min(common_length(slot.request, request), first_output(request))
                 if shared >= match.length + _WORTH_SHARING and shared > slot.computed:
                     if not self._capabilities.trims_anywhere:
                         slot.checkpoint_at.add(shared)
@@ -189,7 +201,7 @@ class Scheduler:
         self._requests[request] = slot
         self._count_cached(slot, [("device", slot.computed)])
         if self._store and slot.pending > _WORTH_SHARING:
-            stored = self._store.match(request, len(request.tokens) - 1)
+            stored = self._store.match(request, first_output(request))
             if stored.length >= slot.computed + _WORTH_SHARING:
                 restore = Restore(self._store, stored, slot.computed)
                 self._restores[slot], cached.restoring = restore, True
@@ -235,9 +247,9 @@ class Scheduler:
         speculate = self._capabilities.max_draft_tokens > 0
         while batch := [slot for slot in batch if self._runs(slot)]:
             scheduled = self._planner.plan(batch, speculate)
-            for slot, chunk, _ in scheduled:
-                if chunk.outputs > 1:
-                    self._cache.prepare_rollback(slot.cached)
+            for item in scheduled:
+                if item.drafted:
+                    self._cache.prepare_rollback(item.slot.cached)
             if (ruined := self._try(StepPlan([item.chunk for item in scheduled]))) is not None:
                 for slot, chunk, prefill in scheduled:
                     slot.cached.tokens += chunk.tokens
@@ -246,7 +258,7 @@ class Scheduler:
                     elif prefill and slot.computed in slot.checkpoint_at:
                         self._cache.checkpoint(slot.cached)
                 return scheduled
-            if any(item.chunk.outputs > 1 for item in scheduled):
+            if any(item.drafted for item in scheduled):
                 speculate = False
             elif len(scheduled) > 1 and scheduled[0].prefill and self._capabilities.pads:
                 batch = batch[:1]  # it may be the padding that does not fit
@@ -272,6 +284,24 @@ class Scheduler:
         self._preempted.add(newest.request)
         self._full = True
 
+    def _score(self, item: Scheduled, began: float) -> None:
+        """Give a request the log probabilities of the prompt's tokens that follow the outputs."""
+        slot, request, outputs = item.slot, item.slot.request, item.chunk.outputs
+        if not (outputs and self._runs(slot)):
+            return
+        tokens = request.tokens[slot.computed + 1 - outputs : slot.computed + 1]
+        try:
+            rows = zip(self._engine.logits(), tokens, strict=True)
+            scores = [logprobs(row, token, request.top_logprobs or 0) for row, token in rows]
+            if any(math.isnan(score.chosen) for score in scores):
+                raise FloatingPointError("the model gave NaN for the prompt")
+            request.accept_prompt(scores)
+        except Exception as error:
+            return self._fail(slot, error)
+        self._record([item], self._clock() - began)
+        if request.next.done:
+            self.drop(request)
+
     def _sample(self, scheduled: list[Scheduled], began: float) -> int:
         """Give each request its tokens from an executed plan. Returns how many had logits."""
         rows, row = [], 0  # each slot, its first output, and the length that this follows
@@ -286,6 +316,8 @@ class Scheduler:
         samples = list(lazy)
         if was_ahead == bool(self._ahead):  # otherwise the time is that of no pass, or of two
             self._record(scheduled, self._clock() - began)
+        for item in scheduled:
+            item.slot.request.draft_tokens += item.drafted
         for (slot, _), sample in zip(due, samples, strict=True):
             if self._ahead and not isinstance(sample, Exception):
                 slot.cached.tokens.append(sample[0])
@@ -315,6 +347,7 @@ class Scheduler:
             if request.tokens[length] != held[length]:
                 break
             length, row = length + 1, row + 1
+            request.accepted_draft_tokens += 1
             if length == len(request.tokens):  # otherwise the next token is forced
                 self._accept(slot, *self._engine.sample([(row, slot.sampler)]))
                 if not self._runs(slot):

@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 from functools import cache
 
+import numpy as np
 import pytest
 
 from runner.engines import load_engine
@@ -21,7 +22,12 @@ class LlamaRig:
 
     def __init__(self, architecture, load, cold):
         self._architecture, self._load = architecture, load
-        self.check = cold(architecture).check
+        self._cold = cold(architecture)
+        self.check = self._cold.check
+
+    def logprobs(self, tokens):
+        """A row for what follows each token."""
+        return self._cold.logprobs(tokens, 0)
 
     def scheduler(self, **settings):
         return self._load(self._architecture, **settings)
@@ -40,6 +46,10 @@ class MlxRig:
         self.model, self.oracle = MlxModel(folder), random_mlx.Oracle(folder)
         self.check = self.oracle.check
         self._tokenizer = MlxTokenizer(folder)
+
+    def logprobs(self, tokens):
+        logits = self.oracle.logits(tokens)
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
     def scheduler(self, chunk=None, slots=8, store=None, **settings):
         engine = MlxEngine(self.model, self._tokenizer, EngineSettings(slots=slots, **settings))

@@ -203,6 +203,9 @@ class LlamaEngine:
             if not self._context.grow():
                 raise CacheFull
 
+    def logits(self) -> NDArray[np.float32]:
+        return self._logits
+
     def sampler(self, request: EngineRequest) -> Sampler:
         return Sampler(request)
 

@@ -165,6 +165,9 @@ class MlxEngine:
             state.length += len(chunk.tokens)
             state.surplus = len(chunk.tokens) - 1 if len(chunks) == 1 else 0
 
+    def logits(self) -> NDArray[np.float32]:
+        return np.asarray(self._logits)
+
     def sampler(self, request: EngineRequest) -> Sampler:
         return Sampler(request, self._model.vocabulary)
 

@@ -119,6 +119,9 @@ class SplitEngine:
         ruined: Mapping[int, Exception] = self._run(messages.Execute(chunks))
         return ruined
 
+    def logits(self) -> NDArray[np.float32]:
+        return self._local.logits()
+
     def sampler(self, request: EngineRequest) -> Sampler:
         return self._local.sampler(request)
 

@@ -17,6 +17,7 @@ from coordinator.browser.routes import routes as browser_routes
 from coordinator.cluster import Cluster
 from coordinator.dashboard.routes import routes as dashboard_routes
 from coordinator.http_server import http_server, listen, serving
+from coordinator.reload import Reloader
 from coordinator.security.access import Access, inside_host, outside_host
 from coordinator.security.middleware import AuthMiddleware
 from coordinator.security.origins import OriginPolicy
@@ -27,7 +28,7 @@ from tutti_proto.joining import join_address
 
 # What local apps may call: the dialects' routes, and those by which they see that a server is up.
 _INFERENCE_PATHS = {"/", "/health", "/ready", "/openapi.json"} | {
-    endpoint.path for endpoint in api.ENDPOINTS if endpoint.path != "/api/pull"
+    path for endpoint in api.ENDPOINTS for path in endpoint.paths if path != "/api/pull"
 }
 
 
@@ -38,6 +39,7 @@ class Coordinator:
     access: Access
     cluster: Cluster
     port: int
+    reloader: Reloader
     _http: uvicorn.Server
 
     @property
@@ -78,15 +80,16 @@ async def run_coordinator(settings: Settings) -> AsyncIterator[Coordinator]:
         # Exited first, so that replies end with an error event while HTTP can still deliver it.
         async with cluster.serving(token.secret if token else None, access.grpc_credentials):
             services = await stack.enter_async_context(open_services(access, cluster, store))
-            http = http_server(build_app(services), settings)
+            reloader = Reloader(services)
+            http = http_server(build_app(services, reloader), settings)
             await stack.enter_async_context(serving(http, listener))
             gc.freeze()  # collections need not walk all that start-up made
-            yield Coordinator(access, cluster, listener.getsockname()[1], http)
+            yield Coordinator(access, cluster, listener.getsockname()[1], reloader, http)
 
 
-def build_app(services: Services) -> ASGIApp:
+def build_app(services: Services, reloader: Reloader) -> ASGIApp:
     routes = [*api.routes(services), *admin.routes(services), *browser_routes(services.settings)]
-    routes += [*accounts.routes(services), *dashboard_routes(services)]
+    routes += [*accounts.routes(services), reloader.route, *dashboard_routes(services)]
     router = Router(routes, redirect_slashes=False)
     origins = OriginPolicy(services.settings, _INFERENCE_PATHS)
     return origins.with_cors(AuthMiddleware(router, origins, services.keys, services.store))

@@ -84,7 +84,7 @@ class Registry:
             return True
         nodes = [node for node in self.nodes.values() if not node.report.draining]
         offers = [o for node in nodes for o in node.offers.values() if _has_weights(o)]
-        return all(offer.state == pb.OFFER_STATE_ON_DISK for offer in offers) and any(
+        return all(o.state == pb.OFFER_STATE_ON_DISK or o.unloading for o in offers) and any(
             offer.fits and not offer.error for offer in offers
         )
 

@@ -41,10 +41,6 @@ class OriginPolicy:
         self._origins = settings.cors_origins
         self._inference_paths = [compile_path(path)[0] for path in inference_paths]
 
-    def check(self, host: str, origin: str | None) -> None:
-        pairs = {"host": host} | ({} if origin is None else {"origin": origin})
-        self.admit({"headers": Headers(pairs).raw, "path": ""})
-
     def admit(self, scope: Scope) -> bool:
         """Raises ApiError, or says whether a local app sent it. Its caller is `as_local_app`."""
         headers = Headers(scope=scope)

@@ -1,9 +1,8 @@
 """Ollama's /api/chat and /api/generate: a line of JSON for each event, or one for them all."""
 
-import re
 import time
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 from starlette.responses import Response
@@ -11,8 +10,8 @@ from starlette.responses import Response
 from coordinator.api.context import RequestContext
 from coordinator.api.conversation import arguments_object
 from coordinator.api.endpoint import APIRouter
-from coordinator.api.errors import OllamaError, unsupported
-from coordinator.api.ollama.models import untagged
+from coordinator.api.errors import OllamaError
+from coordinator.api.ollama.keep_alive import granted, load_or_unload
 from coordinator.api.ollama.request import (
     GenerateRequest,
     OllamaChatRequest,
@@ -25,10 +24,9 @@ from coordinator.api.writer import Logprob, ServingStats, fold, stats_of, token_
 from coordinator.errors import ApiError
 from coordinator.events import CUT_SHORT, Event, Finished, Idle, Output
 from tutti_proto.cluster_pb2 import ModelInfo
-from tutti_proto.generation_pb2 import (
-    RawPrompt,
-    Request,
-)
+from tutti_proto.generation_pb2 import Request
+
+Body = TypeVar("Body", bound=OllamaRequest)
 
 router = APIRouter(response_format="format", reasoning_effort="think", stop="options.stop")
 
@@ -61,7 +59,8 @@ class Line(Struct, omit_defaults=True):
     response: str | None = None
     thinking: str | None = None
     logprobs: list[Logprob] | None = None
-    done_reason: Literal["stop", "length", "load"] | None = None
+    done_reason: Literal["stop", "length", "load", "unload"] | None = None
+    context: list[int] | None = None
     total_duration: int | None = None
     load_duration: int | None = None
     prompt_eval_count: int | None = None
@@ -97,9 +96,9 @@ class LineWriter:
     def whole(self, replies: Sequence[Sequence[Event]]) -> Line:
         return self._last_line(*fold(replies[0]))
 
-    def loaded(self) -> Line:
+    def empty(self, reason: Literal["load", "unload"]) -> Line:
         line = self._line(Output())
-        line.done, line.done_reason = True, "load"
+        line.done, line.done_reason = True, reason
         return line
 
     def _line(self, output: Output) -> Line:
@@ -121,6 +120,7 @@ class LineWriter:
     def _last_line(self, output: Output, finished: Finished) -> Line:
         line = self._line(output)
         line.done, line.done_reason = True, "length" if finished.reason in CUT_SHORT else "stop"
+        line.context = [*finished.prompt_ids, *finished.reply_ids] or None
         line.tutti = stats_of(finished)
         line.prompt_eval_count = finished.usage.prompt_tokens
         line.eval_count = finished.usage.completion_tokens
@@ -134,32 +134,25 @@ class LineWriter:
 
 @router.add("POST", "/api/chat", Line, NDJSON)
 async def ollama_chat(ctx: RequestContext, body: OllamaChatRequest) -> Response | Line:
-    """Answer a conversation, in Ollama's dialect. Without messages, load the model."""
-    model = ctx.model(untagged(ctx, body.model))
-    writer = LineWriter(body.model or model.name, chat=True)
-    if not body.messages:
-        return await _load(ctx, body, model, writer)
-    request = await ctx.translate(model, chat_request, body, model)
-    return ctx.generate(model, [request], writer, body.stream is not False)
+    """Answer a conversation, in Ollama's dialect. Without messages, load or unload the model."""
+    return await _answer(ctx, body, chat_request if body.messages else None)
 
 
 @router.add("POST", "/api/generate", Line, NDJSON, messages="prompt")
 async def ollama_generate(ctx: RequestContext, body: GenerateRequest) -> Response | Line:
-    """Answer one prompt, in Ollama's dialect. Without a prompt, load the model."""
-    model = ctx.model(untagged(ctx, body.model))
-    writer = LineWriter(body.model or model.name, chat=False)
-    if not (body.prompt or body.images):
-        return await _load(ctx, body, model, writer)
-    request = await ctx.translate(model, generate_request, body, model)
+    """Answer one prompt, in Ollama's dialect. Without a prompt, load or unload the model."""
+    has_input = body.prompt or body.images or body.suffix
+    return await _answer(ctx, body, generate_request if has_input else None)
+
+
+async def _answer(
+    ctx: RequestContext, body: Body, to_request: Callable[[Body, ModelInfo], Request] | None
+) -> Response | Line:
+    model = ctx.model(body.model)
+    writer = LineWriter(body.model or model.name, chat=isinstance(body, OllamaChatRequest))
+    if to_request is None:
+        return writer.empty(await load_or_unload(ctx, model, body.keep_alive))
+    request = await ctx.translate(model, to_request, body, model)
+    if (keep_alive := granted(ctx, body.keep_alive)) is not None:
+        request.keep_alive = keep_alive
     return ctx.generate(model, [request], writer, body.stream is not False)
-
-
-async def _load(
-    ctx: RequestContext, body: OllamaRequest, model: ModelInfo, writer: LineWriter
-) -> Line:
-    if re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive)):
-        cure = "Unload a model from the dashboard."
-        raise unsupported("keep_alive", "unloading by request", cure)
-    # Any request loads its model, and this is the cheapest.
-    await ctx.render(model, Request(raw=RawPrompt(text=".")))
-    return writer.loaded()

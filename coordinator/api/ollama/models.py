@@ -1,14 +1,18 @@
 """Ollama's model lists and descriptions."""
 
 import hashlib
+from contextlib import suppress
 from importlib.metadata import version
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
-from coordinator.api.wire import timestamp
-from tutti_proto.cluster_pb2 import ModelInfo
+from coordinator.api.wire import json_text, timestamp
+from coordinator.cluster.registry import LATEST, Registry
+from coordinator.errors import ApiError
+from tutti_proto.cluster_pb2 import ModelDefaults, ModelInfo
 
 router = APIRouter()
 
@@ -26,7 +30,7 @@ class Details(Struct, kw_only=True):
     parent_model: str = ""
 
 
-class Tag(Struct, omit_defaults=True):
+class Tag(Struct):
     name: str
     model: str
     modified_at: str
@@ -34,14 +38,23 @@ class Tag(Struct, omit_defaults=True):
     digest: str
     details: Details
     context_length: int
-    expires_at: str | None = None
+    capabilities: list[str]
+
+
+class LoadedTag(Tag):
+    expires_at: str
+    size_vram: int
 
 
 class Tags(Struct):
     models: list[Tag]
 
 
-class ShowRequest(Struct):
+class LoadedTags(Struct):
+    models: list[LoadedTag]
+
+
+class ModelRequest(Struct):
     model: str | None = None
     name: str | None = None  # the older name of `model`
 
@@ -51,8 +64,9 @@ class ShowReply(Struct):
     details: Details
     model_info: dict[str, str | int]
     capabilities: list[str]
-    template: str = ""
-    parameters: str = ""
+    template: str
+    system: str
+    parameters: str
     modelfile: str = ""
 
 
@@ -61,31 +75,32 @@ class Version(Struct):
     tutti: str
 
 
-def untagged(ctx: RequestContext, name: str | None) -> str | None:
-    """Ollama's clients add `:latest` to a name without a tag."""
-    if not name or any(model.name == name for model in ctx.services.cluster.models()):
-        return name
-    return name.removesuffix(":latest") or name
-
-
 @router.add("GET", "/api/tags")
 async def ollama_tags(ctx: RequestContext) -> Tags:
-    """List the models that are loaded or can be loaded on request."""
-    return Tags([_tag(model) for model in ctx.services.cluster.models()])
+    """List the models that are loaded or can be loaded on request, and their aliases."""
+    registry = ctx.services.cluster.registry
+    tags = [_tag(registry, model.name, model) for model in ctx.models()]
+    aliases = {}
+    for alias, _ in registry.aliases:
+        if not (set(alias) & set("*?[") or registry.known(alias)):
+            with suppress(ApiError):  # its model is absent, or not for this caller
+                tag = _tag(registry, alias, ctx.known_model(alias))
+                aliases[tag.name] = tag
+    return Tags(tags + list(aliases.values()))
 
 
 @router.add("GET", "/api/ps")
-async def ollama_ps(ctx: RequestContext) -> Tags:
-    """List the loaded models. None expires by time."""
-    cluster = ctx.services.cluster
-    loaded = cluster.loaded()
-    return Tags([_tag(model, _NEVER) for model in cluster.models() if model.name in loaded])
+async def ollama_ps(ctx: RequestContext) -> LoadedTags:
+    """List the loaded models, with the memory that each takes on all nodes together."""
+    registry = ctx.services.cluster.registry
+    loaded = registry.loaded()
+    return LoadedTags([_loaded_tag(registry, m) for m in ctx.models() if m.name in loaded])
 
 
 @router.add("POST", "/api/show")
-async def ollama_show(ctx: RequestContext, body: ShowRequest) -> ShowReply:
-    """Describe one model."""
-    model = ctx.known_model(untagged(ctx, body.model or body.name))
+async def ollama_show(ctx: RequestContext, body: ModelRequest) -> ShowReply:
+    """Describe one model. Its template and defaults are known while it is loaded."""
+    model = ctx.known_model(body.model or body.name)
     architecture = model.architecture or "unknown"
     info: dict[str, str | int] = {
         "general.architecture": architecture,
@@ -94,15 +109,17 @@ async def ollama_show(ctx: RequestContext, body: ShowRequest) -> ShowReply:
     }
     if model.embedding_size:
         info[f"{architecture}.embedding_length"] = model.embedding_size
-    has = {
-        "completion": not model.embedding_size,
-        "embedding": model.embedding_size,
-        "vision": model.vision,
-        "tools": model.calls_tools,
-        "thinking": model.reasons,
-    }
-    capabilities = [name for name, present in has.items() if present]
-    return ShowReply(timestamp(model.modified), _details(model), info, capabilities)
+    workers = ctx.services.cluster.registry.pool(model.name).workers.values()
+    defaults = next((worker.hello.defaults for worker in workers), ModelDefaults())
+    return ShowReply(
+        modified_at=timestamp(model.modified),
+        details=_details(model),
+        model_info=info,
+        capabilities=_capabilities(model),
+        template=defaults.template,
+        system=defaults.system,
+        parameters=_parameters(defaults),
+    )
 
 
 @router.add("GET", "/api/version")
@@ -111,17 +128,60 @@ async def ollama_version(_: RequestContext) -> Version:
     return Version(_OLLAMA_VERSION, version("tutti-runner"))
 
 
-def _tag(model: ModelInfo, expires_at: str | None = None) -> Tag:
+def _tag(registry: Registry, name: str, model: ModelInfo) -> Tag:
+    if ":" not in name.rpartition("/")[2] and not registry.known(name + LATEST):
+        name += LATEST
     return Tag(
-        name=model.name,
-        model=model.name,
+        name=name,
+        model=name,
         modified_at=timestamp(model.modified),
         size=model.size_bytes,
-        digest=hashlib.sha256(model.name.encode()).hexdigest(),
+        digest=digest(model.name),
         details=_details(model),
         context_length=model.context,
-        expires_at=expires_at,
+        capabilities=_capabilities(model),
     )
+
+
+def _loaded_tag(registry: Registry, model: ModelInfo) -> LoadedTag:
+    workers = registry.pool(model.name).workers
+    ends = [offer.expires for node, offer in registry.offers(model.name) if node.name in workers]
+    tag = _tag(registry, model.name, model)
+    tag.size = sum(worker.hello.memory_bytes or model.size_bytes for worker in workers.values())
+    return LoadedTag(
+        **asdict(tag),
+        expires_at=timestamp(max(ends)) if ends and min(ends) > 0 else _NEVER,
+        size_vram=sum(worker.hello.gpu_bytes for worker in workers.values()),
+    )
+
+
+def digest(name: str) -> str:
+    """Of the name, since it may stand for other weights on each engine."""
+    return hashlib.sha256(name.encode()).hexdigest()
+
+
+def _capabilities(model: ModelInfo) -> list[str]:
+    has = {
+        "completion": not (model.embedding_size or model.reranks),
+        "embedding": model.embedding_size and not model.reranks,
+        "insert": model.infills,
+        "vision": model.vision,
+        "tools": model.calls_tools,
+        "thinking": model.reasons,
+    }
+    return [name for name, present in has.items() if present]
+
+
+def _parameters(defaults: ModelDefaults) -> str:
+    """A line for each, as after PARAMETER in a Modelfile."""
+    names = ("temperature", "top_k", "top_p", "min_p")
+    sampling = defaults.sampling
+    lines = [
+        f"{field.name} {value:g}" for field, value in sampling.ListFields() if field.name in names
+    ]
+    if defaults.HasField("max_tokens"):
+        lines.append(f"num_predict {defaults.max_tokens}")
+    return "\n".join(lines + [f"stop {json_text(text)}" for text in defaults.stop])
 
 
 def _details(model: ModelInfo) -> Details:

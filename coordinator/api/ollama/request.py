@@ -5,8 +5,9 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 from coordinator.api.content import content_fields
-from coordinator.api.conversation import normalise
-from coordinator.api.errors import unsupported
+from coordinator.api.conversation import ROLES, normalise
+from coordinator.api.errors import invalid, unsupported
+from coordinator.api.ollama.keep_alive import KeepAlive
 from coordinator.api.openai.chat_messages import (
     ChatMessage,
     ChatTool,
@@ -19,6 +20,7 @@ from coordinator.api.reasoning import Effort, set_reasoning
 from coordinator.api.sampling import (
     SamplingOptions,
     Stops,
+    TokenId,
     TopLogprobs,
     ask_for_logprobs,
     new_request,
@@ -29,10 +31,40 @@ from coordinator.api.wire import RawObject
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import ROLE_SYSTEM, ROLE_USER, Message, Request
 
+# Ollama takes any number. One past its range counts as the nearest. `new_request` clamps the rest.
+_RANGES = {
+    "temperature": (0, 1000),
+    "typical_p": (0, 1),
+    "repeat_last_n": (-1, 2**31),
+    "repeat_penalty": (0, 100),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+}
+
 
 class OllamaOptions(SamplingOptions, kw_only=True):
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repeat_last_n: int | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     num_predict: int | None = None
     stop: Stops | None = None
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in _RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, min(max(value, lowest), highest))
+        if self.repeat_penalty is not None:  # it divides logits, so 0 can only mean none
+            self.repeat_penalty = max(self.repeat_penalty or 1, 0.01)
+
+
+class PastMessage(ChatMessage):
+    role: str  # type: ignore[assignment]  # in any letter case
 
 
 class OllamaRequest(Struct, kw_only=True):
@@ -43,17 +75,17 @@ class OllamaRequest(Struct, kw_only=True):
     think: bool | Effort | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
-    keep_alive: float | str | None = None
+    keep_alive: KeepAlive | None = None
+    truncate: bool | None = None
 
     unsupported_options: ClassVar[UnsupportedOptions] = {
         "options.mirostat": (0,),
-        "options.typical_p": (1,),
         "options.tfs_z": (1,),
     }
 
 
 class OllamaChatRequest(OllamaRequest, kw_only=True):
-    messages: list[ChatMessage] | None = None
+    messages: list[PastMessage] | None = None
     tools: list[ChatTool] | None = None
 
 
@@ -62,35 +94,58 @@ class GenerateRequest(OllamaRequest, kw_only=True):
     system: str | None = None
     images: OllamaImages | None = None
     raw: bool | None = None
+    suffix: str | None = None
+    context: list[TokenId] | None = None
 
     unsupported_options: ClassVar[UnsupportedOptions] = {
         **OllamaRequest.unsupported_options,
-        **dict.fromkeys(("suffix", "template", "context"), ()),
+        "template": (),
         **dict.fromkeys(("width", "height", "steps"), (0,)),
     }
 
 
 def chat_request(body: OllamaChatRequest, model: ModelInfo) -> Request:
-    request = _conversation(body, model, chat_messages(body.messages or []))
+    messages = body.messages or []
+    for index, message in enumerate(messages):
+        role = message.role.strip().lower()
+        if role not in ROLES:
+            problem = f"{message.role!r:.80} is not one of {', '.join(ROLES)}."
+            raise invalid(f"messages[{index}].role", problem)
+        message.role = role
+    request = _conversation(body, model, chat_messages([*messages]))
     offer_tools(request, chat_tools(body.tools))
     return request
 
 
 def generate_request(body: GenerateRequest, model: ModelInfo) -> Request:
-    if body.raw:
-        if body.images:
-            raise unsupported("images", "an image in a raw prompt", "Remove `raw`.")
-        request = _request(body)
-        request.raw.text = body.prompt or ""
-        return request
-    system = [Message(role=ROLE_SYSTEM, content=body.system)] if body.system else []
-    content = content_fields([*ollama_images(body.images, "images"), body.prompt])
-    return _conversation(body, model, [*system, Message(role=ROLE_USER, **content)])
+    if body.raw or body.suffix:
+        request = _raw_request(body)
+    else:
+        system = [Message(role=ROLE_SYSTEM, content=body.system)] if body.system else []
+        content = content_fields([*ollama_images(body.images, "images"), body.prompt])
+        request = _conversation(body, model, [*system, Message(role=ROLE_USER, **content)])
+        request.chat.context.extend(body.context or ())
+    request.return_tokens = not body.raw
+    return request
+
+
+def _raw_request(body: GenerateRequest) -> Request:
+    """As in Ollama, a raw prompt is sent as it is, even if there is a suffix."""
+    kind = "raw" if body.raw else "suffix"
+    for field, value in (("images", body.images), ("context", body.context)):
+        if value:
+            raise unsupported(field, f"this field with `{kind}`", "Remove one of them.")
+    request = _request(body)
+    request.raw.text = body.prompt or ""
+    if not body.raw:
+        request.raw.infill.suffix = body.suffix or ""
+    return request
 
 
 def _conversation(body: OllamaRequest, model: ModelInfo, messages: list[Message]) -> Request:
     request = _request(body)
     request.chat.CopyFrom(normalise(messages))
+    request.chat.truncate = body.truncate is not False
     if isinstance(body.think, str):
         set_reasoning(request.chat, model, effort=body.think)
     else:

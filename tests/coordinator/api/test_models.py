@@ -13,6 +13,7 @@ from coordinator.settings import Settings
 from tests.support.clients import anthropic_client, ollama_client, openai_client
 from tests.support.fake_worker import ScriptedWorker
 from tests.support.models import FORMATS, chat_body
+from tutti_proto.cluster_pb2 import ModelInfo
 
 
 def test_openai(scripted):
@@ -39,9 +40,9 @@ def test_anthropic(scripted):
 def test_ollama(scripted):
     client = ollama_client(scripted().url)
     listed = {model.model: model for model in client.list().models}
-    assert listed["think"].size > 0
-    assert listed["think"].modified_at.year > 2000
-    assert {model.model for model in client.ps().models} == set(FORMATS)
+    assert listed["think:latest"].size > 0
+    assert listed["think:latest"].modified_at.year > 2000
+    assert {model.model for model in client.ps().models} == {f"{name}:latest" for name in FORMATS}
     shown = client.show("think:latest")
     assert shown.capabilities == ["completion", "tools", "thinking"]
     assert shown.modelinfo["llama.context_length"] > 0
@@ -76,3 +77,42 @@ def test_no_model_is_described_before_a_node_has_joined(tmp_path):
     assert ctx.model("later").name == "later"
     with pytest.raises(ApiError, match="does not exist"):
         ctx.known_model("later")
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("qwen", "qwen"),
+        ("Qwen", "Qwen"),
+        ("Qwen:latest", "Qwen"),
+        ("LLAMA:3B", "llama:3b"),
+        (" Phi:LATEST", "phi"),
+        ("tagged", "tagged:latest"),
+        ("PHI", "llama:3b"),
+        ("GPT-4:latest", "phi"),
+        ("claude-opus", "phi"),
+        ("Claude-Opus", "phi"),
+        ("pharaoh", "llama:3b"),
+        ("phi:latest", "phi"),
+        ("QWEN", "could mean 'Qwen' or 'qwen'"),
+        ("llama", "does not exist"),
+        ("qwen:7b", "does not exist"),
+    ],
+)
+def test_which_model_a_name_means(tmp_path, name, meant):
+    aliases = {"PHI": "llama:3b", "gpt-4": "Phi:latest", "claude-*": "phi", "ph*": "llama:3b"}
+    registry = Registry(Settings(tmp_path, aliases=tuple(aliases.items()), queue_timeout=0))
+    names = ("qwen", "Qwen", "llama:3b", "phi", "tagged:latest")
+    for each in names:
+        registry.note_departure(ModelInfo(name=each))
+    if meant in names:
+        assert registry.resolve(name).name == meant
+    else:
+        with pytest.raises(ApiError, match=meant):
+            registry.resolve(name)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/api/chat"])
+def test_every_dialect_takes_any_spelling(sent, worker, path):
+    body = chat_body(f"{worker.model.upper()}:latest", max_tokens=9)
+    assert sent(path, **body).model == worker.model

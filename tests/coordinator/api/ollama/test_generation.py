@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.clients import ollama_client
+from tests.support.fake_worker import ScriptedWorker
 from tutti_proto import generation_pb2 as pb
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -42,15 +43,69 @@ def test_raw_skips_the_template(sent):
 
 
 @pytest.mark.parametrize(
+    ("options", "sampling"),
+    [
+        ({"temperature": -1, "top_k": -5}, {"temperature": 0, "top_k": 0}),
+        ({"temperature": 2.5, "top_p": 1.5}, {"temperature": 2.5, "top_p": 1}),
+        ({"min_p": -1, "presence_penalty": 3}, {"min_p": 0, "presence_penalty": 3}),
+        ({"repeat_penalty": 0, "repeat_last_n": -7}, {"repetition_penalty": 1}),
+    ],
+)
+def test_options_may_be_any_number(sent, options, sampling):
+    assert sent("/api/chat", messages=HELLO, options=options).sampling == pb.Sampling(**sampling)
+
+
+def test_roles_may_be_in_any_letter_case(sent):
+    messages = [{"role": role, "content": "a"} for role in ("System", "USER", "Assistant")]
+    roles = [message.role for message in sent("/api/chat", messages=messages).chat.messages]
+    assert roles == [pb.ROLE_SYSTEM, pb.ROLE_USER, pb.ROLE_ASSISTANT]
+
+
+def test_a_long_chat_loses_its_oldest_turns_unless_told_not_to(scripted):
+    server = scripted()
+    context = server.http.get("/v1/models/think").json()["context_length"]
+    turn = [{"role": role, "content": "ebb " * (context // 20)} for role in ("user", "assistant")]
+    messages = [*turn * 12, {"role": "user", "content": "t-reason-answer"}]
+    body = {"model": "think", "messages": messages, "stream": False}
+    reply = server.http.post("/api/chat", json=body).json()
+    assert reply["message"]["content"] == "Forty-five."
+    assert context / 4 < reply["prompt_eval_count"] < context
+    assert server.http.post("/api/chat", json=body | {"truncate": False}).status_code == 400
+
+
+def test_context_carries_a_conversation(scripted, stream):
+    def last_line(**fields):
+        reply = ollama_client(scripted().url).generate("think", stream=stream, **fields)
+        return list(reply)[-1] if stream else reply
+
+    first = last_line(prompt="Hello")
+    assert len(first.context) == first.prompt_eval_count + first.eval_count
+    second = last_line(prompt="t-reason-answer", context=first.context)
+    assert second.context[: len(first.context)] == first.context
+    assert second.prompt_eval_count > len(first.context)
+    assert last_line(prompt="Hello", raw=True, options={"num_predict": 1}).context is None
+
+
+@pytest.mark.parametrize("prompt", ["def f(", ""])
+def test_a_suffix_fills_in_the_middle(coordinator, prompt):
+    with ScriptedWorker(coordinator, infills=True) as worker:
+        reply = ollama_client(coordinator.url).generate(worker.model, prompt, suffix="):")
+    assert reply.response == "Hi."
+    assert worker.requests[0].raw == pb.RawPrompt(text=prompt, infill=pb.Infill(suffix="):"))
+
+
+@pytest.mark.parametrize(
     ("path", "fields", "words"),
     [
         ("/api/chat", {"messages": [HELLO[0] | {"images": ["AA=="]}]}, "messages[0].images[0]: "),
         ("/api/chat", {"messages": HELLO, "options": {"mirostat": 2}}, "options.mirostat: "),
         ("/api/chat", {"messages": HELLO, "format": "yaml"}, "format: 'yaml' is not one of"),
-        ("/api/chat", {"keep_alive": 0}, "keep_alive: unloading by request is not supported"),
+        ("/api/chat", {"messages": [{"role": "robot"}]}, "messages[0].role: 'robot' is not one of"),
+        ("/api/chat", {"messages": HELLO, "keep_alive": "soon"}, "keep_alive: 'soon' is not a"),
         ("/api/generate", {"prompt": "a", "images": ["AA=="], "raw": True}, "images: "),
-        ("/api/generate", {"prompt": "a", "suffix": "b"}, "suffix: "),
-        ("/api/generate", {"prompt": "a", "context": [1]}, "context: "),
+        ("/api/generate", {"prompt": "a", "suffix": "b", "context": [1]}, "context: "),
+        ("/api/generate", {"prompt": "a", "template": "{{ .Prompt }}!"}, "template: "),
+        ("/api/generate", {"prompt": "a", "context": [1], "raw": True}, "context: "),
     ],
 )
 def test_refusals(refusal, path, fields, words):

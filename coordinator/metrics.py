@@ -35,6 +35,8 @@ class Metrics:
         self.transfer_bytes = self._counter("cache_transfer_bytes", "Bytes relayed for those.")
         self.cache_hits = self._counter("cache_hits", "Replies that reused a cached prefix.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
+        self.draft_tokens = self._counter("draft_tokens", "Draft tokens that were checked.")
+        self.draft_accepted = self._counter("draft_tokens_accepted", "Draft tokens that were kept.")
         self.failovers = self._counter("failovers", "Requests taken from a worker.", "cause")
         self.loops = self._counter("loops", "Loops that the guard broke.")
         self.malformed = self._counter("malformed_output", "Format errors that parsers repaired.")
@@ -64,6 +66,8 @@ class Metrics:
             self.cache_hits,
             self.transfer_bytes,
             self.generated_tokens,
+            self.draft_tokens,
+            self.draft_accepted,
             self.loops,
             self.malformed,
             self.call_repairs,
@@ -85,6 +89,8 @@ class Metrics:
             (self.prompt_tokens, usage.prompt_tokens),
             (self.cached_tokens, usage.cached_tokens),
             (self.cache_hits, int(usage.cached_tokens > 0)),
+            (self.draft_tokens, reply.draft_tokens),
+            (self.draft_accepted, reply.accepted_draft_tokens),
             (self.loops, finish.loops),
             (self.malformed, finish.malformed),
             (self.call_repairs, finish.call_repairs),

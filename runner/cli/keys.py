@@ -36,8 +36,9 @@ def keys(client: Client, advertise: str | None, grpc_port: int) -> None:
     """
     context = click.get_current_context()
     typed = _given(context, ParameterSource.COMMANDLINE)
-    if context.invoked_subcommand:
-        context.default_map = {context.invoked_subcommand: typed}  # `keys --url URL list`
+    if command := context.invoked_subcommand:
+        if typed:
+            raise click.UsageError(f"put flags after the command: runner keys {command} --url ...")
         return
     home = context.params["home"]
     if "url" in typed:

@@ -109,7 +109,7 @@ class ClusterFixture:
 async def open_cluster(**settings):
     async with AsyncExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        settings = Settings(home=home, **{"port": 0, "grpc_port": 0} | settings)
+        settings = Settings(**{"home": home, "port": 0, "grpc_port": 0} | settings)
         coordinator = await stack.enter_async_context(run_coordinator(settings))
         key = settings.admin_key
         http = httpx.AsyncClient(

@@ -76,7 +76,8 @@ class _Keys:
         if was_keyless:
             await ring.prepare_admin_key()
         key, secret = await ring.named.add(body.name, **limits)
-        reply = await self._changed("added", key, warnings) | {"key": secret}
+        reply = await self._changed("added", key, warnings)
+        reply["key"] = secret
         if was_keyless:
             reply["admin_key"] = ring.access.admin_key
             reply["warnings"].append(

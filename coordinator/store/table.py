@@ -33,7 +33,7 @@ class SharedTable:
     async def update(self, values: Mapping[bytes, bytes], remove: Collection[bytes] = ()) -> bool:
         def transaction(redis: Redis) -> Awaitable[Any]:
             pipeline = redis.pipeline()
-            pipeline.hset(self._name, mapping=dict(values))
+            pipeline.hset(self._name, mapping=dict(values.items()))
             if remove:
                 pipeline.hdel(self._name, *remove)
             return pipeline.execute()

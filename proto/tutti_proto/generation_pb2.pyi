@@ -208,7 +208,7 @@ class Request(_message.Message):
     response_schema: _builtins.str
     """A JSON Schema that content must satisfy. Empty means free text."""
     max_tokens: _builtins.int
-    """The most tokens to generate; clamped to what the context leaves."""
+    """The most tokens to generate; clamped to what the context leaves. 0 only caches the prompt."""
     thinking_budget: _builtins.int
     """Reasoning is closed by force after this many tokens. Unset takes the model's default."""
     top_logprobs: _builtins.int
@@ -232,10 +232,13 @@ class Request(_message.Message):
     min_tokens: _builtins.int
     """Neither they nor `stop` end the reply before it has this many tokens. Revision 1."""
     prompt_logprobs: _builtins.bool
-    """With `top_logprobs`, score a raw prompt too. `max_tokens` may then be 0. Revision 1."""
+    """With `top_logprobs`, score a raw prompt too, and the reply's last tokens even if they give no
+    text: those have an empty piece. Revision 1.
+    """
     keep_alive: _builtins.float
     """Unload the model once it has been idle for so many seconds after this request. A negative
-    number is never. Unset takes the node's default. Older nodes ignore this.
+    number is never. Unset keeps the worker's last value, or else the node's default. Older nodes
+    ignore this.
     """
     return_tokens: _builtins.bool
     """The coordinator keeps the prompt's and the reply's token ids for its client. Workers ignore this."""

@@ -44,6 +44,7 @@ class _Submission:
     sink: OutputSink
     id: int
     renders: bool
+    waiting: bool | None = None  # as the coordinator was last told
     cancelled: bool = False
     cancellation: Future[None] = field(default_factory=Future)
 
@@ -89,6 +90,7 @@ class EngineCore:
         self._flush_at = 0.0
         self._flush_interval = _CPU_FLUSH_INTERVAL if engine.device == "CPU" else _FLUSH_INTERVAL
         self._steps = self._backlog = 0
+        self._slotless = 0  # how many requests the scheduler has kept waiting
         self._threads: int | None = None
         self._prefill, self._decode = _Speed(), _Speed()
 
@@ -161,7 +163,8 @@ class EngineCore:
         with self._changed:
             taken = sum(not submission.renders for submission in self._submitted.values())
             taken += (jobs := sum(job.in_load for job in self._jobs))
-            running = min(len(self._generations) + jobs, self._engine.slots) + len(self._embeddings)
+            started = max(len(self._generations) + jobs - self._slotless, 0)
+            running = min(started, self._engine.slots) + len(self._embeddings)
             prepared = self._prepared.values()
             queued = sum(len(work.tokens) for work in prepared if isinstance(work, RequestState))
             if not (running or self._jobs):
@@ -232,6 +235,7 @@ class EngineCore:
                 updates = [pb.Update(id=request.id, accepted=accepted), *state.take_updates()]
                 work = None if state.next.done else state
                 if fetch and work and request.HasField("cache_peer") and not state.unscored:
+                    updates[0].waiting = submission.waiting = True
                     submission.sink(updates)  # so that the reply can move meanwhile
                     updates = []
                     fetch(request, state, submission.cancellation)
@@ -270,6 +274,8 @@ class EngineCore:
                 else:
                     self._embeddings.append((submission, work))
             self._prepared.clear()
+            if not self._generations:
+                self._slotless = 0
         for state in dropped:
             self._scheduler.drop(state)
         if added:
@@ -300,6 +306,23 @@ class EngineCore:
         due = now >= self._flush_at or report.prefilled
         if due or any(state.urgent for state in self._generations.values()):
             self._flush()
+        self._report_waiting()
+
+    def _report_waiting(self) -> None:
+        """While all have slots nothing is said, which the coordinator takes to mean just that."""
+        slotless = set(self._scheduler.waiting)
+        self._slotless = sum(state in slotless for state in self._generations.values())
+        changed = [
+            (submission, state in slotless)
+            for submission, state in self._generations.items()
+            if (slotless or submission.waiting) and submission.waiting != (state in slotless)
+        ]
+        if changed:
+            self._flush()
+        for submission, waiting in changed:
+            submission.waiting = waiting
+            if submission in self._generations and not submission.cancelled:
+                submission.sink([pb.Update(id=submission.id, waiting=waiting)])
 
     def _drop_ended_jobs(self) -> None:
         ended = [job for job in self._jobs if job.result.done()]

@@ -1,7 +1,7 @@
 """Pairs log probabilities with content, which the parser may release some tokens late."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from runner.engines.interface import Logprobs
 from tutti_proto import generation_pb2 as pb
@@ -45,6 +45,14 @@ class ContentLogprobs:
         del self._unclaimed[:end]
         self._offset += end
         return claimed
+
+    def textless(self, more: Iterable[tuple[int, Logprobs | None]]) -> Iterator[pb.TokenLogprob]:
+        """The tokens that no content has claimed, and then `more`, each with an empty piece."""
+        for token, logprobs in (*(pending[1:] for pending in self._pending), *more):
+            if logprobs:
+                entry = token_logprob(self._piece_of, token, logprobs)
+                entry.piece = b""
+                yield entry
 
     def _locate(self, text: str) -> tuple[int, int]:
         # The parser itself writes the blank line between two messages, and U+FFFD.

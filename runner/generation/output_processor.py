@@ -81,6 +81,8 @@ class OutputProcessor:
         self._single_call = request.single_call
         self._stops = stops
         self._logprobs = ContentLogprobs(model.piece) if request.HasField("top_logprobs") else None
+        self._scores_all = request.prompt_logprobs
+        self._stop_token: list[tuple[int, Logprobs | None]] = []
         self._calls = self._malformed = self._repairs = 0
         self._quiet = 0  # tokens since the last that was reasoning or gave a call's piece
         self.parser, self._feed = self._new_parser(opening)
@@ -110,6 +112,10 @@ class OutputProcessor:
             if opened and Content not in map(type, events):
                 self._logprobs.clear()
         return events
+
+    def stop(self, token: int, logprobs: Logprobs | None) -> list[Event]:
+        self._stop_token = [(token, logprobs)]
+        return self.flush(cut=False)
 
     def flush(self, *, cut: bool) -> list[Event]:
         self.previous, self.phase = self.phase, Phase.DONE
@@ -162,6 +168,9 @@ class OutputProcessor:
         if not self.complete:
             self.emit(self.flush(cut=reason != pb.FINISH_REASON_STOP))
             self._emit_content(self._stops.flush())
+        if self._logprobs and self._scores_all:
+            # Evaluation harnesses ask for one token after the prompt, and drop the last entry.
+            self.buffer.add("content").logprobs.extend(self._logprobs.textless(self._stop_token))
         if self.complete or reason == pb.FINISH_REASON_STOP:
             reason = pb.FINISH_REASON_TOOL_CALLS if self._calls else pb.FINISH_REASON_STOP
         return pb.Finish(

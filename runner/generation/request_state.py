@@ -37,7 +37,10 @@ class RequestState:
         """Replays the tokens of a resumed request. Raises InvalidRequest."""
         self.tokens = list(accepted.prompt)
         self.prompt_length = len(self.tokens)
-        self.limit = min(self.prompt_length + accepted.max_tokens, model.context)
+        # The prompt is then computed for the cache, and the token that follows it is dropped.
+        self._prefill_only = not (accepted.max_tokens or request.prompt_logprobs)
+        reply = 1 if self._prefill_only else accepted.max_tokens
+        self.limit = min(self.prompt_length + reply, model.context)
         self.checkpoints: Sequence[int] = prompt.checkpoints if prompt else ()
         self.media: Sequence[MediaSpan] = prompt.media if prompt else ()
         self.cache_salt = request.cache_salt
@@ -76,7 +79,8 @@ class RequestState:
                 if not self.next.done:
                     self._append(token, None)
             self._sent = len(self.tokens)  # how many tokens the coordinator has
-            self._plan_next()
+            if not self._prefill_only:
+                self._plan_next()
         except (GrammarError, RecursionError) as error:
             raise unenforceable(self._schema_field, error) from None
 
@@ -91,6 +95,9 @@ class RequestState:
         return self._output.buffer.urgent
 
     def accept(self, token: int, logprobs: Logprobs | None = None) -> Next:
+        if self._prefill_only:
+            self._finish(pb.FINISH_REASON_LENGTH)
+            return self.next
         try:
             self._append(token, logprobs)
             if self._guide.active or self._stops.restricts:
@@ -131,7 +138,7 @@ class RequestState:
         output = self._output
         self.tokens.append(token)
         stopped = token in self._stops.ids
-        events = output.flush(cut=False) if stopped else output.parse(token, logprobs)
+        events = output.stop(token, logprobs) if stopped else output.parse(token, logprobs)
         if self._guide.active:
             events = self._guide.advance(token, events)
         if self._stops.restricts:

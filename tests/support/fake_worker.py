@@ -67,7 +67,7 @@ class FakeWorker(FakePeer):
         super().__init__(address, "Serve", metadata)
         self.name, self.commands = name, []
         size, prefixes = info.pop("vocabulary", (0, {}))
-        revision = info.pop("revision", REVISION)
+        stated = {"revision": info.pop("revision", REVISION)} | info.pop("hello", {})
         self.cache = None  # unless it offers transfers
         if (cache := info.pop("cache", None)) is not None:
             self.cache = CacheInfo(**{"worker": secrets.token_hex(4), "layout": 1} | cache)
@@ -80,7 +80,7 @@ class FakeWorker(FakePeer):
         hello = wire.WorkerHello(
             node=name, instance=instance or name, engine="fake", model=self.model, slots=slots
         )
-        hello.MergeFrom(wire.WorkerHello(vocabulary_size=size, cache=self.cache, revision=revision))
+        hello.MergeFrom(wire.WorkerHello(vocabulary_size=size, cache=self.cache, **stated))
         hello.vocabulary_prefix_hashes.update(prefixes)
         self.send(wire.WorkerReport(hello=hello, load=self.load))
         self._tasks.append(asyncio.create_task(self._heartbeat()))

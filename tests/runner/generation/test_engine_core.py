@@ -42,7 +42,7 @@ def test_accepted_has_all_that_a_resume_needs(worker):
     answer = worker.ask(chat("Hi", max_tokens=10**9, sampling=pb.Sampling(top_k=1)))
     accepted = answer.accepted
     assert accepted.max_tokens == CONTEXT - len(accepted.prompt)
-    assert len(accepted.sampling.ListFields()) == 8
+    assert len(accepted.sampling.ListFields()) == 9
     assert (accepted.sampling.top_k, accepted.opening) == (1, "turn")
     assert answer.finish.completion_tokens == len(answer.tokens)
     assert worker.ask(chat("Hi")).finish.cached_tokens == len(accepted.prompt) - 1

@@ -163,3 +163,13 @@ def test_embeddings():
         assert embed("word " * 100).failure.kind == pb.FAILURE_KIND_TOO_LONG
         assert embed("word " * 100, truncate=True).embeddings.prompt_tokens == 64
         assert "embedding model" in worker.ask(chat("Hi")).failure.message
+
+
+def test_a_request_is_told_while_it_waits_for_a_slot(worker, idle):
+    running = [worker.submit(endless()).until(lambda answer: answer.tokens) for _ in "ab"]
+    last = worker.submit(chat("Hi")).until(lambda answer: answer.waiting)
+    assert (worker.core.load().running, worker.core.load().waiting) == (2, 1)
+    worker.core.cancel_all(running[0])
+    assert (last.whole().content, last.waiting) == (ANSWER, False)
+    worker.core.cancel_all(running[1])
+    idle()

@@ -1,0 +1,138 @@
+"""GBNF grammars mean what they do in llama.cpp."""
+
+import itertools
+import random
+import re
+
+import pytest
+
+from runner.errors import InvalidRequest
+from tests.support.generation import STOP, allowed, fake_model, play, start
+
+SUMS = r"""
+# White space may end a term, and a line break ends the sum.
+root ::= (sum "=" ws term "\n")+
+sum  ::= term ([-+] term)*
+term ::= [a-z0-9]+ ws | "(" sum ")" ws
+ws   ::= [ \t\n]*
+"""
+
+
+def matches(grammar, text):
+    model = fake_model()
+    answer = play(model, text, opening="", grammar=grammar, max_tokens=len(text.encode()) + 2)
+    return answer.seen["finish"] == "stop" and answer.said.removesuffix(STOP) == text
+
+
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        (SUMS, "(a+1) = b\nc=2\n", "a+=1\n"),
+        ("\ufeff" + SUMS.replace("\n", "\r\n"), "a=b\n", "a=b"),
+        ('root ::= word "s"\nword ::= [a-z]+', "cats", "cat"),
+        ('root ::= "a" x | "ab" "d" root?\nx ::= "bc"', "abdabc", "ab"),
+        (r'root ::= "\x41\u00e9\U0001F600\t\"\\\[\]\-"', 'Aé😀\t"\\[]-', "A"),
+        (r"root ::= [ぁ-ゟ\u00e0-\u00ff]+ [^\n\]]", "あéx", "あ]"),
+        (r"root ::= [&&~~/+--]+ [a\-z] [a-]", "&~/,--", "&ba"),
+        ("root ::= .{3}", "a\nb", "ab"),
+        ('root ::= "a"{2} "b"{ 1, } "c"{0,2} "d"{0}', "aabbc", "aabccc"),
+        ('root ::= ("a" | ) "#" "b"+? # a comment', "#", "aa#"),
+        ('root ::=\n  "a" |\n  (\n "b"\n "c" # why\n )\n  | "d"', "bc", "b"),
+        ('root ::= aB a-b 1st start\naB ::= "1"\na-b ::= "2"\n1st ::= "3"\nstart ::= ""', "123", "1"),
+        ('root ::= "(" root ")" | "x"', "((x))", "((x)"),
+        ('root ::= "a\nb"', "a\nb", "ab"),
+        ('root ::= ""', "", "a"),
+    ],
+)
+def test_the_syntax(grammar, good, bad):
+    assert matches(grammar, good)
+    assert not matches(grammar, bad)
+
+
+def random_rule(rng, depth=3):
+    """As GBNF, and as a regular expression."""
+    if not depth:
+        return rng.choice([('"a"', "a"), ('"ab"', "ab"), ("[ab]", "[ab]"), ('"b"', "b")])
+    (a, x), (b, y) = random_rule(rng, depth - 1), random_rule(rng, rng.randrange(depth))
+    between, count = rng.choice(["", "|"]), rng.choice(["", "", "*", "+", "?", "{1,2}"])
+    return f"({a} {between} {b}){count}", f"({x}{between}{y}){count}"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_grammars_match_what_their_expressions_do(seed):
+    rule, expression = random_rule(random.Random(seed))
+    recursion = ' | "!" root' * (seed % 2)
+    for length in range(5):
+        for text in map("".join, itertools.product("ab", repeat=length)):
+            assert matches(f"root ::= {rule}{recursion}", text) == bool(re.fullmatch(expression, text))
+
+
+def test_tokens_are_named_by_their_text_or_their_ids():
+    model = fake_model("think")
+    opener, closer = (model.tokenizer.markers[tag] for tag in ("<think>", "</think>"))
+    state = start(model, opening="", grammar=f'root ::= <think> !<[9-11,{closer}]>* </think> "x"')
+    if not state.tokens[state.prompt_length :]:
+        assert allowed(state.next.mask) == [opener]
+        state.accept(opener)
+    assert {8, 12, closer} <= set(allowed(state.next.mask)) - {9, 10, 11}
+    assert not {9, 10, 11} & set(allowed(state.next.mask))
+    state.accept(70)
+    state.accept(closer)
+    assert model.decode(state.tokens).endswith(b"</think>x")
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "said"),
+    [
+        ("think", "<think>\nHm.\n</think>\n\nMaybe"),
+        ("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"),
+    ],
+)
+def test_reasoning_comes_first_and_is_free(reasoning, said):
+    model = fake_model(reasoning, "harmony" if reasoning == "harmony" else None)
+    said += "<|channel|>final<|message|>Maybe" * (reasoning == "harmony")
+    seen = play(model, said, grammar='root ::= "yes" | "no"').seen
+    assert (seen["reasoning"], seen["finish"]) == ("Hm.", "stop")
+    assert seen["content"] in ("yes", "no")
+
+
+def test_a_continued_message_is_not_part_of_the_grammar():
+    fields = {"opening": "within-content", "prompt": "It is ", "grammar": 'root ::= "so"'}
+    assert play(fake_model(), "not", **fields).content == "so"
+
+
+DOUBLING = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(30)) + 'r30 ::= "x"\n'
+
+
+@pytest.mark.parametrize(
+    ("grammar", "words"),
+    [
+        ('start ::= "a"', "no rule `root`"),
+        ("root ::= other", "no rule `other`"),
+        ('root = "a"', "line 1, at 'root'"),
+        ('root ::= x\nx ::= "a', 'line 2, at \'"\': `"` is never closed'),
+        ('root ::= ("a"\nx ::= "b"', "`(` is never closed"),
+        ('root ::= "a")', "a rule"),
+        ("root ::= * x", "nothing comes before"),
+        (r"root ::= [\d]", r"`\d` is no escape"),
+        (r'root ::= "\ud800"', "no character"),
+        ('root ::= "a"{3,2}', "least count"),
+        ("root ::= <nothing>", "markers"),
+        ("root ::= <[999999]>", "ids"),
+        ('root ::= "a" root', "never end"),
+        (f'root ::= "a" | "b" r0\n{DOUBLING}', "more than 65536"),
+        ('root ::= (("a"{9000}){9000})?', "more than 65536"),
+        ("root ::= " + "(" * 9000 + ")" * 9000, "too deeply"),
+        ("#" * 300_000, "too large"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_grammar_is_refused_with_its_cause(grammar, words):
+    with pytest.raises(InvalidRequest, match=re.escape(words)) as refusal:
+        start(fake_model(), grammar=grammar)
+    assert refusal.value.field == "grammar"
+
+
+def test_a_schema_beside_it_is_refused():
+    with pytest.raises(InvalidRequest, match="not both"):
+        start(fake_model(), grammar='root ::= "a"', schema={})

@@ -44,6 +44,7 @@ class GuidedDecoder:
         self.active = self.guided or grammar.calls_unoffered  # if not, it need not see the tokens
         self.finished = False  # the grammar's last rule is complete
         self._model, self._grammar, self._output, self._tokens = model, grammar, output, tokens
+        self._whole = isinstance(constraints.content, Gbnf) and constraints.content.names_tokens
         self._budget, self._overrun = budget, 0
         self._forced: deque[int] = deque()
         self._after_forced = Entry.CLOSED
@@ -53,7 +54,9 @@ class GuidedDecoder:
 
     def start(self, opening: Opening) -> None:
         phase = self._output.phase
-        if phase is Phase.REASONING or not self._constraints.constrains_answer:
+        if self._whole:
+            self._enter(Entry.ANSWER)
+        elif phase is Phase.REASONING or not self._constraints.constrains_answer:
             self._check_budget()
         elif phase is Phase.FRAMING:
             self._enter(Entry.TURN)
@@ -103,7 +106,7 @@ class GuidedDecoder:
 
     def _consume(self, matcher: Matcher, token: int) -> None:
         matcher.consume(token)
-        reasoning = self._output.phase is Phase.REASONING
+        reasoning = self._output.phase is Phase.REASONING and not self._whole
         if reasoning or matcher.stopped:
             self._matcher = None
             self.finished = self._last and not reasoning
@@ -166,7 +169,7 @@ class GuidedDecoder:
 
     def _check_budget(self) -> None:
         output, budget = self._output, self._budget
-        if budget is None or output.phase is not Phase.REASONING or self._forced:
+        if budget is None or output.phase is not Phase.REASONING or self._forced or self._whole:
             return
         if output.reasoning_tokens >= budget:
             tail = self._recent(3)[-3:]

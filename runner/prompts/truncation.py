@@ -98,7 +98,7 @@ def _cuts(chat: Chat) -> list[int]:
         if message.role == (ROLE_USER if index <= asked else ROLE_ASSISTANT)
         if needed[index] == index
     )
-    # A cut that would keep every message is no cut.
+    # A cut before the first message that may be left out is no cut.
     first = next(
         (i for i, m in enumerate(chat.messages) if m.role != ROLE_SYSTEM and i != asked), 0
     )

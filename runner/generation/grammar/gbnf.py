@@ -62,17 +62,19 @@ def translate(text: str, tokens: Tokens) -> Gbnf:
     rules = _Parser(text, tokens).rules()
     uses = _reachable(rules)
     _check_lengths({name: rules[name] for name in uses})
-    regular = not any(
+    names_tokens = any(
         isinstance(item.value, str) and item.value.startswith("<")
         for name in uses
         for item in _items(rules[name])
     )
     try:
         TopologicalSorter(uses).prepare()
+        regular = not names_tokens
     except CycleError:
         regular = False
     names = {name: f"{'GBNF' if regular else 'gbnf'}_{n}" for n, name in enumerate(uses)}
-    return Gbnf(names["root"], {names[name]: _write(rules[name], names) for name in uses})
+    definitions = {names[name]: _write(rules[name], names) for name in uses}
+    return Gbnf(names["root"], definitions, names_tokens)
 
 
 class _Parser:

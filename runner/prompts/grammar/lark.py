@@ -19,6 +19,7 @@ class Gbnf(NamedTuple):
 
     root: str
     definitions: dict[str, str]
+    names_tokens: bool  # such as <think>, so it is written for the whole reply
 
 
 class Lark:

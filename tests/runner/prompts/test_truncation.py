@@ -64,7 +64,9 @@ def test_a_growing_chat_keeps_what_it_must_and_is_seldom_cut_anew(seed):
 
 
 def test_a_long_tool_loop_keeps_its_question_and_whole_steps():
-    steps = [m for n in range(9) for m in (assistant("", call(f"c{n}")), result("r" * 900, f"c{n}"))]
+    steps = [
+        m for n in range(9) for m in (assistant("", call(f"c{n}")), result("r" * 900, f"c{n}"))
+    ]
     said = chat(user("Old"), assistant("Yes"), user("Do it"), *steps).chat
     assert list(shortened(said, fit(said)[0]).messages) == [user("Do it"), *steps[-6:]]
 
@@ -80,5 +82,9 @@ def test_earlier_tokens_lose_their_start_but_for_the_first_few():
     said = chat(user("Hi"), thinking=False).chat
     said.context.extend(range(9000))
     kept = shortened(said, fit(said)[0])
-    assert (kept.context[:4], kept.context[-1], kept.HasField("thinking")) == ([0, 1, 2, 3], 8999, True)
+    assert (kept.context[:4], kept.context[-1], kept.HasField("thinking")) == (
+        [0, 1, 2, 3],
+        8999,
+        True,
+    )
     assert CONTEXT * 0.6 < length(kept) < CONTEXT * 0.9

@@ -38,7 +38,11 @@ def matches(grammar, text):
         ('root ::= "a"{2} "b"{ 1, } "c"{0,2} "d"{0}', "aabbc", "aabccc"),
         ('root ::= ("a" | ) "#" "b"+? # a comment', "#", "aa#"),
         ('root ::=\n  "a" |\n  (\n "b"\n "c" # why\n )\n  | "d"', "bc", "b"),
-        ('root ::= aB a-b 1st start\naB ::= "1"\na-b ::= "2"\n1st ::= "3"\nstart ::= ""', "123", "1"),
+        (
+            'root ::= aB a-b 1st start\naB ::= "1"\na-b ::= "2"\n1st ::= "3"\nstart ::= ""',
+            "123",
+            "1",
+        ),
         ('root ::= "(" root ")" | "x"', "((x))", "((x)"),
         ('root ::= "a\nb"', "a\nb", "ab"),
         ('root ::= ""', "", "a"),
@@ -64,7 +68,9 @@ def test_random_grammars_match_what_their_expressions_do(seed):
     recursion = ' | "!" root' * (seed % 2)
     for length in range(5):
         for text in map("".join, itertools.product("ab", repeat=length)):
-            assert matches(f"root ::= {rule}{recursion}", text) == bool(re.fullmatch(expression, text))
+            assert matches(f"root ::= {rule}{recursion}", text) == bool(
+                re.fullmatch(expression, text)
+            )
 
 
 def test_tokens_are_named_by_their_text_or_their_ids():
@@ -74,7 +80,7 @@ def test_tokens_are_named_by_their_text_or_their_ids():
     if not state.tokens[state.prompt_length :]:
         assert allowed(state.next.mask) == [opener]
         state.accept(opener)
-    assert {8, 12, closer} <= set(allowed(state.next.mask)) - {9, 10, 11}
+    assert {8, 12, closer} <= set(allowed(state.next.mask))
     assert not {9, 10, 11} & set(allowed(state.next.mask))
     state.accept(70)
     state.accept(closer)
@@ -96,6 +102,12 @@ def test_reasoning_comes_first_and_is_free(reasoning, said):
     assert seen["content"] in ("yes", "no")
 
 
+def test_a_grammar_that_names_tokens_covers_the_reasoning_too():
+    grammar = 'root ::= <think> "Hm" </think> "yes"'
+    seen = play(fake_model("think"), "no", grammar=grammar, budget=0).seen
+    assert (seen["reasoning"], seen["content"], seen["finish"]) == ("Hm", "yes", "stop")
+
+
 def test_a_continued_message_is_not_part_of_the_grammar():
     fields = {"opening": "within-content", "prompt": "It is ", "grammar": 'root ::= "so"'}
     assert play(fake_model(), "not", **fields).content == "so"
@@ -110,7 +122,7 @@ DOUBLING = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(30)) + 'r30 ::
         ('start ::= "a"', "no rule `root`"),
         ("root ::= other", "no rule `other`"),
         ('root = "a"', "line 1, at 'root'"),
-        ('root ::= x\nx ::= "a', 'line 2, at \'"\': `"` is never closed'),
+        ('root ::= x\nx ::= "a', "line 2, at '\"': `\"` is never closed"),
         ('root ::= ("a"\nx ::= "b"', "`(` is never closed"),
         ('root ::= "a")', "a rule"),
         ("root ::= * x", "nothing comes before"),

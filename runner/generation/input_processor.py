@@ -61,7 +61,8 @@ class InputProcessor:
         if request.HasField("resume"):
             return self._resume(request)
         prompt = None
-        if request.prompt_logprobs and not all(map(request.HasField, ("raw", "top_logprobs"))):
+        scorable = request.HasField("raw") and request.HasField("top_logprobs")
+        if request.prompt_logprobs and not scorable:
             raise InvalidRequest("Only a raw prompt can be scored, and with logprobs.", "echo")
         if request.HasField("raw"):
             tokens, truncated = self._raw_prompt(request)

@@ -33,6 +33,6 @@ def resolve(requested: pb.Sampling, defaults: Mapping[str, float]) -> pb.Samplin
 
 def for_engine(resolved: pb.Sampling) -> SamplingParams:
     """A reply that an older worker began has no value for the newer settings."""
-    names = filter(resolved.HasField, (*_SETTINGS, "repeat_last_n"))
-    settings = {name: getattr(resolved, name) for name in names}
+    given = {field.name: value for field, value in resolved.ListFields()}
+    settings = {name: given[name] for name in (*_SETTINGS, "repeat_last_n") if name in given}
     return SamplingParams(logit_bias=dict(resolved.logit_bias), seed=resolved.seed, **settings)

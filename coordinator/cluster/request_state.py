@@ -98,6 +98,7 @@ class ClusterRequest(ABC):
             "trace_id": self.request.trace_id,
             "model": self.model,
             "caller": self.caller.id,
+            "key": self.caller.name,
             "node": self.nodes[-1] if self.nodes else None,
             "seconds": round(time.monotonic() - self.arrived, 3),
         }

@@ -55,7 +55,7 @@ def test_the_layout_is_llama_servers(worker):
 
 def test_markers_in_the_code_are_text(worker):
     text = "".join(MARKERS)
-    tokens = rendered(worker, text, text, (text, text)).tokens
+    tokens = list(rendered(worker, text, text, (text, text)).tokens)
     ids = [worker.engine.tokenizer.markers[marker] for marker in MARKERS]
     assert [tokens.count(token) for token in ids] == [1, 1, 1, 1, 2]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import click
@@ -9,26 +10,30 @@ import click
 from coordinator.app import run_coordinator
 from coordinator.errors import StartupError
 from coordinator.lifecycle import print_lines, reach_lines, run_until_stopped
-from coordinator.logs import configure_logs
+from coordinator.logs import printable
 from coordinator.options import coordinator_options, settings_from
+from coordinator.reload import reloading_on_hangup
+from coordinator.settings_file import RunningSettings
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="tutti-runner")
 @coordinator_options
-def main(**flags: Any) -> None:
+@click.pass_context
+def main(context: click.Context, /, **_: Any) -> None:
     """Serve the HTTP APIs, and route requests to the nodes that join."""
-    configure_logs(flags["log_format"], flags["log_level"])
-    settings = settings_from(flags)
+    try:
+        run_until_stopped(partial(_serve, RunningSettings(context)))
+    except StartupError as error:
+        raise click.ClickException(printable(str(error))) from None
 
-    async def serve(stopping: asyncio.Event) -> None:
-        async with run_coordinator(settings) as coordinator:
+
+async def _serve(settings: RunningSettings, stopping: asyncio.Event) -> None:
+    flags = settings.flags
+    async with run_coordinator(settings_from(flags)) as coordinator:
+        coordinator.reloader.settings = settings
+        async with reloading_on_hangup(coordinator.reloader.reload):
             print_lines(reach_lines(coordinator))
             await stopping.wait()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(coordinator.finish_replies(), flags["drain_timeout"])
-
-    try:
-        run_until_stopped(serve)
-    except StartupError as error:
-        raise click.ClickException(str(error)) from None
+        with suppress(TimeoutError):
+            await asyncio.wait_for(coordinator.finish_replies(), flags["drain_timeout"])

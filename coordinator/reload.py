@@ -75,7 +75,7 @@ class Reloader:
             await self.check(flags)
         await self._services.keys.configure(settings)
         self._services.cluster.registry.aliases = settings.aliases
-        applied = running.changed(live)
+        applied = [f"changed {key}" for key in running.changed(live)]
         running.flags = live
         return Outcome(applied, running.needs_restart(flags), overridden)
 

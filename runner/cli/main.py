@@ -10,7 +10,10 @@ import click
 from coordinator.errors import StartupError
 from coordinator.logs import configure_logs, printable
 from coordinator.options import coordinator_options
+from coordinator.settings_file import RunningSettings
 from runner.cli.options import engines_from, node_options
+from runner.cli.saved_settings import with_settings
+from runner.cli.suggestions import command_hint, flag_hint
 from runner.errors import RunnerError
 from runner.node.launcher import WorkerLauncher
 
@@ -21,10 +24,12 @@ _COMMANDS = {
     "pull": "catalog",
     "show": "catalog",
     "status": "status",
+    "reload": "reload",
     "drain": "drain",
     "doctor": "doctor",
     "config": "config",
     "keys": "keys",
+    "usage": "usage",
     "cache": "cache",
     "shard": "shard",
     "service": "service.command",
@@ -40,8 +45,22 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         module = import_module(f"runner.cli.{_COMMANDS[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
+        return with_settings(getattr(module, cmd_name), self)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.NoSuchOption:
+            if hint := flag_hint(args):
+                ctx.fail(hint)
+            raise
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}: {command_hint(args[0], _COMMANDS)}")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -62,8 +81,8 @@ class _Commands(click.Group):
 @click.pass_context
 def main(context: click.Context, /, **flags: Any) -> None:
     """Serve models on this machine, alone or as a node of a cluster."""
-    configure_logs(flags["log_format"], flags["log_level"])
     if command := context.invoked_subcommand:
+        configure_logs(flags["log_format"], flags["log_level"])
         for parameter in context.command.params:
             source = context.get_parameter_source(parameter.name or "")
             if source is click.core.ParameterSource.COMMANDLINE:
@@ -71,11 +90,12 @@ def main(context: click.Context, /, **flags: Any) -> None:
                 raise click.UsageError(f"put flags after the command: runner {command} {flag} ...")
         return
 
-    engines = engines_from(flags)
+    settings = RunningSettings(context)
+    engines = engines_from(settings.flags)
     with closing(WorkerLauncher()) as launcher:
         launcher.prestart(engines[0])  # before the slow imports below
 
         from coordinator.lifecycle import run_until_stopped
         from runner.cli.serve import serve
 
-        run_until_stopped(partial(serve, flags, engines, launcher))
+        run_until_stopped(partial(serve, settings, engines, launcher))

@@ -5,10 +5,8 @@ import itertools
 import logging
 import platform
 import socket
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,30 +17,36 @@ from coordinator.app import Coordinator, run_coordinator
 from coordinator.errors import StartupError
 from coordinator.lifecycle import print_lines, reach_lines
 from coordinator.options import settings_from
+from coordinator.reload import reloading_on_hangup
 from coordinator.security.secrets import read_secrets
-from runner.cli.catalog import load_catalog
+from coordinator.settings_file import RunningSettings
 from runner.cli.chat import print_reply
 from runner.cli.client import Client
+from runner.cli.node_models import NodeModels
 from runner.cli.options import cache_settings_from, engine_settings_from
 from runner.errors import RunnerError
-from runner.models.fit import check_fit, default_spec
-from runner.models.spec import ModelSpec, catalog_specs, parse_spec
+from runner.models.spec import ModelSpec
 from runner.node.awake import keep_awake
 from runner.node.health import serve_health
 from runner.node.launcher import WorkerLauncher
 from runner.node.membership import JoinConfig
 from runner.node.messages import Ready
-from runner.node.model_store import ModelStore
 from runner.node.node import Node, NodeSettings
 from runner.node.tasks import finish_unless, in_background, running
 from tutti_proto.joining import is_loopback, split_address
 
 log = logging.getLogger(__name__)
 
+_JOIN_SECONDS = 15.0
+
 
 async def serve(
-    flags: dict[str, Any], engines: Sequence[str], launcher: WorkerLauncher, stopping: asyncio.Event
+    configured: RunningSettings,
+    engines: Sequence[str],
+    launcher: WorkerLauncher,
+    stopping: asyncio.Event,
 ) -> None:
+    flags, models = configured.flags, NodeModels(configured, engines, launcher)
     async with AsyncExitStack() as stack:
         node: Node | None = None
         if port := flags["probe_port"]:
@@ -51,6 +55,9 @@ async def serve(
         coordinator = None
         if not flags["join"]:
             coordinator = await stack.enter_async_context(run_coordinator(settings_from(flags)))
+            coordinator.reloader.settings, coordinator.reloader.check = configured, models.check
+        reload = coordinator.reloader.reload if coordinator else models.reload
+        await stack.enter_async_context(reloading_on_hangup(reload))
         join = _join_config(flags, coordinator)
         settings = NodeSettings(
             name=flags["name"] or _default_name(engines[0], flags["home"], stack),
@@ -60,9 +67,11 @@ async def serve(
             stall_timeout=flags["stall_timeout"],
             drain_timeout=flags["drain_timeout"],
             cache=cache_settings_from(flags),
+            idle_timeout=flags["idle_timeout"],
         )
-        store, specs, hint = await in_background(_prepare_models, flags, engines, launcher)
+        store, specs, hint = await in_background(models.prepare)
         node = Node(settings, launcher, store, join)
+        node.on_reload = models.reload
         stack.push_async_callback(node.close)
         if flags["keep_awake"] and platform.system() == "Darwin":
             await stack.enter_async_context(running(keep_awake(node.has_work)))
@@ -70,6 +79,7 @@ async def serve(
         async def announce() -> None:
             loaded = [(spec, ready) for spec in specs if (ready := await node.start(spec.name))]
             launcher.close()
+            models.node = node
             await _announce(settings.name, loaded, hint, coordinator, flags)
 
         joined = await stack.enter_async_context(running(node.run()))
@@ -114,35 +124,6 @@ def _join_config(flags: dict[str, Any], coordinator: Coordinator | None) -> Join
     return JoinConfig(flags["join"])
 
 
-def _prepare_models(
-    flags: dict[str, Any], engines: Sequence[str], launcher: WorkerLauncher
-) -> tuple[ModelStore, list[ModelSpec], str]:
-    """The node's models, those to load now, and a hint of a better one."""
-    catalog, device = load_catalog(flags["cards"]), launcher.device(engines[0])
-    specs, hint = [parse_spec(text, catalog, *engines) for text in flags["models"]], ""
-    if not specs:
-        spec, hint = default_spec(catalog, engines[0], device)
-        specs = [spec]
-    name, count = Counter(spec.name for spec in specs).most_common(1)[0]
-    if count > 1:
-        raise RunnerError(f"{count} models are named {name}: write --model NAME=SOURCE for each")
-    for engine in {spec.engine for spec in specs}:
-        if warning := launcher.device(engine).warning:
-            log.warning("%s", warning)
-    if flags["shards"] and engines[0] == "mlx":
-        specs = [replace(spec, ranks=len(flags["shards"]) + 1) for spec in specs]
-    # llama.cpp deals a split model's layers by the memory that it finds at load.
-    measured_later = flags["shards"] and engines[0] == "llamacpp"
-    if flags["models"] and not flags["ignore_fit"] and not measured_later:
-        for spec in specs:
-            check_fit(spec, launcher.device(spec.engine))
-    # A split model has its shards to itself.
-    store = ModelStore([] if flags["shards"] else catalog_specs(catalog, *engines))
-    for spec in specs:
-        store.add(spec)
-    return store, specs, hint
-
-
 async def _announce(
     node: str,
     loaded: list[tuple[ModelSpec, Ready]],
@@ -163,8 +144,10 @@ async def _announce(
     if not coordinator:
         return print_lines([*lines, ("Node", f"{node}, for {', '.join(flags['join'])}")])
     # Requests may already have made the models take turns, so only the last is waited for.
-    while loaded and loaded[-1][0].name not in coordinator.cluster.loaded():
-        await asyncio.sleep(0.02)
+    with suppress(TimeoutError):  # a short --idle-timeout may have unloaded it
+        async with asyncio.timeout(_JOIN_SECONDS):
+            while loaded and loaded[-1][0].name not in coordinator.cluster.loaded():
+                await asyncio.sleep(0.02)
     model = next((spec.name for spec, ready in loaded if not ready.info.embedding_size), None)
     print_lines([*lines, *reach_lines(coordinator, model)])
     if flags["ask"] and model:

@@ -35,7 +35,7 @@ class Draft(Struct, frozen=True):
     llamacpp: Text | None = None
 
 
-class Engine(Struct, frozen=True):
+class Engine(Struct, frozen=True, omit_defaults=True):
     """Named as the node's flags are."""
 
     slots: Count | None = None

@@ -22,11 +22,13 @@ def read_text(path: Path) -> str:
 def read_toml(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Without its `version` key. `kind` is what errors call the file."""
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(text := read_text(path))
     except OSError as error:
         raise BadFile(f"cannot read this {kind}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise BadFile(f"this {kind} is not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise BadFile(f"not valid TOML: {error}{_paste_hint(text, str(error))}") from error
     except (ValueError, RecursionError) as error:
         raise BadFile(f"not valid TOML: {error}") from error
     if type(stated := table.pop("version", version)) is not int:
@@ -34,6 +36,15 @@ def read_toml(path: Path, kind: str, version: int) -> dict[str, Any]:
     if stated != version:
         raise BadFile(f"`version` is {stated}, and this Tutti reads {kind}s of version {version}")
     return table
+
+
+def _paste_hint(text: str, error: str) -> str:
+    """Text from a web page or a word processor can look right and not be."""
+    lines = text.split("\n")
+    at = re.search(r"at line (\d+)", error)
+    if re.search("[\xa0\u2018\u2019\u201c\u201d]", lines[int(at[1]) - 1] if at else lines[-1]):
+        return "; retype that line's curly quotes or no-break spaces"
+    return ""
 
 
 def nearest(word: str, choices: Collection[str]) -> str:

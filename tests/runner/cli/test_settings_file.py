@@ -155,6 +155,8 @@ def test_it_reads_the_same_however_it_was_saved(file, save):
         ("api_key = 'a'\napi-key = 'b'", ["`api_key`", "twice"]),
         ("version = 2\nnew_key = 1", ["`version` is 2", "version 1"]),
         ("host = 0.0.0.0", ["not valid TOML", "line 1"]),
+        ("port = 1\nhost =\xa0'a'", ["line 2", "no-break spaces"]),
+        ("host = \u201ca\u201d", ["curly quotes"]),
         ("name = 'caf\udce9'", ["UTF-8"]),
     ],
 )

@@ -56,7 +56,8 @@ class NodeModels:
     async def check(self, flags: Flags) -> None:
         """Raises StartupError if a reload with these flags would be refused."""
         try:
-            await in_background(self._reread, flags)
+            if self.node:
+                await in_background(self._reread, flags)
         except RunnerError as error:
             raise StartupError(str(error)) from None
 

@@ -71,7 +71,7 @@ _OPTIONS = [
     option("--model", "models", multiple=True, metavar="[NAME=]SOURCE",
            help="A card, a Hugging Face repo, a folder or a GGUF. May be repeated."),
     option("--draft", "drafts", multiple=True, metavar="[NAME=]SOURCE",
-           help="A draft model, or an MTP or EAGLE-3 head, for the model NAME. May be repeated."),
+           help="A draft model or head for the model NAME, or `mtp` for its own. May be repeated."),
     cards_option,
     option("--idle-timeout", metavar="TIME", default="never", callback=_duration,
            help="Unload a model that has been idle for this long, such as 300 or 5m."),

@@ -8,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from coordinator.errors import StartupError
-from coordinator.options import settings_from
+from coordinator.settings import Settings
 from coordinator.settings_file import Flags, SettingsFile, completed
 from tutti_proto.joining import is_loopback, join_address
 
@@ -63,8 +63,8 @@ def _connection(context: click.Context, saved: Flags) -> Flags:
     values: Flags = {}
     flags = completed(context.find_root(), saved)
     if saved.keys() & {"host", "port", "tls_cert"} and not flags["join"]:
-        # A certificate is for the server's public name.
-        host = (flags["tls_cert"] and flags["advertise"]) or inside_host(settings_from(flags))
+        inside = inside_host(Settings(flags["home"], flags["host"]))
+        host = (flags["tls_cert"] and flags["advertise"]) or inside  # the certificate's name
         scheme = "https" if flags["tls_cert"] else "http"
         values["url"] = f"{scheme}://{join_address(host, flags['port'])}"
     named = context.get_parameter_source("url") is not ParameterSource.DEFAULT

@@ -95,20 +95,22 @@ def test_a_runner_takes_changed_cards_and_models_and_a_bad_card_changes_nothing(
         file.write_text(
             f"cards = 'cards'\nname = 'mini'\nmodel = ['m', 'n={small_model()}']\nalias = 'a=m'"
         )
+        (tmp_path / "cards" / "n.toml").write_text("engine.slots = 2")
         card.write_text(start + "contxt = 2048")
         code, (line,) = reload(runner)
         assert code == 1 and "m.toml: unknown key `contxt`" in line
         assert runner.http.post(CHAT, json=chat_body("a")).status_code == 404
         assert context_of(runner, "m") == 1024
 
-        card.write_text(start + "context = 2048\nengine.slots = 1")
+        card.write_text(start + "context = 2048\nengine.slots = 3")
         code, lines = reload(runner)
         assert code == 0
         assert set(lines) == {"coordinator: changed alias", "mini: restarted m", "mini: loaded n"}
         assert context_of(runner, "m") == 2048
         assert answer_from(runner, "a") == ANSWER
+        assert answer_from(runner, "n") == ANSWER
         slots = {w["model"]: w["slots"] for w in runner.nodes()["mini"]["workers"]}
-        assert slots["m"] == 1 < slots["n"]
+        assert slots == {"m": 3, "n": 2}
 
 
 def test_a_joined_node_reads_its_own_file_and_cards(tmp_path):

@@ -10,6 +10,7 @@ need redis-server redis-server
 if [ "$(uname)" = Darwin ]; then
     [ -z "$missing" ] || brew install redis
     command -v nginx >/dev/null 2>&1 || brew install nginx
+    javac -version >/dev/null 2>&1 || brew install --cask temurin
     [ -d "/Applications/Google Chrome.app" ] || brew install --cask google-chrome
     exit
 fi
@@ -19,6 +20,7 @@ need openssl openssl
 need ip iproute2
 need nft nftables
 need nginx nginx-light
+need javac default-jdk-headless
 need systemd-analyze systemd
 ldconfig -p | grep -q libopenblas || missing="$missing libopenblas0-pthread"
 [ -n "$missing" ] || exit 0

@@ -34,7 +34,7 @@ class EngineSettings:
     shards: tuple[str, ...] = ()  # ggml RPC addresses that hold part of the model
     pooling: Literal["mean", "cls", "last"] | None = None  # in place of the GGUF's
     projector: Path | None = None  # the GGUF of a vision encoder
-    flash_attention: bool | None = None
+    flash_attention: bool | None = None  # llama.cpp's
     draft: Path | Literal["mtp"] | None = None  # a draft model, or an MTP or EAGLE-3 head
     wired_bytes: int | None = None  # MLX's wired limit
 
@@ -155,6 +155,9 @@ class StepPlan(NamedTuple):
     chunks: list[Chunk]
     # Each chunk's one token is the one last sampled for it, which the host has not seen yet.
     lookahead: bool = False
+    # These two change the step's speed, and its results only by rounding.
+    flash_attention: bool = True
+    padding: int = 0  # rows that are computed and thrown away
 
 
 @dataclass(frozen=True)
@@ -181,6 +184,10 @@ class Capabilities:
     # logits, and sequences that decode together take one token each.
     pads: bool = False
     asynchronous: bool = False  # `execute` returns early, and takes lookahead plans
+    takes_padding: bool = False
+    # The most tokens that a step without flash attention can hold. Its sequences move to a second
+    # pool, which takes several only if they can be trimmed anywhere.
+    second_pool_tokens: int = 0
 
     # What the cost model assumes until real steps correct it.
     tile: int = 1  # prefill is efficient in multiples of this many tokens

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 from runner.engines.interface import Capabilities, Chunk, EngineRequest, MediaSpan
@@ -96,8 +95,8 @@ class Planner:
         else:
             yield slots
 
-    def plan(self, batch: list[Slot], speculate: bool) -> list[Scheduled]:
-        """`batch` is in order of arrival."""
+    def plan(self, batch: list[Slot], speculate: bool, free: int = 0) -> list[Scheduled]:
+        """`batch` is in order of arrival. So many `free` rows would be padding otherwise."""
         if batch[0].prefilling and (span := _media_at(batch[0])):
             return [Scheduled(batch[0], _chunk(batch[0], span.end - span.start, span), True)]
         if batch[0].request.unscored:
@@ -120,7 +119,7 @@ class Planner:
             taken = sum(len(item.chunk.tokens) for item in scheduled)
             scheduled += _share_prefill(prefilling, self._token_budget(prefilling, taken) - taken)
         elif speculate:
-            for index, count in enumerate(self.draft_lengths(batch, spare)):
+            for index, count in enumerate(self.draft_lengths(batch, spare, free)):
                 if count:
                     slot, chunk, _ = scheduled[index]
                     tokens = chunk.tokens + slot.proposer.propose(count)
@@ -129,7 +128,7 @@ class Planner:
                     )
         return scheduled
 
-    def draft_lengths(self, batch: list[Slot], budget: int) -> list[int]:
+    def draft_lengths(self, batch: list[Slot], budget: int, free: int = 0) -> list[int]:
         if not self._costs.has_baseline(len(batch)) or (self._capabilities.pads and len(batch) > 1):
             return []
         for slot in batch:
@@ -140,7 +139,7 @@ class Planner:
             [slot.proposer for slot in batch],
             [self._draft_limit(slot) for slot in batch],
             min(budget, self._capabilities.max_draft_tokens),
-            partial(self._costs.draft_cost, len(batch)),
+            lambda drafted: self._costs.draft_cost(len(batch), drafted if drafted > free else 0),
         )
 
     def _draft_limit(self, slot: Slot) -> int:

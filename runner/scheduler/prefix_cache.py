@@ -7,6 +7,7 @@ tiers before then.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from runner.engines.interface import Checkpoint, Engine, EngineRequest, MediaSpan, outside_media
@@ -54,6 +55,12 @@ def first_output(request: EngineRequest) -> int:
     return (
         request.prompt_length - request.unscored if request.unscored else len(request.tokens)
     ) - 1
+
+
+def shared_tokens(texts: Sequence[CacheKey]) -> int:
+    """How many tokens are saved if each prefix is held once."""
+    ordered = sorted(texts, key=lambda text: (text.cache_salt, text.tokens))
+    return sum(common_length(*pair) for pair in pairwise(ordered))
 
 
 class PrefixCache:

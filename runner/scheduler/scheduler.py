@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import pairwise
 from typing import NamedTuple
 
 from runner.engines.interface import (
@@ -23,6 +22,7 @@ from runner.engines.interface import (
 from runner.engines.sampling import logprobs
 from runner.errors import InvalidRequest
 from runner.scheduler.cost_model import CostModel
+from runner.scheduler.kernels import KernelTuner
 from runner.scheduler.planner import MAX_FORCED_TOKENS, Planner, Scheduled, Slot
 from runner.scheduler.prefix_cache import (
     KEPT_CHECKPOINTS,
@@ -31,6 +31,7 @@ from runner.scheduler.prefix_cache import (
     PrefixMatch,
     common_length,
     first_output,
+    shared_tokens,
 )
 from runner.scheduler.proposers import NgramProposer, Proposer
 from runner.scheduler.tiers.blocks import CacheKey
@@ -66,6 +67,7 @@ class Scheduler:
         self._cache = PrefixCache(engine, self._offloader)
         self._costs = CostModel(engine.capabilities)
         self._planner = Planner(engine.capabilities, self._costs)
+        self._kernels = KernelTuner(engine.capabilities)
         self._requests: dict[EngineRequest, Slot | None] = {}  # by arrival; None while it waits
         self._preempted: set[EngineRequest] = set()
         self._full = False  # nothing more starts until a request leaves
@@ -180,8 +182,7 @@ class Scheduler:
         tokens = sum(len(other.tokens) + _HEADROOM for other in requests)
         room = capabilities.cache_bytes - len(requests) * capabilities.sequence_bytes
         if capabilities.shares_cells and tokens * capabilities.token_bytes > room:
-            requests.sort(key=lambda other: (other.cache_salt, other.tokens))
-            tokens -= sum(common_length(*pair) for pair in pairwise(requests))
+            tokens -= shared_tokens(requests)
         return len(requests) == 1 or tokens * capabilities.token_bytes <= room
 
     def _awaits_prefix(self, request: EngineRequest, match: PrefixMatch) -> bool:
@@ -246,11 +247,14 @@ class Scheduler:
         """Run a batch. For room, give up cached prefixes, then drafts, then the newest requests."""
         speculate = self._capabilities.max_draft_tokens > 0
         while batch := [slot for slot in batch if self._runs(slot)]:
-            scheduled = self._planner.plan(batch, speculate)
+            self._kernels.prepare(batch)
+            drafts = speculate and not self._kernels.trying
+            scheduled = self._planner.plan(batch, drafts, self._kernels.padding)
             for item in scheduled:
                 if item.drafted:
                     self._cache.prepare_rollback(item.slot.cached)
-            if (ruined := self._try(StepPlan([item.chunk for item in scheduled]))) is not None:
+            plan = self._kernels.plan([item.chunk for item in scheduled])
+            if (ruined := self._try(plan)) is not None:
                 for slot, chunk, prefill in scheduled:
                     slot.cached.tokens += chunk.tokens
                     if chunk.sequence in ruined:
@@ -383,7 +387,7 @@ class Scheduler:
             return  # most of the time was the encoder's
         if scheduled[-1].prefill:
             self._costs.record_prefill(terms, seconds)
-        else:
+        elif self._kernels.record(seconds):
             drafted = sum([max(chunk.outputs - 1, 0) for chunk in chunks])
             self._costs.record_decode(terms, len(chunks), drafted, seconds)
 

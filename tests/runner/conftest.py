@@ -12,7 +12,7 @@ from runner.engines.mlx.engine import MlxEngine
 from runner.engines.mlx.model import MlxModel
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from tests.support import random_gguf, random_mlx
-from tests.support.engines import ColdModel, RecordingScheduler
+from tests.support.engines import ColdModel, RecordingScheduler, quick_step
 
 
 class LlamaRig:
@@ -66,10 +66,10 @@ def llamacpp():
     """`llamacpp(path or architecture, **settings)` gives a scheduler that ends with the test."""
     with ExitStack() as stack:
 
-        def load(model, chunk=None, store=None, **settings):
+        def load(model, chunk=None, store=None, seconds=quick_step, **settings):
             path = random_gguf.random_gguf(model) if isinstance(model, str) else model
             engine = load_engine("llamacpp", path, EngineSettings(**{"threads": 1} | settings))
-            return RecordingScheduler(stack.enter_context(closing(engine)), chunk, store=store)
+            return RecordingScheduler(stack.enter_context(closing(engine)), chunk, seconds, store)
 
         yield load
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from runner.engines.interface import ANYTHING, DONE, Chunk, Next, SamplingParams
+from runner.engines.interface import ANYTHING, DONE, Capabilities, Chunk, Next, SamplingParams
 from runner.engines.llamacpp import native
 from runner.engines.llamacpp.context import MAX_DRAFT_TOKENS, Context
 from runner.engines.llamacpp.limits import BATCH_SIZE, Limits
@@ -107,17 +107,45 @@ def mask_of(allowed, words=None):
     return mask.view(np.int32)
 
 
+class SimulatedEngine:
+    slots, context = 16, 100_000
+
+    def __init__(self, **capabilities):
+        sizes = {"token_bytes": 128 << 10, "cache_bytes": 1 << 40, "weight_bytes": 4500 << 20}
+        self.capabilities = Capabilities(vocabulary=100, sequences=32, **sizes | capabilities)
+
+    def execute(self, plan):
+        return {}
+
+    def sampler(self, request):
+        return None
+
+    def sample(self, rows):
+        return [(1, None)] * len(rows)
+
+    def min_length(self, sequence, length):
+        return 0
+
+    def fork(self, source, target, length, checkpoint=None):
+        return True
+
+    def free(self, sequence):
+        pass
+
+
 class Pass(NamedTuple):
     sequences: int
     tokens: int  # of the longest chunk
 
 
+def quick_step(plan):
+    return 1e-4 * (3 + tokens_in(plan))
+
+
 class RecordingScheduler(Scheduler):
     """Keeps each plan. Only plans advance its clock, so a busy machine changes nothing."""
 
-    def __init__(
-        self, engine, chunk=None, seconds=lambda plan: 1e-4 * (3 + tokens_in(plan)), store=None
-    ):
+    def __init__(self, engine, chunk=None, seconds=quick_step, store=None):
         self.engine, self.plans, self.now = engine, [], 0.0
         self.store = store and store(engine.capabilities.trims_anywhere)
         execute = engine.execute

@@ -19,7 +19,13 @@ MAX_DRAFT_TOKENS = 63
 State = NDArray[np.uint8]
 
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-_FIRST_CELLS = 2048
+FIRST_CELLS = 2048
+_FLASH = {
+    # On wherever the device can do it. Forcing it would move attention to the CPU elsewhere.
+    None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
 
 
 class Context:
@@ -29,9 +35,10 @@ class Context:
         limits: Limits,
         threads: int,
         pooling: int | None = None,
-        grows: bool = False,
+        first_cells: int | None = None,
+        flash: bool | None = None,
     ) -> None:
-        """`pooling` makes it an embedding model's. A pool that `grows` starts small."""
+        """`pooling` makes it an embedding model's. A pool with `first_cells` grows from those."""
         self._model, self._max_cells = model, limits.cells
         self.vocabulary: int = llama_cpp.llama_vocab_n_tokens(
             llama_cpp.llama_model_get_vocab(model)
@@ -53,14 +60,13 @@ class Context:
         else:
             params.embeddings, params.pooling_type = True, pooling
         params.kv_unified, params.swa_full, params.no_perf = True, False, True
-        # On wherever the device can do it. Forcing it would move attention to the CPU elsewhere.
-        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
+        params.flash_attn_type = _FLASH[flash]
         # Without a pool, a build that lacks OpenMP, as a Mac's does, starts threads for each batch.
         self._threads = native.thread_pool(threads)
         # llama.cpp makes the windows' own pool no larger than the main one.
-        first = max(_FIRST_CELLS, self.window * limits.sequences + limits.batch_size)
+        self._min_cells = self.window * limits.sequences + limits.batch_size
         try:
-            self._open(min(first, limits.cells) if grows else limits.cells)
+            self._open(first_cells or limits.cells)
         except native.LoadError:
             native.free_thread_pool(self._threads)
             raise
@@ -70,8 +76,12 @@ class Context:
     def trims_anywhere(self) -> bool:
         return not (self.recurrent or self.window)
 
+    @property
+    def threads(self) -> int:
+        return int(self._params.n_threads)
+
     def _open(self, cells: int) -> None:
-        self._params.n_ctx = cells
+        self._params.n_ctx = min(max(cells, self._min_cells), self._max_cells)
         self.pointer = llama_cpp.llama_init_from_model(self._model, self._params)
         if not self.pointer:
             raise native.LoadError(native.last_failure())
@@ -91,18 +101,23 @@ class Context:
         """
         if (cells := self.cells) >= self._max_cells:
             return False
+        # The last step is the larger one, so that the old and the new pool stay near the limit.
+        self.resize(2 * cells if 3 * cells < self._max_cells else self._max_cells)
+        return True
+
+    def resize(self, cells: int) -> None:
+        """Move all sequences to a new pool that can hold them, which closes the gaps too."""
+        before = self.cells
         state = np.empty(llama_cpp.llama_state_get_size(self.pointer), np.uint8)
         llama_cpp.llama_state_get_data(self.pointer, _bytes(state), len(state))
         self._free()
         try:
-            # The last step is the larger one, so that the old and the new pool stay near the limit.
-            self._open(2 * cells if 3 * cells < self._max_cells else self._max_cells)
-        except native.LoadError:
-            self._max_cells = cells
             self._open(cells)
+        except native.LoadError:
+            self._max_cells = before
+            self._open(before)
         if not llama_cpp.llama_state_set_data(self.pointer, _bytes(state), len(state)):
             raise RuntimeError(f"llama.cpp lost the KV cache: {native.last_failure()}")
-        return True
 
     def evaluate(self, chunks: Iterable[Chunk]) -> bool:
         """Compute a batch. False means that the KV cache is full, and nothing has changed."""

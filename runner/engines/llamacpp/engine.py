@@ -25,12 +25,13 @@ from runner.engines.interface import (
     check_tokens,
 )
 from runner.engines.llamacpp import device, group, native
-from runner.engines.llamacpp.context import MAX_DRAFT_TOKENS, Context, State
-from runner.engines.llamacpp.export import Exporter, Heads, proven_exporter
+from runner.engines.llamacpp.context import FIRST_CELLS, MAX_DRAFT_TOKENS, Context, State
+from runner.engines.llamacpp.export import Heads, proven_exporter
 from runner.engines.llamacpp.footprint import Footprint
 from runner.engines.llamacpp.limits import Limits, plan_memory, uploads_experts
 from runner.engines.llamacpp.model import POOLING, measure, metadata, read_weights
 from runner.engines.llamacpp.offload import MemoryBudget, Placement
+from runner.engines.llamacpp.pools import Pool, Pools
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
 from runner.engines.machine import host_memory, usable_cores
 from runner.engines.sampling import Sampler
@@ -120,11 +121,19 @@ class LlamaEngine:
             self._model = read_weights(path, handles, placement, mapped, progress)
             stack.callback(llama_cpp.llama_model_free, self._model)
             self._context = context = Context(
-                self._model, limits, self._threads, pooling if model.embedding else None, grows
+                self._model,
+                limits,
+                self._threads,
+                pooling if model.embedding else None,
+                FIRST_CELLS if grows else None,
+                settings.flash_attention,
             )
             stack.callback(context.close)
-            self._exporter = self._load_exporter(model, limits, context.warm_up())
-            context.truncate(0, 0)
+            main = self._pool(context, model, limits)
+            self._exporter = main.exporter if main.exports else None
+            second_cells = limits.second_cells if main.exports else 0
+            self._pools = Pools(main, partial(self._second_pool, model, limits))
+            stack.callback(self._pools.close)
             stack.enter_context(group.watched(settings.shards))
             self.tokenizer: Tokenizer = LlamaTokenizer(self._model)
             self._vision = self._load_vision(settings.projector, memory)
@@ -142,14 +151,16 @@ class LlamaEngine:
         token_bytes = max(1, model.per_token)
         self.capabilities = Capabilities(
             vocabulary=context.vocabulary,
-            sequences=limits.sequences - (self._exporter is not None),
+            sequences=main.sequences,
             cache_bytes=max(limits.cells, context.cells) * token_bytes,
             token_bytes=token_bytes,
             checkpoint_bytes=limits.checkpoint_bytes,
             shares_cells=True,
             trims_anywhere=context.trims_anywhere,
             recurrent=context.recurrent,
-            exports=self._exporter is not None,
+            exports=main.exports,
+            takes_padding=main.exports and not processors,
+            second_pool_tokens=second_cells,
             batch_size=context.batch_size,
             max_draft_tokens=drafts if settings.speculate else 0,
             tile=_GPU_TILE if memory.local else _CPU_TILE,
@@ -157,16 +168,32 @@ class LlamaEngine:
             weight_bytes=model.weights,
         )
 
-    def _load_exporter(self, model: Footprint, limits: Limits, length: int) -> Exporter | None:
-        """Sequence 0 holds `length` tokens to try it on. It keeps the last sequence for itself."""
-        if model.embedding or limits.sequences <= limits.slots:
-            return None
-        heads = Heads.of(
-            metadata(self._model, "general.architecture"),
-            llama_cpp.llama_model_n_head_kv(self._model),
-            None if model.resizable else self._context.cells,
-        )
-        return proven_exporter(self._context, length, limits.sequences - 1, heads)
+    def _pool(self, context: Context, model: Footprint, limits: Limits) -> Pool:
+        """Its exporter keeps the last sequence for itself."""
+        length, exporter = context.warm_up(), None
+        if not model.embedding and limits.sequences > limits.slots:
+            heads = Heads.of(
+                metadata(self._model, "general.architecture"),
+                llama_cpp.llama_model_n_head_kv(self._model),
+                None if model.resizable else context.cells,
+            )
+            exporter = proven_exporter(context, length, limits.sequences - 1, heads)
+        context.truncate(0, 0)
+        return Pool(context, exporter, limits.sequences - (exporter is not None))
+
+    def _second_pool(self, model: Footprint, limits: Limits, cells: int) -> Pool:
+        """It only decodes, so its batches are small. Raises LoadError."""
+        if not self._context.trims_anywhere:  # each sequence's window or state takes memory
+            limits = limits._replace(slots=1, sequences=2)
+        batch_size = min(limits.batch_size, limits.sequences + MAX_DRAFT_TOKENS)
+        limits = limits._replace(cells=limits.second_cells, batch_size=batch_size)
+        context = Context(self._model, limits, self._context.threads, None, cells, flash=False)
+        with ExitStack() as stack:
+            stack.callback(context.close)
+            if not (pool := self._pool(context, model, limits)).exports:
+                raise native.LoadError("its sequences cannot be moved")
+            stack.pop_all()
+        return pool
 
     def _load_vision(self, projector: Path | None, memory: MemoryBudget) -> "LlamaVision | None":
         """A model whose projector cannot be used still serves text."""
@@ -190,18 +217,14 @@ class LlamaEngine:
             return {chunk.sequence: error for chunk in plan.chunks}
         if (first := plan.chunks[0]).media and self._vision:
             try:
-                self._grow_until(partial(self._vision.evaluate, self._context, first, first.media))
+                encode = partial(self._vision.evaluate, self._context, first, first.media)
+                self._pools.append(first.sequence, len(first.tokens), encode)
             except (RuntimeError, InvalidRequest) as error:
                 return {first.sequence: error}
             return {}
-        self._grow_until(partial(self._context.evaluate, plan.chunks))
-        self._logits = self._context.logits(sum([chunk.outputs for chunk in plan.chunks]))
+        context = self._pools.evaluate(plan.chunks, plan.flash_attention, plan.padding)
+        self._logits = context.logits(sum([chunk.outputs for chunk in plan.chunks]))
         return {}
-
-    def _grow_until(self, fits: Callable[[], bool]) -> None:
-        while not fits():
-            if not self._context.grow():
-                raise CacheFull
 
     def logits(self) -> NDArray[np.float32]:
         return self._logits
@@ -219,29 +242,19 @@ class LlamaEngine:
         return samples
 
     def min_length(self, sequence: int, length: int) -> int:
-        return self._context.min_length(sequence, length)
+        return self._pools.min_length(sequence, length)
 
     def checkpoint(self, sequence: int) -> State:
-        return self._context.save(sequence)
+        return self._pools.checkpoint(sequence)
 
     def fork(self, source: int, target: int, length: int, checkpoint: State | None = None) -> bool:
-        context = self._context
-        if target != source:
-            context.share(source, target, length)
-            if context.window and checkpoint is None:
-                # llama.cpp never recycles a shared cell, so each sequence needs its own window.
-                checkpoint = context.save(target)
-        # In this order, because a recurrent state refuses to be trimmed but not to be replaced.
-        restored = checkpoint is None or context.restore(target, checkpoint)
-        context.truncate(target, length if restored else 0)
-        return restored
+        return self._pools.fork(source, target, length, checkpoint)
 
     def free(self, sequence: int) -> None:
-        self._context.truncate(sequence, 0)
+        self._pools.free(sequence)
 
     def export_tokens(self, sequence: int, start: int, end: int) -> Tensors:
-        assert self._exporter
-        return self._exporter.export_tokens(sequence, start, end)
+        return self._pools.export_tokens(sequence, start, end)
 
     def export_checkpoint(self, checkpoint: State, length: int) -> Tensors:
         assert self._exporter
@@ -249,10 +262,12 @@ class LlamaEngine:
 
     def import_tokens(self, sequence: int, start: int, end: int, tensors: Tensors) -> None:
         assert self._exporter
-        self._grow_until(partial(self._exporter.import_tokens, sequence, start, end, tensors))
+        load = partial(self._exporter.import_tokens, sequence, start, end, tensors)
+        self._pools.append(sequence, end - start, load)
 
     def import_checkpoint(self, sequence: int, length: int, tensors: Tensors) -> None:
         assert self._exporter
+        self._pools.to_main(sequence)
         if not self._exporter.import_checkpoint(sequence, length, tensors):
             raise CacheFull  # the windows' own pool never grows
 
@@ -267,7 +282,7 @@ class LlamaEngine:
         return vector / np.float32(np.linalg.norm(vector) or 1)
 
     def set_threads(self, threads: int) -> None:
-        self._context.set_threads(min(threads, self._threads))
+        self._pools.set_threads(min(threads, self._threads))
 
     def close(self) -> None:
         self._resources.close()

@@ -121,7 +121,7 @@ class Exporter:
         with self._spare_sequence() as spare:
             context.share_cells(sequence, spare, position(images, first), position(images, last))
             if self._state:  # that has shared the recurrent state too, which may be far larger
-                context.restore(spare, self._format.empty)
+                self.drop_state(spare)
             cells = self._format.read_tokens(context.save(spare, whole=True))
         if len(cells.labels) != last - first:
             raise LayoutError(f"llama.cpp lacks some of the tokens from {start} to {end}")
@@ -182,6 +182,21 @@ class Exporter:
             [tensors[name] for name in self._state],
         )
         return self._context.restore(sequence, blob)
+
+    def drop_state(self, sequence: int) -> None:
+        """Take away a sequence's recurrent state, after which its cells can be trimmed."""
+        self._context.restore(sequence, self._format.empty)
+
+    def state_at(self, sequence: int, length: int) -> State:
+        """The checkpoint that a sequence would give if it were trimmed to this length."""
+        with self._spare_sequence() as spare:
+            self._context.share(sequence, spare, length)
+            return self._context.save(spare)
+
+    def adopt(self, checkpoint: State, source: "Exporter", position: int) -> State:
+        """Another context's checkpoint, whose last token is at `position`, in this one's format."""
+        window, state = source._format.read_checkpoint(checkpoint)
+        return self._format.write_checkpoint(window, position, state)
 
     def _checked_images(self, sequence: int, start: int, rows: NDArray[Any]) -> list[PlacedImage]:
         """The images that end among these tokens."""

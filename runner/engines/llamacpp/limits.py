@@ -27,6 +27,7 @@ class Limits(NamedTuple):
     sequences: int  # the slots, more for idle prefixes, and a spare one for exports and imports
     checkpoint_bytes: int = 0
     batch_size: int = BATCH_SIZE
+    second_cells: int = 0  # for a second pool, which computes without flash attention
 
 
 def plan_memory(
@@ -84,7 +85,21 @@ def choose_limits(settings: EngineSettings, model: Footprint, memory: MemoryBudg
             f"cache, and {max(0, available) / 1e6:,.0f} MB is available: lower --context or "
             "--slots, or allow more memory"
         )
-    return Limits(slots, min(wanted, cells), cells, sequences, checkpoint_bytes)
+    context, second = min(wanted, cells), 0
+    if _may_have_second_pool(settings, model, memory):
+        bounded = settings.cache_bytes is not None
+        room = budget if bounded else memory.total - model.weights
+        spare = (room - (sequences + 2) * model.per_sequence) // model.per_token
+        if bounded and spare >= 3 * context:  # that leaves room for two conversations besides
+            cells = min(cells, (spare - context) // _CELL_BLOCK * _CELL_BLOCK)
+        second = max(0, min(context, (spare - cells) // (1 if bounded else 2)))
+    return Limits(slots, context, cells, sequences, checkpoint_bytes, second_cells=second)
+
+
+def _may_have_second_pool(settings: EngineSettings, model: Footprint, memory: MemoryBudget) -> bool:
+    """A GPU's flash attention has a kernel for few tokens, and its memory is too scarce."""
+    automatic = settings.flash_attention is None
+    return automatic and model.resizable and model.per_token > 0 and not memory.devices
 
 
 def _budget(model: Footprint, memory: MemoryBudget, cpu_moe: int) -> int:

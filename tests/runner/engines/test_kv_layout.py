@@ -5,7 +5,6 @@ import re
 from contextlib import ExitStack, closing
 from unittest.mock import patch
 
-import llama_cpp
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -340,11 +339,9 @@ def test_floats_are_converted_as_mlx_rounds_them():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt-oss"])
-def test_llamacpp_without_flash_attention_has_the_same_layout(load, monkeypatch, architecture):
-    colds = [Sequence(load(f"llamacpp {architecture}")).read(PROMPT)]
-    off = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    monkeypatch.setattr(llama_cpp, "LLAMA_FLASH_ATTN_TYPE_AUTO", off)
-    colds.append(Sequence(load(f"llamacpp {architecture}")).read(PROMPT))
+def test_llamacpp_without_flash_attention_has_the_same_layout(load, architecture):
+    engines = [load(f"llamacpp {architecture}", flash_attention=flash) for flash in (True, False)]
+    colds = [Sequence(engine).read(PROMPT) for engine in engines]
     assert colds[1].engine._exporter._format.full.values[0].transposed
     for cold, saved in zip(colds, [cold.save() for cold in colds[::-1]], strict=True):
         assert_same(Sequence(cold.engine, 1).restore(saved).follow(REPLY), cold.follow(REPLY))

@@ -5,38 +5,19 @@ from itertools import accumulate
 
 import pytest
 
-from runner.engines.interface import Capabilities, MediaSpan
-from tests.support.engines import PlainRequest, RecordingScheduler, run, text, tokens_in
+from runner.engines.interface import MediaSpan
+from tests.support.engines import (
+    PlainRequest,
+    RecordingScheduler,
+    SimulatedEngine,
+    run,
+    text,
+    tokens_in,
+)
 
 LLAMACPP = {"shares_cells": True, "tile": 64}
 GPU = {"shares_cells": True, "tile": 32, "prefill_overhead": 128}
 MLX = {"pads": True, "tile": 4, "prefill_overhead": 32, "batch_size": 2048}
-
-
-class SimulatedEngine:
-    slots, context = 16, 100_000
-
-    def __init__(self, **capabilities):
-        sizes = {"token_bytes": 128 << 10, "cache_bytes": 1 << 40, "weight_bytes": 4500 << 20}
-        self.capabilities = Capabilities(vocabulary=100, sequences=32, **sizes | capabilities)
-
-    def execute(self, plan):
-        return {}
-
-    def sampler(self, request):
-        return None
-
-    def sample(self, rows):
-        return [(1, None)] * len(rows)
-
-    def min_length(self, sequence, length):
-        return 0
-
-    def fork(self, source, target, length, checkpoint=None):
-        return True
-
-    def free(self, sequence):
-        pass
 
 
 def simulate(capabilities, seconds, prompt=30_000, streams=1, prompts=1):

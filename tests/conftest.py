@@ -22,6 +22,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
     os.environ["NO_PROXY"] = "127.0.0.1,localhost"
+    # Or else tests would see the models that these programs have on this machine.
+    os.environ["OLLAMA_MODELS"] = os.environ["LMSTUDIO_HOME"] = os.devnull
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that fixtures end their servers
 
 

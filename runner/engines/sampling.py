@@ -1,13 +1,13 @@
 """Choosing a token from logits, with the meaning and order given in generation.proto."""
 
 import math
-from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runner.engines.gumbel import Noise, gumbel_noise
 from runner.engines.interface import EngineRequest, Logprobs, SamplingParams
+from runner.engines.penalties import Penalties
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
@@ -16,7 +16,8 @@ Mask = NDArray[np.int32]
 # Below this, a temperature is greedy in all but name, and its inverse could overflow.
 MIN_TEMPERATURE = 1e-6
 # The logarithm of a weight so small that a whole vocabulary of them is lost in rounding.
-_NEGLIGIBLE = -30.0
+NEGLIGIBLE = -30.0
+_FOLDS = 64
 
 
 class SamplingError(Exception):
@@ -31,15 +32,8 @@ class Sampler:
         params = request.sampling
         self._bias_ids = np.fromiter(params.logit_bias, np.intp)
         self._biases = np.fromiter(params.logit_bias.values(), np.float32)
-        self._adjusts = bool(
-            params.logit_bias
-            or params.repetition_penalty != 1
-            or params.presence_penalty
-            or params.frequency_penalty
-        )
-        self._counted = 0
-        self._seen: set[int] = set()
-        self._in_reply: Counter[int] = Counter()
+        self._penalties = Penalties.of(request)
+        self._adjusts = bool(params.logit_bias or self._penalties)
 
     def sample(self, logits: Floats) -> tuple[int, Logprobs | None]:
         """Choose what follows the request's tokens, under its mask. `logits` is left as it is."""
@@ -56,26 +50,18 @@ class Sampler:
         return token, logprobs(logits, token, request.top_logprobs)
 
     def _adjusted(self, logits: Floats) -> Floats:
-        request, params = self._request, self._request.sampling
-        self._seen.update(request.tokens[self._counted :])
-        self._in_reply.update(request.tokens[max(self._counted, request.prompt_length) :])
-        self._counted = len(request.tokens)
-
         logits = logits.copy()
         known = self._bias_ids < len(logits)
         logits[self._bias_ids[known]] += self._biases[known]
-        if (penalty := params.repetition_penalty) != 1:
-            ids = np.fromiter(self._seen, np.intp)
-            logits[ids] *= np.where(logits[ids] > 0, 1 / penalty, penalty)
-        if params.presence_penalty or params.frequency_penalty:
-            counts = np.fromiter(self._in_reply.values(), np.float32)
-            ids = np.fromiter(self._in_reply, np.intp)
-            logits[ids] -= params.presence_penalty + params.frequency_penalty * counts
+        if self._penalties:
+            ids, scales, offsets = self._penalties.update()
+            repeated = logits[ids]
+            logits[ids] = np.where(repeated > 0, repeated / scales, repeated * scales) - offsets
         return logits
 
 
 def choose(logits: Floats, mask: Mask | None, params: SamplingParams, position: int) -> int:
-    """Apply mask, temperature, top-k, top-p and min-p, and draw the reply's token `position`."""
+    """Apply mask, temperature and truncation, and draw the reply's token number `position`."""
     best = int(logits.argmax())  # the first NaN, if there is one
     if not math.isfinite(logits[best]):
         raise SamplingError("the model's logits are not numbers; its weights may be damaged")
@@ -100,10 +86,13 @@ def _draw(
         ids, logits = _narrowed(ids, logits, _largest(logits, params.top_k))
     elif params.temperature < 1:
         # Few tokens count, and exp takes ten times as long on those that underflow.
-        counts = logits >= peak + _NEGLIGIBLE * params.temperature
+        counts = logits >= peak + NEGLIGIBLE * params.temperature
         if np.count_nonzero(counts) < len(logits) // 8:
             ids, logits = _narrowed(ids, logits, counts.nonzero()[0])
     weights = _weights(logits, peak, params.temperature)
+    if params.typical_p < 1:
+        ids, weights = _narrowed(ids, weights, _typical(weights, params.typical_p))
+        weights /= weights.max()
     if ranked and ids is not None:
         count = _likely_count(weights, params.top_p, params.min_p)
         ids, weights = ids[:count], weights[:count]
@@ -157,12 +146,28 @@ def _weights(logits: Floats, peak: np.float32, temperature: float) -> Floats:
 
 def _largest(values: Floats, count: int) -> Ids:
     """The indexes of the `count` largest values, largest first. Ties go to the lower index."""
-    # A sample's cut-off is no higher than the true one, and spares sorting the whole row.
-    sample = (values[::8] if len(values) > 64 * count else values).copy()
-    rank = max(len(sample) - count, 0)
-    sample.partition(rank)
-    indexes: Ids = (values >= sample[rank]).nonzero()[0]
+    indexes: Ids
+    if (columns := len(values) // _FOLDS) > count:
+        # One pass finds each column's maximum, and only the best columns can hold the largest.
+        peaks = values[: _FOLDS * columns].reshape(_FOLDS, columns).max(axis=0)
+        floor = np.partition(peaks, -count)[-count]
+        best = columns * np.arange(_FOLDS)[:, None] + (peaks >= floor).nonzero()[0]
+        indexes = np.concatenate([best.ravel(), np.arange(_FOLDS * columns, len(values))])
+        indexes = indexes[values[indexes] >= floor]
+    else:
+        rank = max(len(values) - count, 0)
+        indexes = (values >= np.partition(values, rank)[rank]).nonzero()[0]
     return indexes.take((-values[indexes]).argsort(kind="stable")[:count])
+
+
+def _typical(weights: Floats, mass: float) -> Ids:
+    """The indexes whose log probability is nearest to the mean, until they hold `mass`."""
+    indexes, weights = _narrowed(None, weights, (weights > math.exp(NEGLIGIBLE)).nonzero()[0])
+    logarithms = np.log(weights)
+    distances = np.abs(logarithms - (weights * logarithms).sum() / weights.sum())
+    order = distances.argsort()
+    held = weights[order].cumsum(dtype=np.float64)
+    return indexes[distances <= distances[order[held.searchsorted(mass * held[-1])]]]
 
 
 def _likely_count(ranked: Floats, top_p: float, min_p: float) -> int:

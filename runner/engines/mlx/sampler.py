@@ -12,7 +12,8 @@ import numpy as np
 
 from runner.engines.gumbel import BLOCK, Noise, gumbel_noise
 from runner.engines.interface import EngineRequest
-from runner.engines.sampling import MIN_TEMPERATURE, unpack_mask
+from runner.engines.penalties import Penalties
+from runner.engines.sampling import MIN_TEMPERATURE, NEGLIGIBLE, unpack_mask
 
 NO_TOKEN = -1  # the logits held a NaN, or allowed nothing
 
@@ -24,6 +25,7 @@ class Truncation(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
 
 
 class Sampler:
@@ -34,29 +36,28 @@ class Sampler:
         self.truncation = Truncation()
         if params.temperature >= MIN_TEMPERATURE and params.top_k != 1:
             top_k = params.top_k if 0 < params.top_k < vocabulary else 0
-            self.truncation = Truncation(params.temperature, top_k, params.top_p, params.min_p)
+            self.truncation = Truncation(
+                params.temperature, top_k, params.top_p, params.min_p, params.typical_p
+            )
         self._bias = None
         if known := {id: b for id, b in params.logit_bias.items() if id < vocabulary}:
             bias = np.zeros(vocabulary, np.float32)
             bias[list(known)] = list(known.values())
             self._bias = mx.array(bias)
-        self._penalizes = bool(
-            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        )
-        if self._penalizes:
-            prompt = np.bincount(request.tokens[: request.prompt_length], minlength=vocabulary)
-            self._in_prompt = mx.array(prompt) > 0
-            self._counts = mx.zeros(vocabulary)
-            self._counted = request.prompt_length
+        self._penalties = Penalties.of(request)
 
     def scores(self, logits: mx.array, row: int) -> mx.array | None:
         """The row with bias, penalties and mask applied, or None if there are none."""
         mask = self.request.next.mask
-        if self._bias is None and not self._penalizes and mask is None:
+        if self._bias is None and not self._penalties and mask is None:
             return None
         scores = logits[row] if self._bias is None else logits[row] + self._bias
-        if self._penalizes:
-            scores = self._penalize(scores)
+        if self._penalties:
+            arrays: Any = self._penalties.update()
+            ids, scales, offsets = map(mx.array, arrays)
+            repeated = scores[ids]
+            penalized = mx.where(repeated > 0, repeated / scales, repeated * scales) - offsets
+            scores = mx.put_along_axis(scores, ids, penalized, axis=0)
         if mask is not None:
             allowed: Any = unpack_mask(mask, scores.size)
             scores = mx.where(mx.array(allowed), scores, -mx.inf)
@@ -65,18 +66,6 @@ class Sampler:
     def noise(self, vocabulary: int) -> Noise:
         position = len(self.request.tokens) - self.request.prompt_length
         return gumbel_noise(self.request.sampling.seed, position, vocabulary)
-
-    def _penalize(self, scores: mx.array) -> mx.array:
-        params, tokens = self.request.sampling, self.request.tokens
-        if self._counted < len(tokens):
-            self._counts = self._counts.at[mx.array(tokens[self._counted :])].add(1)
-            self._counted = len(tokens)
-        in_reply = self._counts > 0
-        if (penalty := params.repetition_penalty) != 1:
-            scaled = mx.where(scores > 0, scores / penalty, scores * penalty)
-            scores = mx.where(self._in_prompt | in_reply, scaled, scores)
-        presence = in_reply * params.presence_penalty
-        return scores - (presence + self._counts * params.frequency_penalty)
 
 
 def sample(logits: mx.array, samplers: list[Sampler]) -> tuple[mx.array, dict[int, Exception]]:
@@ -121,8 +110,10 @@ def _gumbel_max(weights: mx.array, noises: list[Noise]) -> mx.array:
 
 
 def _truncate(weights: mx.array, truncation: Truncation) -> mx.array:
-    """Zero what top-k, top-p and min-p drop. The likeliest token weighs 1."""
-    _, top_k, top_p, min_p = truncation
+    """Zero what top-k, typical-p, top-p and min-p drop. The likeliest token weighs 1."""
+    _, top_k, top_p, min_p, typical_p = truncation
+    if typical_p < 1:
+        weights, top_k = _typical(_truncate(weights, Truncation(top_k=top_k)), typical_p), 0
     likeliest = mx.topk(weights, top_k) if top_k else weights
     if top_p < 1:
         ranked = mx.sort(likeliest)[:, ::-1]
@@ -132,6 +123,18 @@ def _truncate(weights: mx.array, truncation: Truncation) -> mx.array:
     elif top_k:
         weights = _keep(weights, top_k, likeliest.min(-1, keepdims=True))
     return mx.where(weights >= min_p, weights, 0) if min_p else weights
+
+
+def _typical(weights: mx.array, mass: float) -> mx.array:
+    logarithms = mx.maximum(mx.log(weights), NEGLIGIBLE)
+    weights = mx.where(logarithms > NEGLIGIBLE, weights, 0)
+    mean = (weights * logarithms).sum(-1, keepdims=True) / weights.sum(-1, keepdims=True)
+    distances = mx.where(weights > 0, mx.abs(logarithms - mean), mx.inf)
+    order = mx.argsort(distances)
+    held = mx.take_along_axis(weights, order, -1).cumsum(-1)
+    last = mx.take_along_axis(order, (held >= mass * held[:, -1:]).argmax(-1, keepdims=True), -1)
+    weights = mx.where(distances <= mx.take_along_axis(distances, last, -1), weights, 0)
+    return weights / weights.max(-1, keepdims=True)
 
 
 def _keep(weights: mx.array, count: mx.array | int, cutoff: mx.array) -> mx.array:

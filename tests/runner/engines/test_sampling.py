@@ -16,15 +16,21 @@ def by_the_book(logits, prompt, reply, allowed, rule):
     scores = logits.astype(np.float64)
     for token, bias in rule.logit_bias.items():
         scores[token] += bias
-    for token in {*prompt, *reply}:
+    window = 10**6 if rule.repeat_last_n is None else rule.repeat_last_n
+    for token in set([*prompt, *reply][::-1][:window]):
         scores[token] *= rule.repetition_penalty ** (-1 if scores[token] > 0 else 1)
-    for token in set(reply):
-        scores[token] -= rule.presence_penalty + rule.frequency_penalty * reply.count(token)
+    for token in set(latest := reply[::-1][:window]):
+        scores[token] -= rule.presence_penalty + rule.frequency_penalty * latest.count(token)
     ranked = sorted(allowed, key=lambda token: -scores[token])
     if not rule.temperature:
         return ranked[0]
     ranked = ranked[: rule.top_k or None]
     odds = np.exp((scores[ranked] - scores[ranked[0]]) / rule.temperature)
+    if rule.typical_p < 1:
+        chances = odds / odds.sum()
+        order = np.argsort(np.abs(-np.log(chances) + (chances * np.log(chances)).sum()))
+        typical = np.sort(order[np.cumsum(chances[order]) - chances[order] < rule.typical_p])
+        ranked, odds = np.array(ranked)[typical], odds[typical] / odds[typical].max()
     kept = np.cumsum(odds) - odds < rule.top_p * odds.sum()
     kept &= odds >= rule.min_p
     kept[0] = True
@@ -45,13 +51,15 @@ RULES = st.builds(
     top_p=st.sampled_from([1, 0, 0.5, 0.9, 0.999]),
     min_p=st.sampled_from([0, 0.001, 0.2, 1]),
     seed=st.integers(0, 2**64 - 1),
+    typical_p=st.sampled_from([1, 1, 0.2, 0.9]),
+    repeat_last_n=st.sampled_from([None, 0, 1, 3]),
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(
     RULES,
-    st.sampled_from([20, 300, 1100]),
+    st.sampled_from([20, 300, 1100, 3001]),
     st.sampled_from([None, 0.05, 0.9]),
     st.lists(TOKENS, min_size=1, max_size=5),
 )
@@ -76,6 +84,15 @@ def test_the_sampler_follows_the_protocols_order(rule, vocabulary, share_allowed
 def test_ties_go_to_the_lower_ids(rule):
     flat = np.zeros(1000, np.float32)
     assert {choose(flat, None, SamplingParams(**rule), n) for n in range(60)} == {0, 1, 2}
+
+
+@pytest.mark.parametrize("size", [63, 64, 640, 2561, 200_003])
+@pytest.mark.parametrize("count", [1, 5, 40])
+def test_the_likeliest_tokens_are_found_wherever_they_lie(size, count):
+    logits = np.random.default_rng(size).normal(0, 2, size).round(1).astype(np.float32)
+    logits[-1] = logits.max()
+    expected = np.argsort(-logits, kind="stable")[:count].tolist()
+    assert [id for id, _ in logprobs(logits, 0, count).top] == expected
 
 
 def test_a_bias_on_a_token_past_the_vocabulary_is_ignored():

@@ -28,6 +28,8 @@ SETTINGS = st.builds(
     top_p=st.sampled_from([1, 0, 0.31, 0.93]),
     min_p=st.sampled_from([0, 0.05, 1]),
     seed=st.integers(0, 2**64 - 1),
+    typical_p=st.sampled_from([1, 1, 0.21, 0.9]),
+    repeat_last_n=st.sampled_from([None, 0, 1, 3]),
 )
 
 

@@ -206,3 +206,11 @@ def test_a_strict_call_without_tags_is_checked_and_written_again(family, text):
         )
         assert answer.seen["tool_calls"][0] == {"name": "f", "arguments": {"mood": "calm"}}
         assert (answer.content, "tool_call" in answer.said) == ("", mood == "wild")
+
+
+def test_the_finish_has_the_schedulers_draft_counts():
+    state = start(fake_model(), max_tokens=1)
+    state.draft_tokens, state.accepted_draft_tokens = 5, 3
+    state.accept(70)
+    finish = state.take_updates()[-1].finish
+    assert (finish.draft_tokens, finish.accepted_draft_tokens) == (5, 3)

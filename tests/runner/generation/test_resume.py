@@ -21,8 +21,8 @@ def first_answers(served, scripts, format_name):
 
 
 def outcome(answer):
-    answer.finish.ClearField("cached_tokens")
-    answer.finish.ClearField("cache_sources")
+    for one_workers in ("cached_tokens", "cache_sources", "draft_tokens", "accepted_draft_tokens"):
+        answer.finish.ClearField(one_workers)
     return answer.reasoning, answer.content, list(answer.calls), answer.finish
 
 

@@ -44,7 +44,10 @@ cards_option = option(
 @engine_option
 @cards_option
 def models(engine: str, cards: Path | None) -> None:
-    """List the catalog, with what fits this machine and what is on disk."""
+    """List the catalog, with what fits this machine and what is on disk.
+
+    It includes what Ollama and LM Studio have downloaded.
+    """
     specs = catalog_specs(load_catalog(cards), *choose_engines(engine))
     devices = _devices(specs)
     rows = [("NAME", "MEMORY", "FITS", "ON DISK", "ABOUT")]
@@ -106,6 +109,8 @@ def show(model: str, engine: str, cards: Path | None) -> None:
     else:
         profile = profile_of(ModelMetadata(), _card_of(spec))
         heading += [("path", "not on disk, so this is only what its card and family say")]
+    if spec.draft:
+        heading += [("draft", str(spec.draft_spec.source if spec.draft_spec else spec.draft))]
     if need := known_need(spec):
         heading += [("memory", format_size(need))]
     print_table(heading)

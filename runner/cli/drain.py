@@ -1,12 +1,12 @@
 """`runner drain`: empty a node before maintenance."""
 
 import time
-from urllib.parse import quote
 
 import click
 
 from coordinator.flags import option
 from runner.cli.client import Client, with_client
+from runner.cli.manage import command_node
 
 
 @click.command()
@@ -15,7 +15,7 @@ from runner.cli.client import Client, with_client
 @with_client
 def drain(client: Client, node: str, undo: bool) -> None:
     """Move NODE's replies to other nodes and send it no more. Returns once it is idle."""
-    client.request("POST", f"/api/nodes/{quote(node, safe='')}/{'resume' if undo else 'drain'}", {})
+    command_node(client, node, "resume" if undo else "drain", {})
     if undo:
         click.echo(f"{node} takes requests again.")
         return

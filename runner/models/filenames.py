@@ -29,6 +29,7 @@ _SETTINGS = (
 # Published beside a model, but no model: vision projectors, draft heads, calibration data.
 _HEAD = re.compile(r"(^|/)(mtp|eagle\d?)[-_/]", re.IGNORECASE)
 _AUXILIARY = re.compile(rf"mmproj|{_HEAD.pattern}|(^|/)(dflash[-_/]|imatrix)", re.IGNORECASE)
+_SAFETENSORS = re.compile(r"model[^/]*\.safetensors")
 _MMPROJ = re.compile(r"mmproj([-_.](?!gguf$))?", re.IGNORECASE)
 _PREFERRED = ("Q4_K_M", "MXFP4", "Q4_K_XL", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 _QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?f(16|32)|mxfp4\w*)", re.IGNORECASE)
@@ -58,7 +59,7 @@ def shards(name: str) -> list[str]:
 
 def gguf_files(names: Collection[str], quant: str) -> list[str]:
     """The parts of the GGUF with this quantization, or with a usual one; none if there is none."""
-    return _choose(_models(names), quant)
+    return _choose(model_ggufs(names), quant)
 
 
 def head_files(names: Collection[str], quant: str) -> list[str]:
@@ -92,13 +93,13 @@ def projector_file(names: Collection[str], quant: str = "") -> str | None:
 
 
 def quantizations(names: Collection[str]) -> list[str]:
-    stems = (PurePosixPath(name).stem for name in _models(names))
+    stems = (PurePosixPath(name).stem for name in model_ggufs(names))
     return sorted({match[0].upper() if (match := _QUANT.search(s)) else s for s in stems})
 
 
 def gguf_models(names: Collection[str]) -> list[str]:
     """The different models among these GGUFs, whatever their quantizations."""
-    return sorted({_model_name(name) for name in _models(names)})
+    return sorted({_model_name(name) for name in model_ggufs(names)})
 
 
 def safetensors_files(names: Collection[str], indexed: Collection[str] = ()) -> list[str]:
@@ -107,7 +108,7 @@ def safetensors_files(names: Collection[str], indexed: Collection[str] = ()) -> 
     if any(name in names for name in indexed):
         return sorted(indexed)
     # Other copies, such as `consolidated.safetensors` or those in subfolders, are not needed.
-    parts = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
+    parts = [name for name in names if _SAFETENSORS.fullmatch(name)]
     if "model.safetensors" in parts:
         return ["model.safetensors"]
     numbers = [int(match[1]) for name in parts if (match := SHARD.search(name))]
@@ -119,7 +120,9 @@ def safetensors_files(names: Collection[str], indexed: Collection[str] = ()) -> 
 def settings_files(names: Collection[str], where: object) -> list[str]:
     """All of a safetensors model but its weights."""
     if not any(name.endswith(".safetensors") for name in names if "/" not in name):
-        cure = "use --engine llamacpp" if _models(names) else "name a repo or folder that has them"
+        cure = (
+            "use --engine llamacpp" if model_ggufs(names) else "name a repo or folder that has them"
+        )
         raise RunnerError(f"{where} has no safetensors weights: {cure}")
     tokenizer = (
         TIKTOKEN if TIKTOKEN in names and "tokenizer.json" not in names else "tokenizer.json"
@@ -129,9 +132,21 @@ def settings_files(names: Collection[str], where: object) -> list[str]:
     return [name for name in dict.fromkeys([*_SETTINGS, tokenizer]) if name in names]
 
 
+def safetensors_model(names: Collection[str]) -> list[str]:
+    """Whatever is here of a safetensors model, whole or not."""
+    return [
+        name for name in names if name in (*_SETTINGS, TIKTOKEN) or _SAFETENSORS.fullmatch(name)
+    ]
+
+
+def stem(file: str | Path) -> str:
+    """A file's or a folder's name, without `.gguf` and a part's number."""
+    name = SHARD.sub(".gguf", Path(file).name)
+    return name[: -len(".gguf")] if is_gguf(name) else name
+
+
 def _model_name(file: str) -> str:
-    stem = PurePosixPath(SHARD.sub(".gguf", file)).stem
-    return re.sub(r"([-_.](UD|i1))?[-_.]?$", "", _QUANT.split(stem)[0])
+    return re.sub(r"([-_.](UD|i1))?[-_.]?$", "", _QUANT.split(stem(file))[0])
 
 
 def _with_word(names: list[str], word: str) -> str | None:
@@ -139,5 +154,5 @@ def _with_word(names: list[str], word: str) -> str | None:
     return next(filter(pattern.search, names), None)
 
 
-def _models(names: Collection[str]) -> list[str]:
+def model_ggufs(names: Collection[str]) -> list[str]:
     return [name for name in names if is_gguf(name) and not _AUXILIARY.search(name)]

@@ -13,9 +13,11 @@ import httpx2
 import huggingface_hub as hf
 from filelock import FileLock
 from huggingface_hub import constants, errors
+from platformdirs import user_cache_path
 from tqdm import tqdm
 
 from runner.errors import RunnerError
+from runner.models.external import lm_studio_copy
 from runner.models.filenames import is_weights, list_folder
 from runner.models.progress import Progress, format_size
 
@@ -34,14 +36,19 @@ def list_repo(repo: str) -> dict[str, int]:
 
 
 def snapshots(repo: str) -> Iterator[tuple[Path, list[str]]]:
-    """Cached revisions, newest first, each with the files that it has when complete. No network."""
-    found = (_storage(repo) / "snapshots").glob("*")
+    """Cached revisions, newest first, each with the files that it has when complete. No network.
+
+    LM Studio's copy of the repo comes last.
+    """
+    found = (storage(repo) / "snapshots").glob("*")
     for folder in sorted(found, key=lambda path: path.stat().st_mtime, reverse=True):
         try:
             names = [file.path for file in hf.get_cached_repo_tree(repo, revision=folder.name)]
         except errors.CachedRepoTreeNotFoundError:  # fetched by a tool that keeps no listing
             names = list_folder(folder)
         yield folder, names
+    if copy := lm_studio_copy(repo):
+        yield copy, list_folder(copy)
 
 
 def download(repo: str, names: Collection[str], progress: Progress, refresh: bool) -> Path:
@@ -56,11 +63,42 @@ def download(repo: str, names: Collection[str], progress: Progress, refresh: boo
             blob.download(lambda count, done=done: progress(done + count, total, "downloading"))
             done += blob.size
         quiet = _tqdm_class(lambda _: None)
+        new = [n for n in names if not (is_weights(n) or hf.try_to_load_from_cache(repo, n))]
         for name in names:
             if refresh and not is_weights(name):
                 hf.hf_hub_download(repo, name, force_download=True, tqdm_class=quiet)
         patterns = [glob.escape(name) for name in names]
-        return Path(hf.snapshot_download(repo, allow_patterns=patterns, tqdm_class=quiet))
+        folder = Path(hf.snapshot_download(repo, allow_patterns=patterns, tqdm_class=quiet))
+        _record(*(folder / name for name in new))
+        return folder
+
+
+def was_downloaded(path: Path) -> bool:
+    """Whether Tutti put this file in the cache, and no other program has replaced it since."""
+    try:
+        return _record_of(path).stat().st_mtime_ns >= path.stat().st_mtime_ns
+    except OSError:
+        return False
+
+
+def unlinked_blobs(repo: str) -> list[Path]:
+    """What downloads that did not finish have left."""
+    linked = {path.resolve() for path in (storage(repo) / "snapshots").rglob("*")}
+    blobs = sorted((storage(repo) / "blobs").glob("*"))
+    return [path for path in blobs if path.is_file() and path.resolve() not in linked]
+
+
+def _record(*paths: Path) -> None:
+    with suppress(OSError):  # without a record, `runner rm` only asks once more
+        for path in filter(Path.exists, paths):
+            _record_of(path).parent.mkdir(parents=True, exist_ok=True)
+            _record_of(path).touch()
+
+
+def _record_of(path: Path) -> Path:
+    """An empty file, named after where the data is."""
+    name = hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+    return user_cache_path("tutti") / "downloaded" / f"v1-{name}"
 
 
 class _Blob:
@@ -70,9 +108,9 @@ class _Blob:
         self._repo, self._name, self._url = repo, name, hf.hf_hub_url(repo, name)
         remote = hf.get_hf_file_metadata(self._url)
         self.size, self._etag = remote.size or 0, remote.etag or ""
-        self._path = _storage(repo) / "blobs" / self._etag
+        self._path = storage(repo) / "blobs" / self._etag
         self._partial = self._path.with_suffix(".incomplete")
-        self._link = _storage(repo) / "snapshots" / str(remote.commit_hash) / name
+        self._link = storage(repo) / "snapshots" / str(remote.commit_hash) / name
 
     @property
     def missing(self) -> int:
@@ -86,11 +124,19 @@ class _Blob:
                 copy.unlink()
 
     def download(self, report: Callable[..., None]) -> None:
+        is_new = not (self._path.exists() or self._link.exists())
+        try:
+            self._download(report)
+        finally:
+            if is_new:
+                _record(self._partial, self._path, self._link)
+
+    def _download(self, report: Callable[..., None]) -> None:
         if not self._etag.isalnum() or not 0 < self.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
             # Only the library can fetch this one.
             hf.hf_hub_download(self._repo, self._name, tqdm_class=_tqdm_class(report))
             return
-        locks = Path(constants.HF_HUB_CACHE, ".locks", _storage(self._repo).name)
+        locks = Path(constants.HF_HUB_CACHE, ".locks", storage(self._repo).name)
         with FileLock(locks / f"{self._etag}.lock"):
             if self._path.exists() or self._link.exists():
                 return report(self.size)
@@ -130,7 +176,7 @@ class _Blob:
 
 
 def _check_disk(repo: str, needed: int) -> None:
-    (blobs := _storage(repo) / "blobs").mkdir(parents=True, exist_ok=True)
+    (blobs := storage(repo) / "blobs").mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(blobs).free) < needed:
         raise RunnerError(
             f"{repo} needs {format_size(needed)} and {constants.HF_HUB_CACHE} has "
@@ -153,7 +199,7 @@ def _tqdm_class(report: Callable[[int], None]) -> Any:
     return Bar
 
 
-def _storage(repo: str) -> Path:
+def storage(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
 
 

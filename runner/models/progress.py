@@ -1,6 +1,7 @@
 """Shows sizes, and progress: a bar on a terminal, or a few lines in a log."""
 
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ GB = 10**9  # as model pages state sizes
 
 
 def format_size(size: float) -> str:
+    if 0 < size < 10**6:
+        return f"{math.ceil(size / 1000)} kB"
     return f"{size / GB:.1f} GB" if size >= GB else f"{size / 10**6:.0f} MB"
 
 

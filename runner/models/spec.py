@@ -7,19 +7,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from runner.engines import ENGINES
 from runner.engines.interface import MTP
 from runner.errors import RunnerError
 from runner.models.card import OFF, Card
 from runner.models.card_reader import nearest
 from runner.models.catalog import Catalog
+from runner.models.external import external_models
 from runner.models.filenames import (
     POOLING,
-    SHARD,
     gguf_models,
     is_gguf,
     list_folder,
     safetensors_files,
+    stem,
 )
 from runner.models.source import ModelSource, check_name, parse_source, split_quant
 
@@ -92,7 +95,7 @@ def _with_cards_draft(spec: ModelSpec) -> ModelSpec:
 
 
 def _drafted_from(spec: ModelSpec, source: ModelSource) -> ModelSpec:
-    draft = ModelSpec(_default_name(source), spec.engine, source, target=spec.source)
+    draft = ModelSpec(stem(source.location), spec.engine, source, target=spec.source)
     return replace(spec, draft=draft)
 
 
@@ -109,25 +112,56 @@ def _split_name(text: str) -> tuple[str, str]:
 
 def _parse(text: str, catalog: Catalog, engine: str) -> ModelSpec:
     name, wanted = _split_name(text)
-    source, card = _find(wanted, catalog, engine)
+    external = _find_external(wanted, catalog)
+    if external and external.engine != engine:
+        problem = f"{external.program}'s {external.name} cannot be loaded by {engine}"
+        raise RunnerError(f"{problem}: use --engine {external.engine}")
+    source, card = (external.source, external.card) if external else _find(wanted, catalog, engine)
     if (named := catalog.named(name)) and not named.source_for(engine):
         card = named  # a card without weights is written for whatever is served under its name
-    spec = ModelSpec(name or (card.name if card else _default_name(source)), engine, source, card)
+    spec = ModelSpec(name or (card.name if card else stem(source.location)), engine, source, card)
     if not spec.needs_gguf and (source.quant or is_gguf(source.location)):
         raise RunnerError(
             f"{source} asks for a GGUF, which {engine} cannot load: use --engine llamacpp"
         )
-    return _with_cards_draft(spec)
+    return _with_cards_draft(replace(spec, program=external.program if external else ""))
 
 
 def catalog_specs(catalog: Catalog, *engines: str) -> list[ModelSpec]:
-    """The cards that have weights, best first, each for the first engine that can load it."""
+    """The cards that have weights, best first, each for the first engine that can load it.
+
+    After them come the models of Ollama and LM Studio.
+    """
     specs = []
     for card in sorted(catalog.cards, key=lambda card: -card.rank):
         sources = {engine: card.source_for(engine) for engine in engines}
         if found := [ModelSpec(card.name, e, s, card) for e, s in sources.items() if s]:
             specs.append(next((s for s in found[:-1] if _can_load(s, offline=True)), found[-1]))
+    specs += [spec for spec in _external_specs(catalog) if spec.engine in engines]
     return [_with_cards_draft(spec) for spec in specs]
+
+
+def _external_specs(catalog: Catalog) -> list[ModelSpec]:
+    """A card without weights is written for the model that has its name."""
+    taken = [card.name for card in catalog.cards if any(map(card.source_for, ENGINES))]
+    specs = []
+    for model in external_models(taken):
+        card, weights = model.card, model.card.weights
+        if own := catalog.named(card.name):
+            projector = own.weights.projector or weights.projector
+            weights = msgspec.structs.replace(weights, projector=projector)
+            card = msgspec.structs.replace(own, name=card.name, weights=weights, rank=card.rank)
+        engine = "mlx" if weights.mlx else "llamacpp"
+        source = ModelSource(Path(getattr(weights, engine)))
+        specs.append(ModelSpec(card.name, engine, source, card, program=model.program))
+    return specs
+
+
+def _find_external(text: str, catalog: Catalog) -> ModelSpec | None:
+    """A path that exists wins."""
+    name = text.casefold().removesuffix(":latest")
+    specs = [] if os.path.exists(text) else _external_specs(catalog)
+    return next((spec for spec in specs if spec.name.casefold() == name), None)
 
 
 def _can_load(spec: ModelSpec, offline: bool) -> bool:
@@ -186,13 +220,10 @@ def _find(text: str, catalog: Catalog, engine: str) -> tuple[ModelSource, Card |
 def _unknown(text: str, catalog: Catalog) -> str:
     if "/" in text or is_gguf(text):
         return f"{text}: no such file or folder (a repo is written OWNER/NAME or OWNER/NAME:QUANT)"
-    closest = nearest(text, [card.name for card in catalog.cards])
+    closest = nearest(
+        text, [c.name for c in catalog.cards] + [s.name for s in _external_specs(catalog)]
+    )
     return (
         f"{text!r} is no card, folder or OWNER/NAME repo; the nearest card is {closest} "
         "(`runner models` lists them)"
     )
-
-
-def _default_name(source: ModelSource) -> str:
-    name = SHARD.sub(".gguf", Path(source.location).name)
-    return name[: -len(".gguf")] if is_gguf(name) else name

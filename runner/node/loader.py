@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from runner.errors import RunnerError
+from runner.models.external import OLLAMA
 from runner.node.control import NoRoomYet
 from runner.node.memory import MemoryBudget
 from runner.node.messages import Ready
@@ -22,6 +23,7 @@ from tutti_proto.transport import TURN_SECONDS
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_OLLAMA_HINT = " (only Ollama reads some of its GGUFs: serve the model from a card or a repo)"
 
 
 @dataclass
@@ -180,11 +182,13 @@ class Loader:
         model = self.store.get(name)
         try:
             await worker.loaded()
-        except RunnerError:
-            if worker.error:
-                model.error, model.failed_at = worker.error, time.monotonic()
+        except RunnerError as error:
             self._forget(name, worker)
-            raise
+            if not worker.error:  # it was unloaded meanwhile
+                raise
+            hint = _OLLAMA_HINT if model.spec.program == OLLAMA else ""
+            model.error, model.failed_at = worker.error + hint, time.monotonic()
+            raise RunnerError(f"{error}{hint}") from None
         if worker.ready:
             model.info = worker.ready.info
             self.changed()

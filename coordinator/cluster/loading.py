@@ -39,6 +39,10 @@ class LoadAttempts:
     _failed_nodes: set[Node] = field(default_factory=set)
     _full_nodes: set[Node] = field(default_factory=set)  # of models that are in use
 
+    @property
+    def has_asked(self) -> bool:
+        return self._pending is not None
+
     def advance(self, model: str, registry: Registry) -> None:
         self._collect()
         offers = [(n, offer) for n, offer in registry.offers(model) if not n.report.draining]
@@ -121,6 +125,8 @@ class Loader:
         model, timeout = pool.model, self._timeout
         if not self._registry.known(model):
             return None if self._registry.starting() else self._registry.unknown(model, model)
+        if not attempts.has_asked and (error := pool.outdated_for(state)):
+            return error
         if attempts.failed and time.monotonic() - pool.last_departure > timeout:
             return attempts.error(model, state.caller)
         if state.unserved_seconds < timeout:
@@ -129,6 +135,8 @@ class Loader:
         cure = attempts.explain(state.caller)
         if state.only_node:
             cure = "The request was pinned to that node by X-Tutti-Node."
+        elif pool.serving() and state.newer_options:
+            cure = "Those that run are of an older release. Upgrade Tutti on them."
         elif pool.serving() and state.has_images:
             cure = "Those that run cannot see images, or have too small a --context for it."
         elif pool.serving():

@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import click
+import msgspec
 
 from coordinator.flags import option
 from coordinator.logs import printable
@@ -25,6 +27,8 @@ from runner.models.spec import ModelSpec, catalog_specs, parse_spec
 from runner.node.launcher import probe_device
 
 log = logging.getLogger(__name__)
+
+_SYSTEM_WIDTH = 60
 
 engine_option = option(
     "--engine",
@@ -115,7 +119,7 @@ def show(model: str, engine: str, cards: Path | None) -> None:
         heading += [("memory", format_size(need))]
     print_table(heading)
     click.echo()
-    print_table([("SETTING", "VALUE", "FROM"), *_settings(profile)])
+    print_table([("SETTING", "VALUE", "FROM"), *_settings(profile), *_engine_settings(spec.card)])
 
 
 def load_catalog(folder: Path | None) -> Catalog:
@@ -141,8 +145,16 @@ def _settings(profile: Profile) -> Iterator[tuple[str, str, str]]:
     values |= {f"sampling.{name}": value for name, value in values.pop("sampling").items()}
     for name in ("template", "tool_template"):
         values[name] = f"{len(values[name]):,} characters" if values[name] else None
+    values["system"] = textwrap.shorten(values["system"], _SYSTEM_WIDTH)
     for name, value in values.items():
         yield name, _word(value), origins.get(name, "default")
+
+
+def _engine_settings(card: Card | None) -> Iterator[tuple[str, str, str]]:
+    if card:
+        for name, value in msgspec.structs.asdict(card.engine).items():
+            if value is not None:
+                yield f"engine.{name}", _word(value), f"card {card.name}"
 
 
 def _word(value: object) -> str:

@@ -18,8 +18,9 @@ from platformdirs import user_config_path
 from runner.errors import RunnerError
 from runner.models import filenames
 from runner.models.card import Card, Sampling, Weights
-from runner.models.folder import ModelFolder, read_text
+from runner.models.folder import ModelFolder
 from runner.models.source import check_name
+from tutti_proto.toml_files import read_text
 
 OLLAMA, LM_STUDIO = "Ollama", "LM Studio"
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")

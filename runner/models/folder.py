@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import webencodings
 
 from runner.engines import tiktoken
 from runner.errors import RunnerError
 from runner.models import filenames
 from runner.models.headers import Tensor, read_safetensors_header
+from tutti_proto.toml_files import read_text
 
 Shape = TypeVar("Shape")
 Json = dict[str, Any]
@@ -30,11 +30,6 @@ class AddedToken(msgspec.Struct):
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str] = {}
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, or what a BOM states, with any line ends."""
-    return re.sub(r"\r+\n?", "\n", webencodings.decode(path.read_bytes(), "utf-8", "strict")[0])
 
 
 @dataclass(frozen=True)

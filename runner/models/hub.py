@@ -69,7 +69,7 @@ def download(repo: str, names: Collection[str], progress: Progress, refresh: boo
                 hf.hf_hub_download(repo, name, force_download=True, tqdm_class=quiet)
         patterns = [glob.escape(name) for name in names]
         folder = Path(hf.snapshot_download(repo, allow_patterns=patterns, tqdm_class=quiet))
-        _record(*(folder / name for name in new))
+        _record(*(folder / name for name in new), *(folder / b.name for b in weights if b.is_new))
         return folder
 
 
@@ -105,12 +105,13 @@ class _Blob:
     """A large file, put where the library will find it, since its own downloads do not resume."""
 
     def __init__(self, repo: str, name: str) -> None:
-        self._repo, self._name, self._url = repo, name, hf.hf_hub_url(repo, name)
+        self._repo, self.name, self._url = repo, name, hf.hf_hub_url(repo, name)
         remote = hf.get_hf_file_metadata(self._url)
         self.size, self._etag = remote.size or 0, remote.etag or ""
         self._path = storage(repo) / "blobs" / self._etag
         self._partial = self._path.with_suffix(".incomplete")
         self._link = storage(repo) / "snapshots" / str(remote.commit_hash) / name
+        self.is_new = not (self._path.exists() or self._link.exists())
 
     @property
     def missing(self) -> int:
@@ -124,17 +125,16 @@ class _Blob:
                 copy.unlink()
 
     def download(self, report: Callable[..., None]) -> None:
-        is_new = not (self._path.exists() or self._link.exists())
         try:
             self._download(report)
         finally:
-            if is_new:
+            if self.is_new:
                 _record(self._partial, self._path, self._link)
 
     def _download(self, report: Callable[..., None]) -> None:
         if not self._etag.isalnum() or not 0 < self.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
             # Only the library can fetch this one.
-            hf.hf_hub_download(self._repo, self._name, tqdm_class=_tqdm_class(report))
+            hf.hf_hub_download(self._repo, self.name, tqdm_class=_tqdm_class(report))
             return
         locks = Path(constants.HF_HUB_CACHE, ".locks", storage(self._repo).name)
         with FileLock(locks / f"{self._etag}.lock"):
@@ -144,7 +144,7 @@ class _Blob:
                 self._append_rest(file, report)
             if not self._is_intact(self._partial):
                 self._partial.unlink()
-                raise RunnerError(f"{self._name} was damaged on its way: run the command again")
+                raise RunnerError(f"{self.name} was damaged on its way: run the command again")
             self._partial.replace(self._path)
 
     def _append_rest(self, file: BinaryIO, report: Callable[[int], None]) -> None:

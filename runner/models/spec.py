@@ -13,7 +13,6 @@ from runner.engines import ENGINES
 from runner.engines.interface import MTP
 from runner.errors import RunnerError
 from runner.models.card import OFF, Card
-from runner.models.card_reader import nearest
 from runner.models.catalog import Catalog
 from runner.models.external import external_models
 from runner.models.filenames import (
@@ -25,6 +24,7 @@ from runner.models.filenames import (
     stem,
 )
 from runner.models.source import ModelSource, check_name, parse_source, split_quant
+from tutti_proto.toml_files import nearest
 
 
 @dataclass(frozen=True)
@@ -117,14 +117,17 @@ def _parse(text: str, catalog: Catalog, engine: str) -> ModelSpec:
         problem = f"{external.program}'s {external.name} cannot be loaded by {engine}"
         raise RunnerError(f"{problem}: use --engine {external.engine}")
     source, card = (external.source, external.card) if external else _find(wanted, catalog, engine)
-    if (named := catalog.named(name)) and not named.source_for(engine):
-        card = named  # a card without weights is written for whatever is served under its name
+    # A card with no weights of its own is written for whatever is served under its name.
+    if (named := catalog.named(name)) and (named.extends or not named.source_for(engine)):
+        card = named
     spec = ModelSpec(name or (card.name if card else stem(source.location)), engine, source, card)
+    if external:
+        spec = replace(spec, program=external.program)
     if not spec.needs_gguf and (source.quant or is_gguf(source.location)):
         raise RunnerError(
             f"{source} asks for a GGUF, which {engine} cannot load: use --engine llamacpp"
         )
-    return _with_cards_draft(replace(spec, program=external.program if external else ""))
+    return _with_cards_draft(spec)
 
 
 def catalog_specs(catalog: Catalog, *engines: str) -> list[ModelSpec]:

@@ -135,9 +135,10 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> NoReturn:
         gpu_bytes=engine.capabilities.gpu_bytes,
         memory_bytes=engine.capabilities.memory_bytes,
     )
+    core.describe(hello)
     transfers = offer_transfers(hello, config.cache, core, engine, store)
     gc.freeze()  # a full collection over the vocabulary would pause every stream
-    parent.send(messages.Ready(model.SerializeToString(), engine.device, engine.slots))
+    parent.send(messages.Ready(hello.model.SerializeToString(), engine.device, engine.slots))
     threading.Thread(target=Connections(parent, core, hello, transfers).run, daemon=True).start()
     if "CPU" in engine.device:
 

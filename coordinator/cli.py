@@ -10,7 +10,7 @@ import click
 from coordinator.app import run_coordinator
 from coordinator.errors import StartupError
 from coordinator.lifecycle import print_lines, reach_lines, run_until_stopped
-from coordinator.logs import printable
+from coordinator.logs import configure_logs, printable
 from coordinator.options import coordinator_options, settings_from
 from coordinator.reload import reloading_on_hangup
 from coordinator.settings_file import RunningSettings
@@ -23,7 +23,10 @@ from coordinator.settings_file import RunningSettings
 def main(context: click.Context, /, **_: Any) -> None:
     """Serve the HTTP APIs, and route requests to the nodes that join."""
     try:
-        run_until_stopped(partial(_serve, RunningSettings(context)))
+        settings = RunningSettings(context)
+        configure_logs(settings.flags["log_format"], settings.flags["log_level"])
+        settings.log_start()
+        run_until_stopped(partial(_serve, settings))
     except StartupError as error:
         raise click.ClickException(printable(str(error))) from None
 

@@ -11,7 +11,6 @@ import click
 from click.core import ParameterSource
 
 from coordinator.errors import StartupError
-from coordinator.logs import configure_logs
 from tutti_proto.toml_files import BadFile, read_toml, unknown_key
 
 log = logging.getLogger(__name__)
@@ -95,17 +94,19 @@ class SettingsFile:
 
 
 class RunningSettings:
-    """A server's flags as they are in force, and their file. Making it sets up the log."""
+    """A server's flags as they are in force, and their file."""
 
     def __init__(self, context: click.Context) -> None:
         self._context = context
         self.file = SettingsFile(context)
-        saved = self.file.read()
-        self.flags = completed(context, saved)
-        configure_logs(self.flags["log_format"], self.flags["log_level"])
-        if saved:
+        self._saved = self.file.read()
+        self.flags = completed(context, self._saved)
+
+    def log_start(self) -> None:
+        """For once the log is set up, which takes the flags."""
+        if self._saved:
             log.info("read the settings", extra={"fields": {"file": self.file.path}})
-        self.file.warn_if_exposed(saved)
+        self.file.warn_if_exposed(self._saved)
 
     def read(self) -> tuple[Flags, list[str]]:
         """The flags as a start would find them now, and the file's keys that are overridden."""

@@ -23,6 +23,9 @@ _COMMANDS = {
     "models": "catalog",
     "pull": "catalog",
     "show": "catalog",
+    "load": "manage",
+    "unload": "manage",
+    "rm": "remove",
     "status": "status",
     "reload": "reload",
     "drain": "drain",
@@ -91,6 +94,8 @@ def main(context: click.Context, /, **flags: Any) -> None:
         return
 
     settings = RunningSettings(context)
+    configure_logs(settings.flags["log_format"], settings.flags["log_level"])
+    settings.log_start()
     engines = engines_from(settings.flags)
     with closing(WorkerLauncher()) as launcher:
         launcher.prestart(engines[0])  # before the slow imports below

@@ -24,8 +24,7 @@ from tests.support.models import ROOT
 @pytest.fixture(autouse=True)
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("TUTTI_HOME", str(tmp_path))
-    for module in ("runner.cli.main", "coordinator.settings_file"):
-        monkeypatch.setattr(f"{module}.configure_logs", lambda *_: None)
+    monkeypatch.setattr("runner.cli.main.configure_logs", lambda *_: None)
     (path := tmp_path / "settings.toml").touch(0o600)
     return path
 
@@ -197,7 +196,7 @@ def test_a_coordinator_skips_the_nodes_table_and_refuses_its_keys_elsewhere(file
 def test_keys_that_others_can_read_get_a_warning(file, caplog, text, mode, warned):
     file.write_text(text)
     file.chmod(mode)
-    flags()
+    started().log_start()
     assert ("chmod 600" in caplog.text) == warned and "hush" not in caplog.text
 
 

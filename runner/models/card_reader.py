@@ -25,8 +25,7 @@ from runner.models.card import (
 from runner.models.sizes import size_in_bytes
 from runner.models.source import check_name, parse_source
 from runner.models.template.named import NAMED_TEMPLATES
-from tutti_proto.toml_files import BadFile, read_text, read_toml, unknown_key
-from tutti_proto.toml_files import nearest as nearest
+from tutti_proto.toml_files import BadFile, nearest, read_text, read_toml, unknown_key
 
 BUILT_IN = Path(__file__).with_name("cards")
 

@@ -1,4 +1,5 @@
 import codecs
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from runner.models.metadata import ModelMetadata
 from runner.models.resolve import profile_of, within_card
 from runner.models.spec import parse_spec
 from runner.models.template.named import NAMED_TEMPLATES
-from tests.support.models import ENGINES
+from tests.support.models import ENGINES, ROOT
 
 GPT_OSS = (BUILT_IN / "gpt-oss-20b.toml").read_text()
 
@@ -171,6 +172,18 @@ def test_a_repo_keeps_its_own_card_when_another_extends_that(tmp_path):
     written(tmp_path, "extends = 'Qwen3-8B'\nsystem = 'Talk like a pirate.'")
     spec = parse_spec("Qwen/Qwen3-8B-GGUF", Catalog.load(tmp_path), "llamacpp")
     assert (spec.name, spec.card.system) == ("Qwen3-8B", None)
+
+
+def test_a_card_that_extends_another_applies_to_any_source_under_its_name(tmp_path):
+    written(tmp_path, "extends = 'Qwen3-8B'")
+    spec = parse_spec("ours=me/tuned", Catalog.load(tmp_path), "llamacpp")
+    assert (spec.card.name, str(spec.source)) == ("ours", "me/tuned")
+
+
+def test_the_manuals_cards_open(tmp_path):
+    examples = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs" / "cards.md").read_text())
+    first, extending, engine = (written(tmp_path, text) for text in examples)
+    assert (first.context, extending.runtime.parser, engine.engine.slots) == (32768, "harmony", 2)
 
 
 def test_a_system_prompt_stop_strings_and_a_token_limit_reach_the_profile(tmp_path):

@@ -8,6 +8,7 @@ from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
 from coordinator.api.inputs import Inputs, json_vectors, raw_prompts
 from coordinator.api.limits import MAX_EMBEDDING_INPUTS
+from coordinator.api.ollama.body import OllamaBody
 from coordinator.api.ollama.keep_alive import KeepAlive, granted, load_or_unload
 from coordinator.api.sampling import Count
 from tutti_proto.generation_pb2 import Embed, Embeddings
@@ -15,8 +16,7 @@ from tutti_proto.generation_pb2 import Embed, Embeddings
 router = APIRouter()
 
 
-class EmbedRequest(Struct):
-    model: str | None = None
+class EmbedRequest(OllamaBody):
     input: Inputs | None = None
     truncate: bool | None = None
     dimensions: Count | None = None
@@ -31,8 +31,7 @@ class EmbedReply(Struct):
     load_duration: int = 0
 
 
-class SingleEmbedRequest(Struct):
-    model: str | None = None
+class SingleEmbedRequest(OllamaBody):
     prompt: str | None = None
     keep_alive: KeepAlive | None = None
 

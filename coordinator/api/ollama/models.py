@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
+from coordinator.api.ollama.body import OllamaBody
 from coordinator.api.wire import json_text, timestamp
 from coordinator.cluster.registry import LATEST, Registry
 from coordinator.errors import ApiError
@@ -54,8 +55,7 @@ class LoadedTags(Struct):
     models: list[LoadedTag]
 
 
-class ModelRequest(Struct):
-    model: str | None = None
+class ModelRequest(OllamaBody):
     name: str | None = None  # the older name of `model`
 
 

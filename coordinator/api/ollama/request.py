@@ -2,11 +2,10 @@
 
 from typing import ClassVar, Literal
 
-from msgspec import Struct
-
 from coordinator.api.content import content_fields
 from coordinator.api.conversation import ROLES, normalise
 from coordinator.api.errors import invalid, unsupported
+from coordinator.api.ollama.body import OllamaBody
 from coordinator.api.ollama.keep_alive import KeepAlive
 from coordinator.api.openai.chat_messages import (
     ChatMessage,
@@ -67,8 +66,7 @@ class PastMessage(ChatMessage):
     role: str  # type: ignore[assignment]  # in any letter case
 
 
-class OllamaRequest(Struct, kw_only=True):
-    model: str | None = None
+class OllamaRequest(OllamaBody, kw_only=True):
     stream: bool | None = None
     format: Literal["", "json"] | RawObject | None = None
     options: OllamaOptions | None = None

@@ -61,6 +61,12 @@ def test_roles_may_be_in_any_letter_case(sent):
     assert roles == [pb.ROLE_SYSTEM, pb.ROLE_USER, pb.ROLE_ASSISTANT]
 
 
+def test_field_names_may_be_in_any_letter_case(sent):
+    request = sent("/api/chat", Messages=[{"Role": "user", "Content": "Hi"}], Options={"seed": 4})
+    assert (request.chat.messages[0].content, request.sampling.seed) == ("Hi", 4)
+    assert sent("/api/generate", PROMPT="Hi").chat.messages[0].content == "Hi"
+
+
 def test_a_long_chat_loses_its_oldest_turns_unless_told_not_to(scripted):
     server = scripted()
     context = server.http.get("/v1/models/think").json()["context_length"]

@@ -7,6 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+import click
 import httpx
 
 from coordinator.flags import option
@@ -138,7 +139,10 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def connected(url: str, key: str | None, home: Path, **flags: Any) -> None:
         base = parse_url(url, "/v1")
-        if not key and is_loopback(base.host) and (secrets := read_secrets(home)):
+        # A URL that nobody gave is this machine's own, whatever address its settings name.
+        source = click.get_current_context().get_parameter_source("url")
+        is_own = is_loopback(base.host) or source is click.core.ParameterSource.DEFAULT
+        if not key and is_own and (secrets := read_secrets(home)):
             key = secrets.admin_key
         command(Client(str(base), key), **flags)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import click
 import psutil
 from click.core import ParameterSource
 
-from coordinator.flags import Command
+from coordinator.flags import Command, option
 from coordinator.lifecycle import print_lines
 from coordinator.options import advertise_option, grpc_port_option
 from coordinator.security.access import Access
@@ -21,6 +22,8 @@ from runner.cli.client import Client, with_client
 from runner.cli.table import print_table, print_warnings
 from runner.errors import RunnerError
 
+# Not TUTTI_MODEL and the like, which are the server's.
+_option = partial(option, prefix="TUTTI_KEYS_")
 _NO_KEY = ("Keys", "None is needed, on loopback. `runner keys add NAME` turns them on.")
 
 
@@ -87,13 +90,13 @@ def _asked_lines(client: Client, home: Path) -> Iterator[tuple[str, str]]:
 def _limit_options(command: Command) -> Command:
     # fmt: off
     options: list[Callable[[Command], Command]] = [
-        click.option("--rate", "--rate-limit", "--per-minute", "per_minute", metavar="N",
-                     type=click.IntRange(0), help="At most N requests a minute. 0 is no limit."),
-        click.option("--model", "--models", "models", multiple=True, metavar="PATTERN",
-                     help="A model that it may use. Repeat it, or use commas. '*' is all."),
-        click.option("--reasoning-field",
-                     type=click.Choice(["reasoning_content", "reasoning", "default"], False),
-                     help="Where Chat Completions puts its reasoning."),
+        _option("--rate", "--rate-limit", "--per-minute", "per_minute", metavar="N",
+                type=click.IntRange(0), help="At most N requests a minute. 0 is no limit."),
+        _option("--model", "--models", "models", multiple=True, metavar="PATTERN",
+                help="A model that it may use. Repeat it, or use commas. '*' is all."),
+        _option("--reasoning-field",
+                type=click.Choice(["reasoning_content", "reasoning", "default"], False),
+                help="Where Chat Completions puts its reasoning."),
     ]
     # fmt: on
     for add_option in reversed(options):
@@ -116,7 +119,7 @@ def _limits(
     return limits
 
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_json_option = _option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @keys.command()

@@ -5,51 +5,50 @@ import io
 import json
 import re
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 import click
 import httpx
 
+from coordinator.flags import option
 from coordinator.logs import printable
 from runner.cli.client import Client, with_client
 from runner.cli.table import print_table, print_warnings
 
+_option = partial(option, prefix="TUTTI_USAGE_")
 _COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "total_tokens")
 # A spreadsheet runs what follows one of these, at the start of a cell. Some end cells at `;`.
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@＝＋－＠])")
 
 
 @click.command()
-@click.option("--since", metavar="YYYY-MM-DD", help="The first day, in UTC.")
-@click.option("--until", metavar="YYYY-MM-DD", help="The last day.")
-@click.option(
-    "--days", type=click.IntRange(1, 36500), metavar="N", help="The last N days, with today."
-)
-@click.option("--name", "names", multiple=True, help="Only the key of this name. May be repeated.")
-@click.option(
+@_option("--since", metavar="YYYY-MM-DD", help="The first day, in UTC.")
+@_option("--until", metavar="YYYY-MM-DD", help="The last day.")
+@_option("--days", type=click.IntRange(1, 36500), metavar="N", help="The last N days, with today.")
+@_option("--name", "names", multiple=True, help="Only the key of this name. May be repeated.")
+@_option(
     "--model",
     "models",
     multiple=True,
     metavar="PATTERN",
     help="Only these models. May be repeated.",
 )
-@click.option(
+@_option(
     "--by",
     multiple=True,
     default=["day,key,model"],
     metavar="COLUMNS",
-    show_default=True,
     help="One row for each of these, summed over the others.",
 )
-@click.option(
+@_option(
     "--format",
     "style",
     type=click.Choice(["table", "json", "csv"], False),
     default="table",
-    show_default=True,
 )
-@click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
-@click.option("--csv", "as_csv", is_flag=True, help="The same as --format csv.")
+@_option("--json", "as_json", is_flag=True, help="The same as --format json.")
+@_option("--csv", "as_csv", is_flag=True, help="The same as --format csv.")
 @with_client
 def usage(client: Client, style: str, as_json: bool, as_csv: bool, **filters: Any) -> None:
     """Show requests and tokens by day, key and model. Only the admin sees other keys'."""

@@ -87,9 +87,11 @@ async def test_embedding_tokens_count_in_the_metrics_too_and_tokenizing_does_not
 
 @in_loop
 async def test_counts_outlast_a_restart_and_a_damaged_file_costs_only_itself(tmp_path):
-    for _ in range(2):
+    for runs in (1, 2):
         async with open_cluster(home=tmp_path) as cluster:
             await chat(cluster, await cluster.worker("w"))
+            # Unasked, and before the coordinator stops.
+            await until(lambda runs=runs: len(list(tmp_path.glob("usage/*.json"))) == runs)
     (tmp_path / "usage" / "2020-01-01.cut.json").write_text('{"version": 1, "ro')
     async with open_cluster(home=tmp_path) as cluster:
         assert await rows(cluster, by="model") == [("m", 2, 6, 0, 2, 8)]

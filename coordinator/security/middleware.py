@@ -23,9 +23,9 @@ _PROBES = ("/health", "/v1/health", "/ready")
 _PUBLIC = ("/", "/openapi.json", "/favicon.ico")
 _PUBLIC_FOLDER = "/static/"
 # Managing, cancelling and the dashboard's rendering reach neither a model nor the web.
-_UNMETERED = re.compile(r"/api/(nodes|models|keys|reload|pull|dashboard/(?!chat))|.*/cancel$")
+_UNMETERED = re.compile(r"/api/(nodes|keys|reload|pull|dashboard/(?!chat))|.*/cancel$")
 _NOT_INFERENCE = re.compile(
-    r"/metrics|/api/(cluster|join|requests|nodes|models|keys|usage|reload|browser|dashboard)"
+    r"/metrics|/api/(cluster|join|requests|nodes|keys|usage|reload|browser|dashboard)"
 )
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-", b"x-real-ip", b"via", b"cf-connecting-ip")
 

@@ -361,3 +361,12 @@ def kinds(response):
 def events_in(response):
     lines = response.text.split("\n")
     return [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+
+
+def sse_events(response):
+    """The JSON of each event in a stream, or of a whole reply."""
+    assert response.status_code == 200, response.text
+    if "event-stream" not in response.headers["content-type"]:
+        return [response.json()]
+    lines = response.text.splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]

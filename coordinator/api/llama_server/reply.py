@@ -84,14 +84,10 @@ class ResultWriter:
         }
 
     def _result(self, output: Output, finished: Finished, choice: int) -> object:
-        usage, cut, text = (
-            finished.usage,
-            finished.reason in CUT_SHORT,
-            self._output(output, choice),
-        )
+        usage, cut = finished.usage, finished.reason in CUT_SHORT
         is_full = 0 < self.model.context <= usage.prompt_tokens + usage.completion_tokens
         result = CompletionResult(
-            **text,
+            **self._output(output, choice),
             tokens=finished.reply_ids,
             stop=True,
             model=self.model.name,

@@ -125,3 +125,16 @@ def test_the_wrong_kind_of_model_is_refused(runner, scripted, engine_name):
     for response in (chat, vectors):
         assert (response.status_code, response.json()["error"]["param"]) == (400, "model")
         assert "embedding" in response.text
+
+
+def test_llama_servers_shape(runner, tokens, expected):
+    def rows(path, **body):
+        results = runner.http.post(path, json=body).json()
+        assert [each["index"] for each in results] == list(range(len(results)))
+        return np.array([each["embedding"] for each in results])
+
+    assert np.allclose(rows("/embedding", content=TEXTS[0]), expected[:1, None], atol=2e-3)
+    inputs = [TEXTS[0], tokens[1], {"prompt_string": TEXTS[2]}]
+    assert np.allclose(rows("/embeddings", input=inputs), expected[:, None], atol=2e-3)
+    for body in ({}, {"content": ""}, {"content": "a", "embd_normalize": -1}):
+        assert runner.http.post("/embedding", json=body).status_code == 400

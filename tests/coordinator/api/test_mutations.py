@@ -52,6 +52,15 @@ BODIES = {
         "logprobs": 1,
         "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
     },
+    "/completion": {
+        "prompt": [[1, "Hi"], {"prompt_string": "Hi"}],
+        "logit_bias": [[1, False], ["Hi", 1]],
+        "samplers": ["top_k", "infill"],
+        "grammar": "root ::= [a-z]+",
+        "response_fields": ["timings/prompt_n"],
+        **dict.fromkeys(("n_probs", "n_indent", "t_max_predict_ms", "min_tokens"), 1),
+        **dict.fromkeys(("temperature", "top_p", "typical_p", "repeat_last_n"), 1),
+    },
     "/v1/messages": {
         "system": [{"type": "text", "text": "Be brief."}],
         "messages": [

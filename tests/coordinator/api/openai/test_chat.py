@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -70,9 +71,7 @@ def user(*parts):
         ({"modalities": ["text", "audio"]}, "modalities: this option is not supported"),
         ({"web_search_options": {}}, "web_search_options: "),
         ({"functions": [{"name": "a"}]}, "functions: "),
-        ({"grammar": "root ::= 'a'"}, "grammar: "),
-        ({"ignore_eos": True}, "ignore_eos: "),
-        ({"add_generation_prompt": False}, "add_generation_prompt: "),
+        ({"echo": True}, "echo: "),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type: the tool type 'web_search'"),
         ({"tools": TOOLS[:1] * 2}, "two tools are named 'a'"),
         ({"tool_choice": "required"}, "tool_choice: a call is required"),
@@ -126,6 +125,29 @@ def test_the_reasoning_field_can_be_renamed(tuned_coordinator, stream):
         text = tuned_coordinator.http.post(PATH, json=chat_body(worker.model, stream=stream)).text
     assert '"reasoning":"Hm."' in text
     assert "reasoning_content" not in text
+
+
+def test_a_header_chooses_the_reasoning_field(coordinator, worker, tuned_coordinator, stream):
+    def ask(server, worker, field):
+        worker.script = [ACCEPT, say(reasoning="Hm."), finish()]
+        body, headers = chat_body(worker.model, stream=stream), {"X-Tutti-Reasoning-Field": field}
+        return server.http.post(PATH, json=body, headers=headers)
+
+    def fields(response):
+        return re.findall(r'"(\w+)":"Hm."', response.text)
+
+    assert fields(ask(coordinator, worker, "")) == ["reasoning_content"]
+    assert fields(ask(coordinator, worker, "Reasoning")) == ["reasoning"]
+    with ScriptedWorker(tuned_coordinator) as other:
+        assert fields(ask(tuned_coordinator, other, "reasoning_content")) == ["reasoning_content"]
+    refused = ask(coordinator, worker, "thinking")
+    assert (refused.status_code, len(worker.requests)) == (400, 2)
+    assert "X-Tutti-Reasoning-Field: 'thinking' is not one of" in refused.text
+
+
+def test_a_message_has_a_refusal(coordinator, worker, stream):
+    response = coordinator.http.post(PATH, json=chat_body(worker.model, stream=stream))
+    assert response.text.count('"refusal":null') == 1
 
 
 def test_a_stream_ends_with_done_and_has_usage_only_if_asked(coordinator, worker):

@@ -1,7 +1,9 @@
 import pytest
 
-from tests.support.clients import openai_client
+from tests.support.clients import openai_client, sse_events
+from tests.support.fake_worker import ACCEPT, finish, say
 from tests.support.models import ANSWER, chat_body
+from tutti_proto import generation_pb2 as pb
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the library, of the whole route
 
@@ -40,6 +42,58 @@ def test_each_prompt_gets_n_choices_in_order(scripted):
     assert texts == expected
 
 
+def test_a_suffix_asks_for_the_middle(sent):
+    raw = sent(PATH, prompt="def f(", suffix="):").raw
+    assert raw == pb.RawPrompt(text="def f(", infill=pb.Infill(suffix="):"))
+    assert not sent(PATH, prompt="def f(", suffix="").raw.HasField("infill")
+
+
+def test_echo_scores_each_prompt(scripted, engine_name):
+    http = scripted(engine_name).http
+
+    def choices(prompt, max_tokens, **fields):
+        body = {"model": "harmony", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        response = http.post(PATH, json=body | {"echo": True, "logprobs": 1} | fields)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"]
+
+    text = CUE + "Good morning to you."
+    tokens = http.post("/tokenize", json={"model": "harmony", "prompt": text}).json()["tokens"]
+    [written] = choices(CUE, 100)
+    for choice in (*choices(text, 0), *choices([tokens, tokens], 0)):
+        scores = choice["logprobs"]
+        assert (choice["text"], choice["finish_reason"]) == (text, "length")
+        assert (len(scores["tokens"]), "".join(scores["tokens"])) == (len(tokens), text)
+        assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
+        assert all(map(text.startswith, scores["tokens"], scores["text_offset"]))
+        as_written = written["logprobs"]["token_logprobs"][1 : len(tokens)]
+        assert scores["token_logprobs"][1:] == pytest.approx(as_written, rel=0.01, abs=0.01)
+    # Harnesses ask for one token and drop the last entry, even if the model has only stopped.
+    [stopped] = choices(tokens, 1)
+    assert (stopped["text"], len(stopped["logprobs"]["tokens"])) == (text, len(tokens) + 1)
+    [plain] = choices(CUE, 100, logprobs=None)
+    assert (plain["text"], plain["logprobs"]) == (text, None)
+
+
+def test_what_the_tokenizer_adds_has_no_width_in_an_echo(coordinator, worker, stream):
+    def scored(*pieces):
+        return [pb.TokenLogprob(piece=piece, logprob=-1) for piece in pieces]
+
+    prompt = [scored(b"<s>"), scored(b" Caf", b"\xc3", b"\xa9", b" au")]
+    reply = say(content=" lait", logprobs=scored(b" lait"))
+    worker.script = [ACCEPT, *(pb.Update(prompt_logprobs=each) for each in prompt), reply, finish()]
+    body = {"model": worker.model, "prompt": "Café au", "echo": True, "logprobs": 0}
+    response = coordinator.http.post(PATH, json=body | {"stream": stream})
+    choices = [each["choices"][0] for each in sse_events(response)]
+
+    def column(name):
+        return [value for each in choices if each["logprobs"] for value in each["logprobs"][name]]
+
+    assert "".join(each["text"] for each in choices) == "Café au lait"
+    assert column("text_offset") == [0, 0, 3, 4, 4, 7]
+    assert column("token_logprobs") == [None, -1, -1, -1, -1, -1]
+
+
 def test_a_token_outside_the_vocabulary_is_refused(scripted, engine_name):
     response = scripted(engine_name).http.post(PATH, json={"model": "harmony", "prompt": [10**6]})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")
@@ -64,8 +118,8 @@ def test_tokenizing_a_conversation_counts_its_prompt(scripted):
         ({"prompt": ["a" * 3_000_000] * 2, "n": 32}, "n: the choices of this request"),
         ({"prompt": ["a", 1]}, "prompt[1]: "),
         ({"prompt": [-1]}, "prompt[0]: "),
-        ({"prompt": "a", "suffix": "b"}, "suffix: this option is not supported"),
-        ({"prompt": "a", "echo": True}, "echo: "),
+        ({"prompt": [1], "suffix": "b"}, "suffix: needs a prompt that is text"),
+        ({"prompt": "a", "suffix": "b", "echo": True}, "suffix: give either this or echo"),
     ],
 )
 def test_refusals(refusal, fields, words):

@@ -36,6 +36,8 @@ class AtMost:
 def validate(value: Any, kind: type[T]) -> T:
     if not isinstance(value, dict):
         raise ApiError(400, "The request body must be a JSON object.")
+    if prepare := getattr(kind, "prepare", None):  # a request type may respell the body in place
+        prepare(value)
     _refuse_unsupported(value, getattr(kind, "unsupported_options", {}))
     repairs = 0
     while True:

@@ -13,7 +13,6 @@ from coordinator.api.body import read_json
 from coordinator.api.wire import json_response
 from coordinator.cluster import view
 from coordinator.cluster.commands import MODEL_VERBS, VERBS, run_command
-from coordinator.errors import ApiError
 from coordinator.security.caller import caller_of
 from coordinator.services import Services
 
@@ -62,7 +61,7 @@ class _Admin:
         return _uncached(view.overview(self.services.cluster, self.services.store, caller))
 
     async def join(self, request: Request) -> Response:
-        _need_admin(request, "Adding a node")
+        caller_of(request.scope).check_admin("Adding a node")
         return _uncached({"command": self.services.join_command})
 
     async def requests(self, request: Request) -> Response:
@@ -74,16 +73,10 @@ class _Admin:
         return _uncached({"cancelled": count})
 
     async def command(self, verb: str, request: Request) -> Response:
-        _need_admin(request, "Managing nodes")
+        caller_of(request.scope).check_admin("Managing nodes")
         model = (await read_json(request, _ModelBody)).model if verb in MODEL_VERBS else ""
         await run_command(self.services.cluster.registry, request.path_params["node"], verb, model)
         return _uncached({"status": "ok"})
-
-
-def _need_admin(request: Request, action: str) -> None:
-    if not caller_of(request.scope).admin:
-        message = f"{action} needs the admin key, which `runner keys` prints on the coordinator."
-        raise ApiError(403, message, code="admin_key_required")
 
 
 def _uncached(value: object, status: int = 200) -> Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -18,6 +19,8 @@ MODEL_VERBS = ("load", "unload", "pull", "stop-pull")
 VERBS = (*MODEL_VERBS, "drain", "resume")
 # A node answers on its own stream, a moment before or after its workers do on theirs.
 _EFFECT_SECONDS = 5.0
+# A model counts as in use for a moment after its last reply, and so cannot yet make room.
+_IDLE_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 
 
@@ -37,8 +40,11 @@ async def run_command(registry: Registry, name: str, verb: str, model: str) -> N
         setattr(command, verb.replace("-", "_"), model)
         fields["model"] = model
     log.info("sent a command", extra={"fields": fields})
-    if error := (await node.call(command)).error:
-        raise _failed(name, error)
+    give_up = time.monotonic() + _IDLE_SECONDS
+    while (result := await node.call(command)).error:
+        if not result.retry or node.closed.done() or time.monotonic() > give_up:
+            raise _failed(name, result.error)
+        await asyncio.sleep(_POLL_SECONDS)
 
     def in_effect() -> bool:
         workers = registry.workers_on(name)

@@ -17,7 +17,7 @@ from runner.node.memory import MemoryBudget
 from runner.node.messages import Ready
 from runner.node.model_store import ModelStore, StoredModel
 from runner.node.tasks import in_background
-from runner.node.worker_supervisor import WorkerSupervisor
+from runner.node.worker_supervisor import Unloaded, WorkerSupervisor
 from tutti_proto.transport import TURN_SECONDS
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class Loader:
     changed: Callable[[], None]
     drain_timeout: float
     awaiting_turn: list[str] = field(default_factory=list)
+    has_loaded: bool = False  # any model, at any time
     _making_room: asyncio.Lock = field(default_factory=asyncio.Lock)  # first come, first served
 
     async def start(self, name: str) -> Ready | None:
@@ -184,13 +185,13 @@ class Loader:
             await worker.loaded()
         except RunnerError as error:
             self._forget(name, worker)
-            if not worker.error:  # it was unloaded meanwhile
+            if isinstance(error, Unloaded):
                 raise
             hint = _OLLAMA_HINT if model.spec.program == OLLAMA else ""
             model.error, model.failed_at = worker.error + hint, time.monotonic()
             raise RunnerError(f"{error}{hint}") from None
         if worker.ready:
-            model.info = worker.ready.info
+            model.info, self.has_loaded = worker.ready.info, True
             self.changed()
         return worker.ready
 

@@ -78,7 +78,7 @@ class StoredModel:
         if spec.draft_spec:
             with explaining_draft(spec):
                 stored_path(spec.draft_spec)
-        cure = f"run `runner pull {spec.name}` there"
+        cure = f"run `runner pull {spec.card.name if spec.card else spec.source}` there"
         raise RunnerError(f"{spec.name} is not on this node's disk: {cure}")
 
     def set_files(self, files: ModelFiles) -> None:

@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
@@ -20,7 +21,7 @@ from runner.node.messages import CacheSettings, DesiredState, Ready, WorkerConfi
 from runner.node.model_store import ModelStore, StoredModel
 from runner.node.reload import reload_models
 from runner.node.tasks import running
-from runner.node.worker_supervisor import WorkerSupervisor
+from runner.node.worker_supervisor import Unloaded, WorkerSupervisor
 from tutti_proto import cluster_pb2 as wire
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,6 @@ class Node:
             self._changed,
             settings.drain_timeout,
         )
-        self._has_started = False
         self._reloading = asyncio.Lock()
         self.on_reload: Callable[[], Awaitable[wire.CommandResult]] | None = None
 
@@ -71,7 +71,7 @@ class Node:
     def is_ready(self) -> bool:
         """In a cluster, taking requests, and with a model that is loaded or loads on request."""
         workers = self._workers.values()
-        can_load = self._has_started and not any(worker.error for worker in workers)
+        can_load = self._loader.has_loaded and not any(worker.error for worker in workers)
         serves = can_load or any(worker.ready for worker in workers)
         return serves and self._membership.is_joined and not self._desired.draining
 
@@ -96,17 +96,17 @@ class Node:
 
         Raises RunnerError if it fails.
         """
-        model = self._store.get(name)
+        if not (model := self._store.models.get(name)):  # a reload has removed it
+            return None
         self._store.pull(model, self._changed)
         if model.pulling:
             await asyncio.wait([model.pulling])
-        if not model.files:
-            if model.error:
-                raise RunnerError(model.error)
-            return None
-        ready = await self._loader.start(name)
-        self._has_started = True
-        return ready
+        if model.files:
+            with suppress(Unloaded):
+                return await self._loader.start(name)
+        if model.error:
+            raise RunnerError(model.error)
+        return None
 
     async def reload(self, named: Sequence[ModelSpec], catalog: Sequence[ModelSpec]) -> list[str]:
         """See `reload_models`."""

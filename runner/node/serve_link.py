@@ -15,7 +15,7 @@ from runner.node.endpoint import Endpoint, refusal_in
 from runner.node.transfer import Transfers
 from tutti_proto.cluster_pb2 import WorkerCommand, WorkerHello, WorkerReport
 from tutti_proto.cluster_pb2_grpc import ClusterStub
-from tutti_proto.generation_pb2 import Update
+from tutti_proto.generation_pb2 import TASK_RENDER, Update
 from tutti_proto.transfer_pb2 import TransferReport
 from tutti_proto.transport import HEARTBEAT_SECONDS, batches
 
@@ -147,7 +147,7 @@ class ServeLink:
         for request in command.requests:
             core.submit(request, output, fetch)
             # After that, so that no heartbeat shows the worker idle with a keep-alive of 0.
-            if request.HasField("keep_alive"):
+            if request.HasField("keep_alive") and request.task != TASK_RENDER:
                 self._keep_alive(request.keep_alive)
         for request_id in command.cancels:
             core.cancel(output, request_id)

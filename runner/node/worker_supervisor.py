@@ -25,6 +25,10 @@ _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0
 _HEALTHY_SECONDS = 60.0  # a worker that ran this long is not in a crash loop
 
 
+class Unloaded(RunnerError):
+    """A worker was stopped before it had loaded."""
+
+
 class WorkerSupervisor:
     def __init__(
         self,
@@ -82,7 +86,8 @@ class WorkerSupervisor:
         async with running(self._has_served.wait()) as served:
             await asyncio.wait([served, self._task], return_when=asyncio.FIRST_COMPLETED)
         if not self._has_served.is_set():
-            raise RunnerError(f"cannot load {self.config.files.name}: {self.error or 'unloaded'}")
+            kind = RunnerError if self.error else Unloaded
+            raise kind(f"cannot load {self.config.files.name}: {self.error or 'unloaded'}")
 
     def update(self, desired: DesiredState) -> None:
         self._desired = replace(desired, stopping=desired.stopping or self._desired.stopping)

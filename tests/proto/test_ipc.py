@@ -34,6 +34,15 @@ def test_children_are_shared_and_leave_when_idle():
     asyncio.run(scene())
 
 
+def test_a_child_that_cannot_start_leaves_the_pool_free(monkeypatch):
+    monkeypatch.setattr("tutti_proto.ipc.pool._WAIT_FOR_BUSY_SECONDS", 2 * TIMEOUT)
+    pool = Pool("os", 1, idle_seconds=0.2)
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(sys, "executable", os.devnull)
+        pool.call("getpid", gives=int, seconds=TIMEOUT)
+    assert pool.call("getpid", gives=int, seconds=TIMEOUT) != os.getpid()
+
+
 def test_a_burst_of_short_jobs_waits_for_one_child(monkeypatch):
     monkeypatch.setattr("tutti_proto.ipc.pool._WAIT_FOR_BUSY_SECONDS", TIMEOUT)
 

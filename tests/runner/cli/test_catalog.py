@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from runner.cli.main import main
 from runner.engines.machine import Device
+from tests.runner.models.test_external import LIBRARY, add_to_ollama
 from tests.support.fake_hub import local_hub
 from tests.support.models import scripted_model
 from tests.support.processes import Process, Runner
@@ -40,6 +41,14 @@ def test_models_says_what_fits_and_what_is_on_disk(run, hub):
     listed = rows(run("models"))
     assert listed["gpt-oss-20b"][:3] == ["13.5 GB", "yes", "yes"]
     assert listed["gpt-oss-120b"][:3] == ["66.0 GB", "no", "no"]
+
+
+def test_models_lists_what_ollama_has_downloaded(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    add_to_ollama(
+        tmp_path, f"{LIBRARY}/a/3b", model=scripted_model("think", "llamacpp").read_bytes()
+    )
+    assert rows(run("models"))["a:3b"][1:] == ["yes", "yes", "From Ollama"]
 
 
 def test_pull_refuses_what_cannot_fit_unless_told_to(run, hub):

@@ -5,13 +5,14 @@ import pytest
 from runner.errors import RunnerError
 from runner.models.catalog import Catalog
 from runner.models.spec import parse_spec
+from runner.node.loader import Loader
 from tests.runner.node.test_loader import specs, unloadable, worker_of
 from tests.support.cluster import until, with_cluster
 from tests.support.models import ANSWER, LONG, scripted_model, small_model
 
 
 @with_cluster(queue_timeout=1)
-async def test_a_reload_restarts_only_what_changed(cluster, open_node, tmp_path):
+async def test_a_reload_restarts_only_what_changed(cluster, open_node, monkeypatch, tmp_path):
     weights = scripted_model("harmony", "llamacpp", LONG)
 
     def card(context, path=weights):
@@ -24,13 +25,20 @@ async def test_a_reload_restarts_only_what_changed(cluster, open_node, tmp_path)
         assert await node.reload([card(16384), other], []) == ["loaded other"]
         untouched = await until(lambda: worker_of(cluster, "other"))
 
-        running = cluster.chat(f"[[{LONG[0]['id']}]]")
-        await until(lambda: running.reasoning)
-        reloading = asyncio.create_task(node.reload([card(2048), other], []))
-        await until(lambda: not cluster.registry.pool("m").serving())
-        assert not running.finish
-        waiting = cluster.chat()
-        assert await reloading == ["restarted m"]
+        chats, unload = [], Loader.unload
+
+        async def unload_during_a_reply(*arguments, **options):
+            chats.append(cluster.chat(LONG[0]["id"]))
+            await until(lambda: chats[0].reasoning)
+            unloading = asyncio.create_task(unload(*arguments, **options))
+            await until(lambda: not cluster.registry.pool("m").serving())
+            chats.append(cluster.chat())
+            await unloading
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Loader, "unload", unload_during_a_reply)
+            assert await node.reload([card(2048), other], []) == ["restarted m"]
+        running, waiting = chats
         assert ((await running).finish, running.nodes) == ("stop", ["n"])
         assert (await waiting).content == ANSWER
         assert (current := worker_of(cluster, "m")).context == 2048

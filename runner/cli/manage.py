@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import click
 
+from coordinator.flags import option
 from coordinator.logs import printable
 from runner.cli.client import Client, with_client
 from runner.errors import RunnerError
@@ -12,7 +13,7 @@ from runner.errors import RunnerError
 
 @click.command()
 @click.argument("model")
-@click.option("--node", help="Load it there.  [default: the node with the most room]")
+@option("--node", help="Load it there.  [default: the node with the most room]")
 @with_client
 def load(client: Client, model: str, node: str | None) -> None:
     """Load MODEL, and say what was unloaded to make room. Returns once it serves."""
@@ -20,7 +21,7 @@ def load(client: Client, model: str, node: str | None) -> None:
     chosen, offer = max(found, key=lambda each: _suitability(*each))
     name, model = chosen["name"], offer["model"]
     command_node(client, name, "load", {"model": model})
-    after = next((each["models"] for each in _nodes(client) if each["name"] == name), [])
+    after = [m for each in _nodes(client) if each["name"] == name for m in each["models"]]
     for other in chosen["models"]:
         if other not in after and other != model:
             click.echo(printable(f"Unloaded {other} to make room."))
@@ -29,7 +30,7 @@ def load(client: Client, model: str, node: str | None) -> None:
 
 @click.command()
 @click.argument("model")
-@click.option("--node", help="Unload it only there.  [default: on every node]")
+@option("--node", help="Unload it only there.  [default: on every node]")
 @with_client
 def unload(client: Client, model: str, node: str | None) -> None:
     """Free MODEL's memory, once its replies have moved or ended. A request loads it again."""

@@ -1,9 +1,11 @@
 """`runner rm`: delete a model's files from this machine."""
 
+from functools import partial
 from pathlib import Path
 
 import click
 
+from coordinator.flags import option
 from coordinator.logs import printable
 from runner.cli.catalog import cards_option, engine_option, load_catalog
 from runner.cli.table import print_table
@@ -15,13 +17,15 @@ from runner.models.progress import format_size
 from runner.models.removal import Removal, plan_removal
 from runner.models.spec import ModelSpec, parse_spec
 
+# So that no variable meant for another command deletes files.
+_option = partial(option, prefix="TUTTI_RM_")
 
-# No variable or setting stands for these flags, since they delete files.
+
 @click.command()
 @click.argument("sources", metavar="MODEL...", nargs=-1, required=True)
-@click.option("--yes", "-y", is_flag=True, help="Delete what Tutti fetched or made, unasked.")
-@click.option("--shared", is_flag=True, help="Also what others put in Hugging Face's cache.")
-@click.option("--dry-run", is_flag=True, help="Only say what it would free.")
+@_option("--yes", "-y", is_flag=True, help="Delete what Tutti fetched or made, unasked.")
+@_option("--shared", is_flag=True, help="Also what others put in Hugging Face's cache.")
+@_option("--dry-run", is_flag=True, help="Only say what it would free.")
 @engine_option
 @cards_option
 def rm(

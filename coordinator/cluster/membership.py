@@ -14,7 +14,14 @@ from coordinator.cluster.probes import start_probes
 from coordinator.cluster.registry import MAX_NAME, Registry
 from coordinator.metrics import Metrics
 from coordinator.store import Store
-from tutti_proto.cluster_pb2 import NodeCommand, NodeReport, Welcome, WorkerHello, WorkerReport
+from tutti_proto.cluster_pb2 import (
+    OFFER_STATE_ON_DISK,
+    NodeCommand,
+    NodeReport,
+    Welcome,
+    WorkerHello,
+    WorkerReport,
+)
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +103,22 @@ class Membership:
         worker.close(reason)
         pool = self._registry.pool(worker.model)
         self._registry.note_departure(pool.info)
+        earlier = pool.last_departure
         pool.remove(worker)
+        if self._is_unloaded(worker):  # no request should wait for it to come back
+            pool.last_departure = earlier
         moved = len(worker.assigned)
         fields = {"node": worker.node, "model": worker.model, "reason": reason, "requests": moved}
         level = logging.WARNING if moved else logging.INFO
         log.log(level, "worker left", extra={"fields": fields})
         self._dispatcher.evacuate(worker, "lost")
+
+    def _is_unloaded(self, worker: Worker) -> bool:
+        """On purpose, by a node that stays."""
+        if (node := self._registry.nodes.get(worker.node)) is None or node.report.draining:
+            return False
+        offer = node.offers.get(worker.model)
+        return offer is not None and (offer.unloading or offer.state == OFFER_STATE_ON_DISK)
 
     def drop_all(self, reason: str) -> None:
         for node in list(self._registry.nodes.values()):

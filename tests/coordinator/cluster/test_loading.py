@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.support.cluster import with_cluster
+from tests.support.cluster import until, with_cluster
 from tests.support.fake_worker import offer
 from tutti_proto.cluster_pb2 import (
     OFFER_STATE_ABSENT,
@@ -44,6 +44,16 @@ async def test_each_node_is_tried_and_all_reasons_are_given(cluster):
     assert (await chat).response.status_code == 503
     for words in ("a's file is damaged", "b's file is damaged", "On small: it does not fit"):
         assert words in chat.error["message"]
+
+
+@with_cluster(queue_timeout=3600)
+async def test_a_failed_load_does_not_wait_for_a_worker_that_was_unloaded(cluster):
+    node, worker = await cluster.node("a", offers=[offer()]), await cluster.worker("a")
+    await worker.die()
+    await until(lambda: not cluster.registry.loaded())
+    chat = cluster.chat()
+    node.send_result(await node.commands.get(), error="its file is gone")
+    assert (await chat).error["code"] == "model_load_failed"
 
 
 @with_cluster()

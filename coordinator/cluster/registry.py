@@ -100,7 +100,7 @@ class Registry:
         if model := self.known(target):
             return model
         if self.starting():
-            return ModelInfo(name=target)
+            return ModelInfo(name=target.removesuffix(LATEST))
         raise self.unknown(name, target, listed)
 
     def target(self, name: str, others: Iterable[str] = ()) -> str:

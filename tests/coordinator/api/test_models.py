@@ -74,7 +74,7 @@ def test_no_model_is_described_before_a_node_has_joined(tmp_path):
     http = SimpleNamespace(scope={})
     set_caller(http.scope, LOCAL, "")
     ctx = RequestContext(SimpleNamespace(cluster=cluster), http, {})
-    assert ctx.model("later").name == "later"
+    assert ctx.model("later").name == ctx.model("later:latest").name == "later"
     with pytest.raises(ApiError, match="does not exist"):
         ctx.known_model("later")
 

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.clients import ollama_client
 from tests.support.fake_worker import ScriptedWorker
+from tests.support.models import scripted_model
+from tests.support.processes import Runner
 from tutti_proto import generation_pb2 as pb
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -67,16 +69,18 @@ def test_field_names_may_be_in_any_letter_case(sent):
     assert sent("/api/generate", PROMPT="Hi").chat.messages[0].content == "Hi"
 
 
-def test_a_long_chat_loses_its_oldest_turns_unless_told_not_to(scripted):
-    server = scripted()
-    context = server.http.get("/v1/models/think").json()["context_length"]
-    turn = [{"role": role, "content": "ebb " * (context // 20)} for role in ("user", "assistant")]
-    messages = [*turn * 12, {"role": "user", "content": "t-reason-answer"}]
-    body = {"model": "think", "messages": messages, "stream": False}
-    reply = server.http.post("/api/chat", json=body).json()
-    assert reply["message"]["content"] == "Forty-five."
-    assert context / 4 < reply["prompt_eval_count"] < context
-    assert server.http.post("/api/chat", json=body | {"truncate": False}).status_code == 400
+def test_what_outgrows_the_context_loses_its_start_unless_told_not_to():
+    turn = [{"role": role, "content": "ebb " * 20} for role in ("user", "assistant")]
+    bodies = {
+        "/api/chat": {"messages": [*turn * 20, {"role": "user", "content": "t-reason-answer"}]},
+        "/api/generate": {"context": [40] * 600, "prompt": "t-reason-answer"},
+    }
+    with Runner("llamacpp", {"m": scripted_model("think", "llamacpp")}, "--context", 512) as runner:
+        for path, body in bodies.items():
+            reply = runner.http.post(path, json=body | {"stream": False})
+            assert "Forty-five." in reply.text
+            assert 128 < reply.json()["prompt_eval_count"] < 512
+            assert runner.http.post(path, json=body | {"truncate": False}).status_code == 400
 
 
 def test_context_carries_a_conversation(scripted, stream):

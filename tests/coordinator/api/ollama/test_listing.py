@@ -17,6 +17,7 @@ ALIASES = ("fast=small", "llama3:8b=Big", "gpt-*=small", "lost=absent", "small=B
 @pytest.fixture(scope="module")
 def server():
     flags = [flag for alias in ALIASES for flag in ("--alias", alias)]
+    flags += ["--queue-timeout", 0.1]  # until then, any name might yet be good
     with Coordinator(*flags, "--admin-key", "root", "--api-key", "user", key="root") as started:
         yield started
 

@@ -42,12 +42,17 @@ def test_a_caller_who_may_not_manage_is_answered_without_it(coordinator, worker,
 def test_a_model_stays_as_long_as_it_is_asked_to():
     with Runner("llamacpp", {"m": small_model()}) as runner:
         client = ollama_client(runner.url)
+
+        def hours_left():
+            return round((client.ps().models[0].expires_at.timestamp() - time.time()) / 3600)
+
         (loaded,) = client.ps().models
         assert (loaded.size > 0, loaded.size_vram, loaded.expires_at.year) == (True, 0, 2999)
 
         assert client.generate("m", keep_alive="1h").done_reason == "load"
-        runner.wait_for(lambda: client.ps().models[0].expires_at.year < 2999, "an expiry")
-        assert 3400 < client.ps().models[0].expires_at.timestamp() - time.time() < 3700
+        runner.wait_for(lambda: hours_left() == 1, "an expiry")
+        assert client.generate("m", "Hello", keep_alive="3h").response
+        runner.wait_for(lambda: hours_left() == 3, "a later expiry")
 
         assert client.chat("m", keep_alive=0).done_reason == "unload"
         assert not client.ps().models

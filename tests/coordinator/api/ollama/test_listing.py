@@ -7,11 +7,14 @@ from datetime import UTC, datetime
 import ollama
 import pytest
 
+from tests.support.fake_hub import local_hub
 from tests.support.fake_worker import BackgroundWorkers, offer
-from tests.support.processes import Coordinator
+from tests.support.models import ANSWER, small_model
+from tests.support.processes import Coordinator, Runner
 from tutti_proto import cluster_pb2 as wire
 
 ALIASES = ("fast=small", "llama3:8b=Big", "gpt-*=small", "lost=absent", "small=Big")
+CARD = 'version = 1\nname = "ours"\n[weights]\nllamacpp = "owner/ours"\n'
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +98,14 @@ def test_a_failed_download_ends_its_progress_with_an_error(server, fakes):
             card.state, card.error = wire.OFFER_STATE_ABSENT, "the disk is full"
             node.report()
             assert "the disk is full" in list(lines)[-1]["error"]
+
+
+def test_a_real_node_downloads_a_card_and_then_serves_it(monkeypatch, tmp_path):
+    weights = small_model().read_bytes()
+    (tmp_path / "ours.toml").write_text(CARD)
+    with local_hub(monkeypatch, tmp_path) as hub:
+        hub.repos["owner/ours"] = {"ours-F16.gguf": weights}
+        with Runner("llamacpp", {"m": small_model()}, "--cards", tmp_path) as runner:
+            *_, last = client(runner).pull("Ours:latest", stream=True)
+            assert (last.status, hub.downloaded) == ("success", {"ours-F16.gguf"})
+            assert client(runner).generate("ours", "Hello").response == ANSWER

@@ -37,7 +37,7 @@ def _rows(_: click.Context, __: click.Parameter, text: str | None) -> list[str]:
 
 @click.command(help=__doc__, context_settings={"show_default": True, "max_content_width": 100})
 @click.option("--only", metavar="ROW[,ROW]", callback=_rows, help=f"Of {', '.join(ROWS)}.")
-@click.option("--large", is_flag=True, help="Add the rows on 3B and 20B weights (20 GB of disk).")
+@click.option("--large", is_flag=True, help="Add the rows on 1.7B to 20B weights (25 GB of disk).")
 @click.option("--rounds", type=click.IntRange(1), help="[default: each row's own]")
 @click.option("--threads", type=click.IntRange(1), default=usable_cores(), help="For each server.")
 @click.option("--quant", default="Q8_0", help="The GGUF's type.")

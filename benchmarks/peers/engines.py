@@ -7,7 +7,17 @@ from pathlib import Path
 
 from benchmarks.peers import servers
 from benchmarks.peers.pairing import Rounds, interleave
-from benchmarks.peers.servers import LLAMA, LLAMA_SPECULATING, MLX_LM, TUTTI, Served
+from benchmarks.peers.servers import (
+    LLAMA,
+    LLAMA_DRAFTING,
+    LLAMA_NO_FLASH,
+    LLAMA_ONE_SLOT,
+    LLAMA_SPECULATING,
+    MLX_LM,
+    TUTTI,
+    TUTTI_PLAIN,
+    Served,
+)
 from benchmarks.peers.setup import Setup
 from benchmarks.relay import megabytes
 from runner.cli.bench import workloads
@@ -18,12 +28,18 @@ from tests.support.models import LONG, script_lengths
 
 Work = Callable[[BenchClient, Round], Figures]
 
-_SMALL_POOL = 2048
+_SMALL_POOL, _DRAFT_POOL = 2048, 4096
+# What llama-server is given, beside its defaults, in the rows that it helps.
+_TUNINGS = {
+    LLAMA_SPECULATING: ("--spec-default",),
+    LLAMA_NO_FLASH: ("--flash-attn", "off"),
+    LLAMA_ONE_SLOT: ("--parallel", "1"),
+}
 
 
 def prose(setup: Setup, rounds: int, requests: int) -> Rounds:
     work = partial(workloads.prose, requests=requests, tokens=setup.size(64))
-    with _on_llamacpp(setup, setup.gguf) as contenders:
+    with _on_llamacpp(setup, setup.gguf, LLAMA_SPECULATING) as contenders:
         return _timed(setup, contenders, rounds, work, warm_up=True)
 
 
@@ -37,25 +53,46 @@ def mlx_prose(setup: Setup, rounds: int, requests: int) -> Rounds:
 
 
 def edit(setup: Setup, rounds: int) -> Rounds:
-    with _on_llamacpp(setup, setup.gguf) as contenders:
+    with _on_llamacpp(setup, setup.gguf, LLAMA_SPECULATING) as contenders:
         return _timed(setup, contenders, rounds, workloads.edit, warm_up=True)
+
+
+def deep(setup: Setup, rounds: int, model: str, depth: int) -> Rounds:
+    work = partial(workloads.deep, system_tokens=setup.size(depth), tokens=setup.size(128))
+    with _on_llamacpp(setup, getattr(setup, model), LLAMA_NO_FLASH) as contenders:
+        return _timed(setup, contenders, rounds, work)
+
+
+def drafted(setup: Setup, rounds: int, text: str) -> Rounds:
+    prose = partial(workloads.prose, requests=1)
+    work = partial(workloads.code if text == "code" else prose, tokens=setup.size(96))
+    ours = partial(servers.tutti, "llamacpp", setup.draft_target, setup.threads, _DRAFT_POOL)
+    peer = partial(_llama_server, setup, setup.draft_target, _DRAFT_POOL)
+    starting = {
+        TUTTI: ours("--draft", setup.gguf),
+        TUTTI_PLAIN: ours(),
+        LLAMA_DRAFTING: peer("--model-draft", str(setup.gguf), "--spec-type", "draft-simple"),
+        LLAMA: peer(),
+    }
+    with _started(starting) as contenders:
+        return _timed(setup, contenders, rounds, work, warm_up=True)
 
 
 def agents(setup: Setup, rounds: int) -> Rounds:
     work = partial(workloads.agents, count=8, turns=setup.size(4), system_tokens=setup.size(2000))
-    with _on_llamacpp(setup, setup.gguf) as contenders:
+    with _on_llamacpp(setup, setup.gguf, LLAMA_ONE_SLOT) as contenders:
         return _timed(setup, contenders, rounds, work)
 
 
 def cached(setup: Setup, rounds: int) -> Rounds:
     work = partial(workloads.cached, system_tokens=setup.size(2000))
-    with _on_llamacpp(setup, setup.gguf, speculating=False) as contenders:
+    with _on_llamacpp(setup, setup.gguf) as contenders:
         return _timed(setup, contenders, rounds, work)
 
 
 def pause(setup: Setup, rounds: int) -> Rounds:
     work = partial(workloads.pause, prompt_tokens=setup.size(4000))
-    with _on_llamacpp(setup, setup.gguf, speculating=False) as contenders:
+    with _on_llamacpp(setup, setup.gguf) as contenders:
         return _timed(setup, contenders, rounds, work)
 
 
@@ -69,7 +106,7 @@ def long_reply(setup: Setup, rounds: int) -> Rounds:
             raise RunnerError(f"{endpoint} did not say the script, but {reply.content[:80]!r}")
         return workloads.totals([reply])
 
-    with _on_llamacpp(setup, setup.scripted) as contenders:
+    with _on_llamacpp(setup, setup.scripted, LLAMA_SPECULATING) as contenders:
         return _timed(setup, contenders, rounds, work, warm_up=True)
 
 
@@ -92,14 +129,16 @@ def worker_memory(setup: Setup, rounds: int) -> Rounds:
         return interleave({TUTTI: ours, LLAMA: theirs}, rounds, measure)
 
 
-@contextmanager
 def _on_llamacpp(
-    setup: Setup, weights: Path, speculating: bool = True
-) -> Iterator[dict[str, Served]]:
+    setup: Setup, weights: Path, *tuned: str
+) -> AbstractContextManager[dict[str, Served]]:
     peer = partial(_llama_server, setup, weights, servers.POOL)
     starting = {TUTTI: servers.tutti("llamacpp", weights, setup.threads), LLAMA: peer()}
-    if speculating:
-        starting[LLAMA_SPECULATING] = peer("--spec-default")
+    return _started(starting | {name: peer(*_TUNINGS[name]) for name in tuned})
+
+
+@contextmanager
+def _started(starting: dict[str, AbstractContextManager[Served]]) -> Iterator[dict[str, Served]]:
     with ExitStack() as stack:
         yield {name: stack.enter_context(server) for name, server in starting.items()}
 

@@ -50,12 +50,8 @@ def sglang_python() -> Path:
     return _environment_with(SGLANG_ROUTER) / "python"
 
 
-def gguf(quant: str) -> Path:
-    return fetch(parse_spec(f"{SMOLLM}:{quant}", Catalog.load(), "llamacpp")).path
-
-
-def smollm3() -> Path:
-    return fetch(parse_spec("HuggingFaceTB/SmolLM3-3B:Q4_K_M", Catalog.load(), "llamacpp")).path
+def gguf(repo: str, quant: str) -> Path:
+    return fetch(parse_spec(f"{repo}:{quant}", Catalog.load(), "llamacpp")).path
 
 
 def gpt_oss_shapes() -> Path:

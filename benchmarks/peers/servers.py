@@ -15,8 +15,12 @@ from runner.models.headers import read_gguf_header
 from tests.support.processes import Process, Runner, free_port
 
 TUTTI = "Tutti"
+TUTTI_PLAIN = "Tutti, no draft"
 LLAMA = "llama-server"
 LLAMA_SPECULATING = "llama-server, n-gram"
+LLAMA_NO_FLASH = "llama-server, -fa off"
+LLAMA_ONE_SLOT = "llama-server, 1 slot"
+LLAMA_DRAFTING = "llama-server, draft"
 MLX_LM = "mlx_lm.server"
 
 SLOTS = 16
@@ -39,12 +43,14 @@ class Served:
 
 
 @contextmanager
-def tutti(engine: str, weights: Path, threads: int, pool: int = POOL) -> Iterator[Served]:
+def tutti(
+    engine: str, weights: Path, threads: int, pool: int = POOL, *extra: object
+) -> Iterator[Served]:
     flags: list[object] = ["--threads", threads, "--slots", SLOTS, "--context", min(pool, _CONTEXT)]
     if engine == "llamacpp":
         flags += ["--cache-memory", f"{pool * _kv_bytes_per_token(weights) // 1024}K"]
     with (
-        Runner(engine, {"bench": weights}, *flags, env=OFFLINE) as runner,
+        Runner(engine, {"bench": weights}, *flags, *extra, env=OFFLINE) as runner,
         _served(runner, runner.port, "bench") as served,
     ):
         yield served
@@ -92,7 +98,8 @@ def _served(process: Any, port: int, model: str) -> Iterator[Served]:
 
 def _kv_bytes_per_token(weights: Path) -> int:
     """Keys and values, in float16."""
-    facts = {key.removeprefix("llama."): value for key, value in read_gguf_header(weights).items()}
+    header = read_gguf_header(weights)
+    facts = {key.removeprefix(f"{header['general.architecture']}."): header[key] for key in header}
     head = facts.get("attention.key_length") or (
         facts["embedding_length"] // facts["attention.head_count"]
     )

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from benchmarks.peers import install
-from tests.support.models import LONG, scripted_model
+from tests.support.models import LONG, SMOLLM, scripted_model
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,15 @@ class Setup:
 
     @cached_property
     def gguf(self) -> Path:
-        return install.gguf(self.quant)
+        return install.gguf(SMOLLM, self.quant)
+
+    @cached_property
+    def draft_target(self) -> Path:
+        return install.gguf("HuggingFaceTB/SmolLM2-1.7B-Instruct", self.quant)
 
     @cached_property
     def smollm3(self) -> Path:
-        return install.smollm3()
+        return install.gguf("HuggingFaceTB/SmolLM3-3B", "Q4_K_M")
 
     @cached_property
     def gpt_oss_shapes(self) -> Path:

@@ -76,7 +76,7 @@ def test_every_row_has_a_target_and_every_line_a_row():
 
 
 def test_a_name_chooses_a_row_or_its_family():
-    assert named("prose") == ["prose-1", "prose-4", "prose-16"]
+    assert named("prose") == ["prose-1", "prose-3", "prose-8", "prose-16"]
     assert named("prose-1") == ["prose-1"]
     assert named("pro") == []
 

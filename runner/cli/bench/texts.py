@@ -46,6 +46,12 @@ def story_request(random: Random) -> str:
     return f"A {hero} meets a {rival} in a {place}. Write a long story about them."
 
 
+def code_request(random: Random) -> str:
+    noun, verbs = random.choice(_NOUNS.split()), random.sample(_VERBS.split(), 3)
+    methods = "{}, {} and {}".format(*verbs)
+    return f"Write a Python class for a list of {noun}s, with methods {methods}. Only the code."
+
+
 def edit_request(random: Random, number: int) -> tuple[str, str]:
     """A request to rename a real function, and its code. Each next `number` has another."""
     name, code = _functions()[number % len(_functions())]

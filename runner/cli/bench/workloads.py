@@ -48,6 +48,20 @@ def edit(client: BenchClient, this: Round) -> Figures:
     return totals([reply]) | {"copied": 100 * copied / max(1, len(reply.content))}
 
 
+def code(client: BenchClient, this: Round, tokens: int) -> Figures:
+    """New code, which the prompt does not hold."""
+    return totals([client.chat([_user(texts.code_request(this.random("code")))], tokens)])
+
+
+def deep(client: BenchClient, this: Round, system_tokens: int, tokens: int) -> Figures:
+    """Decoding after a long system prompt. All rounds share it, so only the first prefills it."""
+    system = _system(Round(this.seed, 0).random("deep"), system_tokens)
+    request = texts.story_request(this.random("deep"))
+    reply = client.chat([system, _user(request)], tokens, _PROSE_TEMPERATURE)
+    decoding = max(reply.seconds - reply.first_token, 1e-6)
+    return totals([reply]) | {"decoded_per_second": (reply.tokens - 1) / decoding}
+
+
 def agents(client: BenchClient, this: Round, count: int, turns: int, system_tokens: int) -> Figures:
     """All start at once, on a system prompt that the server has not seen."""
     random = this.random("agents")

@@ -63,7 +63,7 @@ class GenerationStream(ClusterRequest):
         self._truncated = False
         self._scored = self._rescored = 0  # prompt tokens: passed on, and from the present worker
         self._max_tokens = 0
-        self._tokens = array("I")
+        self.token_ids = array("I")
         self._highest = (0, -1)  # the highest id in the prompt and in so many generated tokens
         self._awaiting_token = True  # from the present worker
         self._first_token_at: float | None = None
@@ -85,7 +85,7 @@ class GenerationStream(ClusterRequest):
             self._receive_first(update)
         if update.HasField("waiting"):
             self.waiting = update.waiting
-        self._tokens.extend(update.tokens)
+        self.token_ids.extend(update.tokens)
         reasoning, content = update.reasoning, update.content
         calls: Sequence[ToolCall] = update.calls
         if self._transcript.replaying:
@@ -173,11 +173,11 @@ class GenerationStream(ClusterRequest):
             self._rescored = 0
             if self._scored == self.usage.prompt_tokens:
                 self.request.prompt_logprobs = False
-            self.prefixes.tokens = self.usage.prompt_tokens + len(self._tokens)
+            self.prefixes.tokens = self.usage.prompt_tokens + len(self.token_ids)
             self.min_context = max(self.min_context, self.prefixes.tokens + 1)
             self.request.ClearField("input")
             self.request.resume.accepted.ParseFromString(self._accepted)
-            self.request.resume.generated.extend(self._tokens)
+            self.request.resume.generated.extend(self.token_ids)
             if self._chat:
                 self.request.resume.chat.ParseFromString(self._chat)
 
@@ -191,7 +191,7 @@ class GenerationStream(ClusterRequest):
         if counted < 0:
             accepted = Accepted.FromString(self._accepted or b"")
             highest, counted = max([0, *accepted.prompt, *accepted.sampling.logit_bias]), 0
-        self._highest = (max([highest, *self._tokens[counted:]]), len(self._tokens))
+        self._highest = (max([highest, *self.token_ids[counted:]]), len(self.token_ids))
         return self._highest[0]
 
     def complete(self, update: Update) -> str:
@@ -215,7 +215,7 @@ class GenerationStream(ClusterRequest):
         event.accepted_draft_tokens = finish.accepted_draft_tokens
         if self.request.return_tokens:
             event.prompt_ids = list(Accepted.FromString(self._accepted or b"").prompt)
-            event.reply_ids = self._tokens.tolist()
+            event.reply_ids = self.token_ids.tolist()
         self._shared.metrics.count_reply(self.model, event, finish)
         if self._remembered:  # the call's result may be sent at once, to another coordinator
             self._shared.reasoning.when_shared(lambda: self._deliver_last(event))
@@ -239,14 +239,14 @@ class GenerationStream(ClusterRequest):
             self._queue.put(Idle())
 
     def _count_tokens(self) -> None:
-        if new := len(self._tokens) - self.usage.completion_tokens:
+        if new := len(self.token_ids) - self.usage.completion_tokens:
             self.usage.completion_tokens += new
             self._shared.metrics.generated_tokens.labels(self.model).inc(new)
 
     @property
     def phase(self) -> str:
         if self._awaiting_token:
-            return "moving" if self._tokens else super().phase
+            return "moving" if self.token_ids else super().phase
         if self.waits_on_worker:  # preempted
             return "queued"
         if self._transcript.content or self._transcript.calls or self._transcript.open_call:

@@ -94,7 +94,8 @@ def mutations(value):
 def test_no_mutation_gets_a_500(scripted, path):
     def ask(body, model):
         limits = {"model": model, "max_tokens": 6, "options": {"num_predict": 6}}
-        return scripted().http.post(path, content=json.dumps(body | limits))
+        app = {"Origin": "app://test"}  # whose keep_alive is read, and unloads nothing
+        return scripted().http.post(path, content=json.dumps(body | limits), headers=app)
 
     assert ask(BODIES[path], "harmony").status_code == 200
     cases = [(body, model) for body in mutations(BODIES[path]) for model in ("harmony", "think")]

@@ -40,6 +40,7 @@ def test_no_request_gets_a_500_or_an_undocumented_reply(scripted, endpoint):
             case.body["model"] = model
             case.body.update(dict.fromkeys({"max_completion_tokens", "n"} & case.body.keys(), 2))
             case.body["max_tokens"] = 8
+            case.body.pop("keep_alive", None)  # which could unload the shared runner's models
         response = case.call(base_url=scripted().url, timeout=120)
         assert "server_error" not in response.text
         case.validate_response(response, checks=CHECKS)

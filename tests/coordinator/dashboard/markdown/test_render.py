@@ -48,6 +48,52 @@ def test_markdown_becomes_elements(text, expected):
     assert outline(blocks(text)) == expected
 
 
+def rows(text):
+    """The cells of a formula's outermost table."""
+    table = next(n for n in walk(blocks(text)) if isinstance(n, dict) and n["tag"] == "mtable")
+    return [
+        ["".join(n for n in walk([cell]) if isinstance(n, str)) for cell in row["children"]]
+        for row in table["children"]
+    ]
+
+
+@pytest.mark.parametrize("around", ["$${}$$", "So\n\\[\n{}\n\\]", "So ${}$.", "{}", "So {} holds"])
+@pytest.mark.parametrize(
+    "opening",
+    [
+        *("{aligned}", "{aligned}[t]", "{align}", "{align*}", "{alignat*}{1}", "{alignedat}{1}"),
+        *("{split}", "{flalign}", "{eqnarray*}", "{cases}", "{dcases}", "{rcases}", "{equation}"),
+        *("{matrix}", "{pmatrix}", "{bmatrix*}", "{smallmatrix}", "{array}{r|l}"),
+    ],
+)
+def test_an_environment_has_rows_and_columns(opening, around):
+    name = opening[: opening.index("}") + 1]
+    latex = rf"\begin{opening} a &= b \nonumber \\[2pt] c &= d \label{{x}} \end{name}"
+    assert rows(around.format(latex)) == [["a", "=b"], ["c", "=d"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r"$$\begin{gather*} a=b \\ c \end{gather*}$$", [["a=b"], ["c"]]),
+        (r"$$\begin{multline} a \\ +c \\ \end{multline}$$", [["a"], ["+c"]]),
+        (r"$$a=b \\ c$$", [["a=b"], ["c"]]),
+        (
+            r"$$\boxed{\begin{aligned} a &= b \\ [0,1] &= d \end{aligned}}$$",
+            [["a", "=b"], ["[0,1]", "=d"]],
+        ),
+        (
+            "\\begin{equation}\n\\begin{aligned}\na &\n=\n"
+            "\\begin{cases} 1 & x \\\\ 2 & y \\end{cases}"
+            " \\\\\n- c &= d\n\\end{aligned}\n\\end{equation}",
+            [["a", "={1x2y"], ["\N{MINUS SIGN}c", "=d"]],
+        ),
+    ],
+)
+def test_lines_of_a_formula_are_rows(text, expected):
+    assert rows(text) == expected
+
+
 @given(st.sampled_from(["python", "c", "html", "console", "raw", "json", "diff", "md"]), st.text())
 def test_code_is_shown_exactly_as_written(language, code):
     code = "".join(c for c in code if c not in "\r\0~") + "\n"
@@ -71,7 +117,18 @@ _PIECES = [
     "```",
     "**",
 ]
-_PIECES += ["|a|b|\n", "|-|-|\n", "===", "$$", "\\[", "\\]", "`", "<br>"]
+_PIECES += [
+    "|a|b|\n",
+    "|-|-|\n",
+    "===",
+    "$$",
+    "\\[",
+    "\\]",
+    "`",
+    "<br>",
+    "\\begin{align}",
+    "\\end{align}",
+]
 
 
 @given(st.lists(st.sampled_from(_PIECES), max_size=30).map("".join), st.integers(1, 6))

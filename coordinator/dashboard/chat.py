@@ -11,6 +11,7 @@ from coordinator.api.wire import SSE, sse_data
 from coordinator.api.writer import stats_of
 from coordinator.browser import loop
 from coordinator.browser.results import CallResult, Visit
+from coordinator.browser.room import ContextRoom
 from coordinator.browser.tools import TOOLS, allow_native_calls
 from coordinator.errors import ApiError
 from coordinator.events import Event, EventStream, Finished, Idle, Moved, Output, Started
@@ -27,7 +28,7 @@ class ChatBody(ChatRequest, kw_only=True):
 
 async def chat(ctx: RequestContext, body: ChatBody) -> Response:
     model = ctx.model(body.model)
-    reply = _DashboardReply(ctx, body, model, await ctx.offload(chat_request, body, model))
+    reply = _DashboardReply(ctx, body, model, await ctx.translate(model, chat_request, body, model))
     return ctx.respond([reply], reply, stream=True)
 
 
@@ -45,12 +46,17 @@ class _DashboardReply:
         tools = [tool for tool in TOOLS if body.browse and tool.name in self._model.builtin_tools]
         self._request.tools.extend(tools)
         allow_native_calls(self._request)
+        room = ContextRoom(model.context, self._count_tokens) if model.context else None
         # A call that was not asked for, as an older node allows, is told once that tools are off.
-        self._loop = loop.BrowseLoop(ctx.services.settings, body.visits, None if tools else 0)
+        self._loop = loop.BrowseLoop(ctx.services.settings, body.visits, None if tools else 0, room)
         self.cancel = self._loop.cancel
         self._round: list[Output] = []
         self._results: dict[str, CallResult] = {}
         self._chunk: dict[str, Any] = {}
+
+    async def _count_tokens(self, text: str) -> int:
+        request = pb.Request(raw=pb.RawPrompt(text=text))
+        return len((await self._ctx.render(self._model, request)).tokens)
 
     def _generate(self) -> EventStream:
         if self._loop.exhausted:
@@ -81,10 +87,11 @@ class _DashboardReply:
                 return {"reasoning": event.reasoning, "content": event.content, "calls": calls}
             case Finished():
                 reason = pb.FinishReason.Name(event.reason).removeprefix("FINISH_REASON_").lower()
+                event.warnings = [*self._ctx.warnings, *event.warnings]
                 return {"finish": reason, "account": stats_of(event)}
             case loop.CallEnded():
                 self._results[event.call.id] = event.result
-                return {"results": {event.call.id: event.result}}
+                return {"results": {event.call.id: event.result}, "cut": event.cut}
             case loop.RoundEnded():
                 not_run = CallResult(text=_NOT_RUN, action="", failed=True)
                 refused = {call.id: not_run for call in event.refused}

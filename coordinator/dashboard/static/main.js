@@ -1,3 +1,4 @@
+import { loadDrafts } from "./chat/drafts.js";
 import { loadConversations } from "./chat/store.js";
 import { stop } from "./chat/turn.js";
 import { chatView } from "./chat/view.js";
@@ -7,17 +8,20 @@ import { session } from "./lib/api.js";
 import { guardClicks } from "./lib/clicks.js";
 import { h, mount, redraw } from "./lib/dom.js";
 import { toasts } from "./lib/toasts.js";
+import { watchDragging } from "./shell/dragging.js";
 import { route } from "./shell/route.js";
 import { drawer, sidebar } from "./shell/sidebar.js";
 import { signInView } from "./shell/sign-in.js";
+import { removalOffer } from "./shell/sign-out.js";
 
 function app() {
   if (session.locked) return signInView();
   if (!cluster.now && !cluster.error) return null;
-  return h("div", { class: "shell", "data-drawer": drawer.open },
+  return h("div", { class: "shell", "data-drawer": drawer.open, "data-focus": "button.menu,#message,main,nav a" },
     sidebar(),
     h("main", { inert: drawer.open },
       cluster.error && h("p", { class: "banner", role: "alert" }, `${cluster.error} Trying again…`),
+      removalOffer(),
       route().view === "cluster" ? clusterView() : chatView()),
     toasts());
 }
@@ -39,6 +43,7 @@ addEventListener("keydown", (event) => {
 });
 
 guardClicks();
-await loadConversations();
+watchDragging();
+await Promise.all([loadConversations(), loadDrafts()]);
 mount(document.getElementById("app"), app);
 watchCluster();

@@ -13,6 +13,7 @@ _PROGRAMS = (
 )
 # A name for loopback that the browser does not trust, as it does not a LAN address.
 LAN_NAME = "tutti.test"
+PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
 
 expect.set_options(timeout=TIMEOUT * 1000 / 2)
 
@@ -38,6 +39,8 @@ class Dashboard:
         self.message = self.page.get_by_role("textbox", name="Message")
         self.reply = self.page.locator("article").last
         self.answer = self.reply.locator(".answer")
+        self.texts = self.page.locator(".question, .answer")
+        self.titles = self.page.locator(".conversations a")
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
@@ -56,6 +59,20 @@ class Dashboard:
 
     def wait_for_end(self):
         expect(self.reply).to_have_attribute("aria-busy", "false")
+
+    def edit(self, button, text):
+        button.click()
+        self.page.get_by_label("Edited text").fill(text)
+        self.page.keyboard.press("Enter")
+
+    @property
+    def path(self):
+        return "/" + self.page.evaluate("location.hash")
+
+    def import_(self, text):
+        file = {"name": "f.json", "mimeType": "application/json", "buffer": text.encode()}
+        self.page.locator("#import").set_input_files(file)
+        expect(self.page.locator("#import")).to_have_value("")
 
     def pasted(self):
         """What is on the clipboard."""

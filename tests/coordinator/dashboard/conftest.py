@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.coordinator.dashboard.chatting import GPT_OSS
 from tests.coordinator.dashboard.chromium import LAN_NAME, Dashboard, launch
 from tests.support.fake_site import Site
 from tests.support.fake_worker import BackgroundWorkers
@@ -34,14 +35,24 @@ def fakes(coordinator):
 
 
 @pytest.fixture
+def worker(fakes):
+    return fakes.worker("node", **GPT_OSS)
+
+
+@pytest.fixture
 def visit(chromium, coordinator):
-    """`visit(path)` opens a tab. A test's tabs share their storage, and must log no fault."""
+    """`visit(path)` opens a tab. A test's tabs share their storage, and must log no fault.
+
+    The first may be given the options of Playwright's `new_context`.
+    """
     tabs = []
-    with chromium.new_context() as context:
 
-        def open_tab(path="/", origin=coordinator.url):
-            tabs.append(Dashboard(context, origin + path))
-            return tabs[-1]
+    def open_tab(path="/", origin=coordinator.url, **options):
+        context = tabs[0].page.context if tabs else chromium.new_context(**options)
+        tabs.append(Dashboard(context, origin + path))
+        return tabs[-1]
 
-        yield open_tab
-        assert [fault for tab in tabs for fault in tab.faults] == []
+    yield open_tab
+    for context in chromium.contexts:
+        context.close()
+    assert [fault for tab in tabs for fault in tab.faults] == []

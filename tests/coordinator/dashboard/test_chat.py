@@ -7,42 +7,11 @@ import pytest
 from playwright.sync_api import expect
 
 from coordinator.browser.loop import MAX_ROUNDS
+from tests.coordinator.dashboard.chatting import GPT_OSS, exchange, make_call, said
 from tests.coordinator.dashboard.chromium import LAN_NAME
 from tests.support.fake_site import article
 from tests.support.models import ROOT
 from tutti_proto import generation_pb2 as pb
-
-GPT_OSS = {
-    "reasons": True,
-    "efforts": ["low", "medium", "high"],
-    "default_effort": "medium",
-    "calls_tools": True,
-    "builtin_tools": ["web_search", "extract_page"],
-}
-
-
-@pytest.fixture
-def worker(fakes):
-    return fakes.worker("node", **GPT_OSS)
-
-
-def said(request):
-    return [message.content for message in request.chat.messages]
-
-
-def make_call(worker, name, reasoning="", **arguments):
-    request = worker.accept()
-    call = pb.ToolCall(name=name, arguments=json.dumps(arguments))
-    worker.say(request, tokens=[1], reasoning=reasoning, calls=[call])
-    worker.finish(request, pb.FINISH_REASON_TOOL_CALLS)
-    return request
-
-
-def exchange(tab, worker, question, answer):
-    tab.send(question)
-    request = worker.answer(content=answer)
-    tab.wait_for_end()
-    return request
 
 
 def test_controls_follow_the_models_capabilities(fakes, worker, visit):
@@ -208,13 +177,13 @@ def test_export_and_import_carry_a_version_and_overwrite_nothing(worker, visit):
     assert tab.download("Export as Markdown") == "# Tides\n\n## You\n\nTides\n\n## m\n\n**High**\n"
     exported = json.loads(tab.download("Export all conversations"))
     (kept,) = exported["conversations"]
-    assert (exported["version"], kept["version"]) == (1, 1)
+    assert (exported["version"], kept["version"]) == (2, 2)
 
     others = [kept | {"title": f"Copy {n}", "updated": n} for n in range(6)]
-    damaged = [None, kept | {"messages": [{"role": "assistant"}]}, kept | {"version": 2}]
+    damaged = [None, kept | {"messages": [{"role": "assistant"}]}, kept | {"version": 3}]
     for content, words in [
         ("not JSON", "is not an export"),
-        (json.dumps(exported | {"version": 2}), "from a newer Tutti"),
+        (json.dumps(exported | {"version": 3}), "from a newer Tutti"),
         (
             json.dumps(exported | {"conversations": [kept, *others, *damaged]}),
             "Imported 6 new conversations. Skipped 3",
@@ -227,7 +196,7 @@ def test_export_and_import_carry_a_version_and_overwrite_nothing(worker, visit):
     tab.page.get_by_role("searchbox").fill("copy 4")
     expect(tab.page.locator(".conversations a")).to_have_text(["Copy 4"])
 
-    edited = {"version": "1", "conversations": [kept | {"version": "1", "title": "Édité"}]}
+    edited = {"version": "2", "conversations": [kept | {"version": "2", "title": "Édité"}]}
     buffer = json.dumps(exported | edited, ensure_ascii=False).encode("utf-16")
     tab.page.locator("#import").set_input_files(file | {"buffer": buffer})
     tab.page.get_by_role("searchbox").fill("")
@@ -244,7 +213,10 @@ def test_an_export_of_the_first_release_opens_whole_and_goes_on(worker, visit):
     expect(first.locator(".answer a")).to_have_attribute("href", re.compile("/fundy$"))
     expect(first.locator(".stats")).to_contain_text("node → spare")
     expect(tab.reply.get_by_role("alert")).to_contain_text("No good")
-    assert json.loads(tab.download("Export all conversations")) == json.loads(path.read_text())
+    (now,) = json.loads(tab.download("Export all conversations"))["conversations"]
+    places = [(message.pop("id"), message.pop("parent")) for message in now["messages"]]
+    assert places == [("m0", None), ("m1", "m0"), ("m2", "m1"), ("m3", "m2")]
+    assert now == json.loads(path.read_text())["conversations"][0] | {"version": 2, "current": None}
 
     tab.send("Again")
     request = make_call(worker, "browser.open", cursor=0)

@@ -31,7 +31,12 @@ def nodes(coordinator, site, tmp_path_factory):
     """Each step is cued by the end of the last result, so no answer comes unless all were true."""
     url = site.serve("/fundy", article("Bay of Fundy", "Its range is sixteen metres"))
     site.finds((url, "Bay of Fundy", "The highest on Earth"))
+    site.serve(
+        "/long", article("Tides", *(f"Tide {n} rises, 潮 {n * n} falls." for n in range(900)))
+    )
     scripts = [
+        script("Read it all", "A long one.", call="extract_page", url=f"{site.url}/long"),
+        script(' what you have."}', "It was cut.", answer="They rise."),
         script("Highest tide?", "I will search.", call="web_search", query="tides"),
         script(' on Earth"}]}', "One hit.", call="open_url", url=url),
         script('/html"}', "It is a page.", call="extract_page", url=url),
@@ -85,6 +90,19 @@ def test_native_calls_work_and_their_citations_are_links(nodes, site, visit):
     expect(tab.answer.get_by_role("link")).to_have_attribute("href", f"{site.url}/fundy")
     tab.button("Copy reply").click()
     assert tab.pasted() == f"Sixteen ([127.0.0.1](<{site.url}/fundy>))."
+
+
+def test_a_page_is_cut_to_the_room_in_the_context(nodes, visit):
+    tab = visit()
+    tab.choose(MODEL)
+    tab.switch("Browse").click()
+    tab.send("Read it all")
+    tab.wait_for_end()
+    expect(tab.answer).to_have_text("They rise.")
+    expect(tab.reply.locator(".call > button")).to_contain_text("cut to fit")
+    assert 2048 < int(tab.page.get_by_role("meter").get_attribute("aria-valuenow")) < 3600
+    tab.send("Thanks")
+    expect(tab.answer).to_have_text("Unscripted answer.")
 
 
 def test_browsing_is_off_until_it_is_turned_on(nodes, site, visit):

@@ -1,39 +1,45 @@
 import { h } from "../lib/dom.js";
+import { focusNext, isTouchScreen } from "../lib/focus.js";
 import { iconButton } from "../lib/widgets.js";
+import { send } from "./actions.js";
+import { contextMeter } from "./context.js";
 import { controls } from "./controls.js";
+import { dropDraft } from "./drafts.js";
+import { Editor } from "./editor.js";
+import { blank } from "./store.js";
 import { isRunning, stop } from "./turn.js";
 
-const drafts = new Map();
+const draftId = (conversation) => (conversation === blank ? "new" : conversation.id);
 
-export function composer(conversation, model, send) {
+export const composerEditor = (conversation) => new Editor(draftId(conversation));
+
+export function composer(conversation, branch, model) {
   const { id } = conversation;
-  const running = isRunning(id);
-  const draft = drafts.get(id) ?? "";
-  function submit(event) {
+  const editor = composerEditor(conversation);
+  // Not left on the button, where the next Enter would do its other job.
+  const backToField = () => isTouchScreen() || focusNext("#message");
+  function onsubmit(event) {
     event.preventDefault();
-    const text = drafts.get(id);
-    if (!model || isRunning(id) || !text?.trim()) return;
-    drafts.delete(id);
-    document.getElementById("message").value = "";
-    send(text);
+    if (!model || isRunning(id) || editor.isEmpty) return;
+    const { draft } = editor;
+    dropDraft(draftId(conversation));
+    event.target.elements.message.value = "";
+    backToField();
+    send(conversation, model, draft);
   }
-  const onkeydown = (event) => {
-    // Enter also confirms a word in an input method, which Safari reports only by this code.
-    const composing = event.isComposing || event.keyCode === 229;
-    if (event.key === "Enter" && !event.shiftKey && !composing) submit(event);
-  };
   const absent = `No node has ${conversation.model} now. Choose another model, or wait for it.`;
-  return h("form", { class: "composer", onsubmit: submit },
-    // The copy in data-text gives the field its height.
-    h("div", { class: "field", "data-text": draft },
-      h("textarea", {
-        id: "message", rows: 1, "aria-label": "Message", value: draft, onkeydown,
-        placeholder: model ? `Message ${model.id}` : absent,
-        oninput: ({ target }) => drafts.set(id, target.value),
-        created: (field) => matchMedia("(pointer: coarse)").matches || field.focus(),
-      })),
-    model && controls(conversation, model),
-    running
-      ? iconButton("stop", "Stop", () => stop(id), { class: "primary" })
-      : iconButton("send", "Send", submit, { class: "primary", disabled: !model || !draft.trim() }));
+  return h("form", { class: "composer", onsubmit },
+    editor.attachments(model),
+    editor.field({
+      id: "message", "aria-label": "Message", placeholder: model ? `Message ${model.id}` : absent,
+      created: (field) => isTouchScreen() || field.focus(),
+    }),
+    h("footer", {},
+      editor.attachButton(),
+      model && controls(conversation, model),
+      model && contextMeter(conversation, branch, editor.draft, model),
+      isRunning(id)
+        ? iconButton("stop", "Stop", () => [stop(id), backToField()], { class: "primary" })
+        : iconButton("send", "Send", ({ currentTarget }) => currentTarget.form.requestSubmit(),
+          { class: "primary", "aria-disabled": !model || editor.isEmpty })));
 }

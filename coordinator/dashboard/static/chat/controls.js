@@ -39,9 +39,10 @@ function reasoningOf({ id, capabilities }) {
   return { efforts, effort, thinking: capabilities.reasoning_toggleable ? switched === "on" : undefined };
 }
 
-export function requestOptions(model) {
+export function requestOptions({ temperature, max_tokens }, model) {
   const { effort, thinking } = reasoningOf(model);
-  return { reasoning_effort: thinking === false ? undefined : effort, enable_thinking: thinking };
+  const reasoning_effort = thinking === false ? undefined : effort;
+  return { temperature, max_tokens, reasoning_effort, enable_thinking: thinking };
 }
 
 export function controls(conversation, model) {

@@ -10,7 +10,7 @@ export function follow(scroller) {
     lastTop = scroller.scrollTop;
   });
   scroller.addEventListener("click", ({ target }) => {
-    if (target.closest("[aria-expanded=false]")) setFollowing(false);
+    if (target.closest("[aria-expanded=false], [data-unfolds]")) setFollowing(false);
   });
   const sizes = new ResizeObserver(() => {
     if (!scroller.hasAttribute("data-away")) toEnd(scroller);

@@ -12,6 +12,7 @@ const MARKS = /[\ufdd0-\ufdef]/g;
 const SPECIAL = new RegExp(`(${MARKS.source}|${CITATION.source})`);
 const WORD_END = /\p{L}[.,;!?]?(?= )|\p{Script=Han}(?=\p{L})/gu;
 const LOOK_BACK = 200;
+const LEFT_TO_RIGHT = new Set(["figure", "code", "math"]);
 
 const shown = new WeakMap();
 
@@ -25,7 +26,7 @@ export function prose(round, field, growing, visits) {
     state.places.push(markPlace(text, move.at));
     state.markdown.restart();
   }
-  const decorate = (node) => decorated(node, { moves, visits });
+  const decorate = (block) => directed(decorated(block, { moves, visits }));
   const blocks = state.markdown.blocks(withMarks(text, state.places), growing, decorate);
   return h("div", { class: "markdown" },
     moves.filter((_, index) => state.places[index] === null).map(moveMark),
@@ -59,8 +60,12 @@ function decorated(node, context) {
     const code = () => textOf(node.children[1]).replace(MARKS, "").replace(/\n$/, "");
     children[0].children.push(copyButton("Copy code", code));
   }
-  return { ...node, children };
+  // Code and formulas run left to right, and have no say in their paragraph's direction.
+  return { ...node, attrs: LEFT_TO_RIGHT.has(node.tag) ? { ...node.attrs, dir: "ltr" } : node.attrs, children };
 }
+
+/** A block takes the direction of its first letter. Text that waits for its format is in the last block. */
+const directed = (block) => (block.tag === "span" ? block : { ...block, attrs: { dir: "auto", ...block.attrs } });
 
 const textOf = (node) => (typeof node === "string" ? node : node.children.map(textOf).join(""));
 

@@ -2,36 +2,39 @@ import { cluster } from "../cluster/state.js";
 import { h } from "../lib/dom.js";
 import { count, duration, loadProgress, number, rate } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
-import { copyButton, iconButton, problem } from "../lib/widgets.js";
-import { answerOf } from "./conversation.js";
+import { problem } from "../lib/widgets.js";
+import { answerOf, hasOutput } from "./conversation.js";
 import { prose } from "./prose.js";
-import { portableAnswer, sourceList } from "./sources.js";
+import { sourceList } from "./sources.js";
 import { callStep, reasoningStep } from "./steps.js";
 
 const ENDINGS = {
   stopped: "Stopped.",
+  edited: "Edited.",
   running: "Unfinished: its page was closed, or it is running in another tab.",
   length: "Cut off: the reply reached the model’s context or token limit.",
   repetition: "Cut off: the model was repeating itself.",
 };
+const CACHE_SOURCES = { device: "on the device", ram: "from RAM", disk: "from disk", peer: "from another node" };
+const TOO_LONG = /^prompt is too long/;
 
-/** `retry` is given only for a reply that can be replaced. */
-export function replyView(reply, { running, retry, visits }) {
+export function replyView(reply, { running, visits, buttons, retryError }) {
   const last = reply.rounds.at(-1);
   const betweenRounds = last?.calls.length > 0 && last.finish && last.calls.every((call) => call.result);
-  const silent = betweenRounds || !(last?.reasoning || last?.content || last?.calls.length);
-  const ending = !running && endingOf(reply);
+  const silent = betweenRounds || !last || !hasOutput(last);
   return h("article", { class: "reply", "aria-label": `Reply by ${reply.model}`, "aria-busy": running },
     h("div", {}, reply.rounds.map((round) => roundView(round, running && round === last, visits))),
     running && silent && h("p", { class: "waiting" }, h("span", { class: "spinner" }), waitingFor(reply)),
-    ending && h("p", { class: "ending" }, ending),
-    reply.error && problem(reply.error),
+    !running && h("div", { class: "notes" },
+      notesOf(reply).map((note) => h("p", { class: "ending" }, note)),
+      reply.error && problem(withCure(reply.error)),
+      retryError && problem(`The retry failed, so this reply stays. ${withCure(retryError)}`)),
     !running && sourceList(reply),
-    h("footer", {},
-      !running && answerOf(reply) && copyButton("Copy reply", () => portableAnswer(reply, visits())),
-      !running && retry && iconButton("retry", "Retry", retry),
-      last?.node && stats(reply)));
+    h("footer", {}, h("div", { class: "buttons" }, buttons), last?.node && stats(reply)));
 }
+
+const withCure = (error) =>
+  TOO_LONG.test(error) ? `${error.replace(/\.$/, "")}. Edit or delete a message, or start a new chat.` : error;
 
 function roundView(round, live, visits) {
   const growing = live && !round.finish;
@@ -48,6 +51,9 @@ function waitingFor({ model, rounds }) {
   const offer = cluster.now?.nodes.flatMap((node) => node.offers).find((o) => o.model === model && o.load_stage);
   return offer ? `Loading ${model}: ${loadProgress(offer)}` : `Loading ${model}`;
 }
+
+/** How it ended, unless that was well, and what of the request was not used. */
+export const notesOf = (reply) => [endingOf(reply), ...(reply.warnings ?? [])].filter(Boolean);
 
 function endingOf(reply) {
   const known = [reply.state, reply.rounds.at(-1)?.finish].find((key) => Object.hasOwn(ENDINGS, key));
@@ -70,8 +76,13 @@ function stats({ model, rounds }) {
     last && [
       speed > 0 && speed < Infinity && h("li", {}, `${rate(speed)} tok/s`),
       h("li", {}, count(tokens, "token")),
-      h("li", { title: "Prompt tokens that were found in the node’s cache" },
-        `${number(last.cached_tokens)} of ${number(last.prompt_tokens)} cached`),
+      h("li", { title: "Prompt tokens that were found in a cache" }, cacheUse(last)),
       h("li", {}, `first token in ${duration(last.first_token_seconds)}`),
     ]);
+}
+
+function cacheUse({ cached_tokens: cached, prompt_tokens: prompt, cache_sources: sources }) {
+  const used = Object.entries(CACHE_SOURCES).filter(([name]) => sources?.[name] > 0);
+  const places = used.map(([name, words]) => (used.length > 1 ? `${number(sources[name])} ${words}` : words));
+  return `${number(cached)} of ${number(prompt)} cached${places.length ? ` (${places.join(", ")})` : ""}`;
 }

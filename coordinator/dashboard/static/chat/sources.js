@@ -12,18 +12,26 @@ export function citedBy(citation, visits) {
   return visit && { url, host: hostOf(url), title: visit.title ?? visit.query };
 }
 
-/** The answer as Markdown that stands on its own. */
-export const portableAnswer = (reply, visits) =>
-  answerOf(reply).replace(CITATION, (citation) => {
+/** The text with its citations as Markdown links. */
+export const withLinks = (text, visits) =>
+  text.replace(CITATION, (citation) => {
     const page = citedBy(citation, visits);
     return page?.host ? ` ([${page.host}](<${page.url}>))` : citation;
   });
 
-/** The pages that a reply opened, or if it opened none, those that its searches found. */
+/** The answer as Markdown that stands on its own. */
+export const portableAnswer = (reply, visits) => withLinks(answerOf(reply), visits);
+
+/** The pages that a reply could open and read, or if it tried none, those that its searches found. */
 export function sourcesOf(reply) {
   const results = resultsOf([reply]);
-  const opened = results.filter(({ action }) => action !== "search").flatMap((r) => r.sources);
-  const sources = opened.length ? opened : results.flatMap((r) => r.sources);
+  // gpt-oss also scrolls through a search's results with `open`.
+  const tried = results.filter(({ action, visit }) => ["open", "read"].includes(action) && visit?.kind !== "search");
+  const searched = results.filter(({ action }) => action === "search");
+  const reads = (url) => tried.filter(({ action, target }) => action === "read" && target === url);
+  const unreadable = ({ url }) => reads(url).length > 0 && reads(url).every(({ failed }) => failed);
+  const found = tried.length ? results.filter((each) => tried.includes(each) || each.action === "find") : searched;
+  const sources = found.flatMap((result) => result.sources).filter((source) => !unreadable(source));
   return [...new Map(sources.map((source) => [source.url, source])).values()];
 }
 
@@ -32,5 +40,5 @@ export function sourceList(reply) {
   return sources.length > 0 && h("ul", { class: "sources", "aria-label": "Sources" },
     sources.map(({ url, title }) =>
       h("li", {}, externalLink(url, { title: url },
-        h("b", { class: "clipped" }, title || url), h("small", { class: "clipped" }, hostOf(url))))));
+        h("b", { class: "clipped", dir: "auto" }, title || url), h("small", { class: "clipped" }, hostOf(url))))));
 }

@@ -37,20 +37,28 @@ export function reasoningStep(round, thinking, visits) {
   });
 }
 
+const wordsFor = ({ name, result }) =>
+  Object.hasOwn(ACTIONS, result?.action) ? ACTIONS[result.action] : ["globe", "", `Did not run ${name}`];
+
+/** Such as "Searched" or "Could not open". */
+export function outcomeOf(call) {
+  const [, done, failed] = wordsFor(call);
+  return call.result && !call.result.failed ? done : failed;
+}
+
 export function callStep(call, running) {
   const { result } = call;
-  const [symbol, done, failed] =
-    Object.hasOwn(ACTIONS, result?.action) ? ACTIONS[result.action] : ["globe", "", `Did not run ${call.name}`];
-  const unfinished = running ? `Running ${call.name}` : failed;
+  const [symbol] = wordsFor(call);
   const target = result ? result.target.replace(/^https?:\/\/(www\.)?/, "") : "";
   const hits = result?.action === "search" && !result.failed;
   return step(call, {
     state: result?.failed ? "call failed" : !result && running ? "call live" : "call",
     summary: () => [
       icon(result?.failed ? "alert" : symbol),
-      h("b", {}, result ? (result.failed ? failed : done) : unfinished),
-      h("span", { class: "clipped" }, target),
+      h("b", {}, running && !result ? `Running ${call.name}` : outcomeOf(call)),
+      h("span", { class: "clipped", dir: "auto" }, target),
       hits && h("small", {}, count(result.sources.length, "result")),
+      call.cut && h("small", {}, "cut to fit"),
     ],
     body: () => h("div", { class: "detail" },
       h("ul", { class: "hits" }, result?.sources.map(hit)),
@@ -60,4 +68,4 @@ export function callStep(call, running) {
 }
 
 const hit = ({ url, title }) =>
-  h("li", {}, externalLink(url, { class: "clipped" }, title || url), h("small", {}, hostOf(url)));
+  h("li", {}, externalLink(url, { class: "clipped", dir: "auto" }, title || url), h("small", {}, hostOf(url)));

@@ -1,42 +1,25 @@
-// Export and import.
+// Export and import of all conversations. In the file, an attachment's Blob is a data URL.
 
+import { download, fromDataUrl, readText, toDataUrl } from "../lib/files.js";
 import { count } from "../lib/format.js";
 import { toast } from "../lib/toasts.js";
-import { isConversation, newId, VERSION, visitsOf } from "./conversation.js";
-import { portableAnswer, sourcesOf } from "./sources.js";
+import { attachmentsOf, readConversation, VERSION } from "./conversation.js";
 import { conversations, save } from "./store.js";
 
 const FORMAT = "tutti-conversations";
 
-export function exportAll() {
-  const file = { format: FORMAT, version: VERSION, conversations: [...conversations.values()] };
-  download(`${FORMAT}.json`, JSON.stringify(file, null, 2));
+export async function exportAll() {
+  const all = [...conversations.values()];
+  try {
+    const urls = new Map();
+    for (const { data } of all.flatMap(({ messages }) => attachmentsOf(messages))) urls.set(data, await toDataUrl(data));
+    const file = { format: FORMAT, version: VERSION, conversations: all };
+    download(`${FORMAT}.json`, JSON.stringify(file, (_, value) => urls.get(value) ?? value, 2));
+  } catch (error) {
+    toast(`The export failed (${error.name}). If there are many large attachments, delete some.`);
+  }
 }
 
-export function exportMarkdown({ title, messages }) {
-  const sections = messages.map((message) => {
-    if (message.role === "user") return `## You\n\n${message.content}`;
-    const sources = sourcesOf(message).map(({ url }) => `- <${url}>`).join("\n");
-    const answer = portableAnswer(message, visitsOf(messages));
-    return [`## ${message.model}`, answer, sources].filter(Boolean).join("\n\n");
-  });
-  const name = title.replace(/[^\p{L}\p{N}]+/gu, " ").trim() || "conversation";
-  download(`${name}.md`, `# ${title}\n\n${sections.join("\n\n")}\n`);
-}
-
-function download(name, text) {
-  const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
-  Object.assign(document.createElement("a"), { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}
-
-/** Unlike `file.text()`, this heeds a byte order mark. */
-const readText = (file) =>
-  new Promise((resolve) => {
-    Object.assign(new FileReader(), { onloadend: ({ target }) => resolve(target.result) }).readAsText(file);
-  });
-
-/** Nothing is overwritten: a conversation that differs from ours of the same id becomes a copy. */
 export async function importFile(file) {
   const data = await readText(file).then(JSON.parse).catch(() => null);
   if (data?.format === FORMAT && data.version > VERSION) {
@@ -45,10 +28,43 @@ export async function importFile(file) {
   if (data?.format !== FORMAT || !Array.isArray(data.conversations)) {
     return toast(`${file.name} is not an export of Tutti’s conversations.`);
   }
-  const sound = data.conversations.filter(isConversation);
-  const fresh = sound.filter((each) => JSON.stringify(each) !== JSON.stringify(conversations.get(each.id)));
-  await Promise.all(fresh.map((each) => save(conversations.has(each.id) ? { ...each, id: newId() } : each)));
+  const sound = data.conversations.map(decoded).filter(Boolean);
+  const saving = sound.flatMap((each) => {
+    const id = freeId(each);
+    return id ? save({ ...each, id }) : [];
+  });
+  await Promise.all(saving);
   const damaged = data.conversations.length - sound.length;
   const skipped = damaged ? ` Skipped ${damaged} that could not be read.` : "";
-  toast(`Imported ${count(fresh.length, "new conversation")}.${skipped}`);
+  toast(`Imported ${count(saving.length, "new conversation")}.${skipped}`);
+}
+
+function decoded(record) {
+  try {
+    for (const attachment of attachmentsOf(record.messages)) attachment.data = fromDataUrl(attachment.data);
+    return readConversation(record);
+  } catch {
+    return null;
+  }
+}
+
+/**
+ * Nothing is overwritten: a conversation that differs from ours of the same id becomes a copy.
+ * The copy's id follows from its content, so it is made once. Null if it is here already.
+ */
+function freeId(conversation) {
+  const ours = conversations.get(conversation.id);
+  if (!ours) return conversation.id;
+  const hash = hashOf(conversation);
+  const copy = `${conversation.id}_${hash}`;
+  return hash === hashOf(ours) || conversations.has(copy) ? null : copy;
+}
+
+/** FNV-1a, since a page on a plain-HTTP LAN address has no `crypto.subtle`. */
+function hashOf({ title, instructions, messages }) {
+  let hash = 0x811c9dc5;
+  for (const letter of JSON.stringify([title, instructions, messages])) {
+    hash = Math.imul(hash ^ letter.codePointAt(0), 0x01000193);
+  }
+  return (hash >>> 0).toString(36);
 }

@@ -3,7 +3,8 @@
 import { redraw } from "./dom.js";
 import { preference } from "./preferences.js";
 
-export const session = { locked: false };
+/** `refusal` is what the coordinator last said with a 401: why, and where to get a key. */
+export const session = { locked: false, refusal: "" };
 
 export class ApiError extends Error {
   constructor(message, status = 0) {
@@ -19,12 +20,13 @@ export async function request(path, { body, signal, key = preference("key") } = 
     throw new ApiError("The coordinator cannot be reached.");
   });
   if (response.ok) return response;
-  if (response.status === 401 && key === preference("key")) {
-    session.locked = true;
-    redraw();
-  }
   const problem = await response.json().catch(() => null);
   const message = problem?.error?.message ?? `The server answered HTTP ${response.status}.`;
+  if (response.status === 401) {
+    session.refusal = message;
+    session.locked ||= key === preference("key");
+    redraw();
+  }
   throw new ApiError(message, response.status);
 }
 

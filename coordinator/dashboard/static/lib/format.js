@@ -11,8 +11,10 @@ export function duration(seconds) {
   return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min`;
 }
 
-export const bytes = (value) =>
-  value < 1e9 ? `${number(value / 1e6)} MB` : `${(value / 1e9).toFixed(1)} GB`;
+export function bytes(value) {
+  if (value > 0 && value < 1e6) return `${Math.ceil(value / 1e3)} kB`;
+  return value < 1e9 ? `${number(value / 1e6)} MB` : `${(value / 1e9).toFixed(1)} GB`;
+}
 
 /** The host of a web URL, or null for any other text. */
 export function hostOf(url) {

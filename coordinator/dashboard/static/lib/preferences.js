@@ -19,6 +19,9 @@ export function prefer(name, value, lasting = true) {
   });
 }
 
+/** Forgets all that would end with the tab. It takes effect with the next load. */
+export const forgetTab = () => attempt(() => sessionStorage.clear());
+
 function attempt(action) {
   try {
     return action();

@@ -20,5 +20,5 @@ export const toasts = () =>
   h("div", { class: "toasts", role: "status" },
     [...shown].map(([message, { undo }]) =>
       h("div", { class: "toast", key: message },
-        h("span", {}, message),
+        h("span", { dir: "auto" }, message),
         undo && h("button", { onclick: () => [dismiss(message), undo()] }, "Undo"))));

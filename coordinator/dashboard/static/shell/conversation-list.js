@@ -1,3 +1,5 @@
+import { dropDrafts } from "../chat/drafts.js";
+import { folded, matches } from "../chat/search.js";
 import { conversations, forget, save } from "../chat/store.js";
 import { isRunning, stop } from "../chat/turn.js";
 import { h } from "../lib/dom.js";
@@ -6,19 +8,20 @@ import { iconButton } from "../lib/widgets.js";
 
 const PAGE = 60;
 const DAY_MS = 86_400_000;
-let query = "";
-let matches = null;
+let typed = "";
 let limit = PAGE;
 
 export function conversationList(openId) {
-  const listed = [...conversations.values()].filter(({ id }) => !matches || matches.has(id));
+  const query = folded(typed);
+  const listed = [...conversations.values()].filter((each) => !query || matches(each, query));
   listed.sort((a, b) => b.updated - a.updated);
   const midnight = new Date().setHours(0, 0, 0, 0);
   const groups = Map.groupBy(listed.slice(0, limit), ({ updated }) => period(midnight - updated));
-  const searchable = conversations.size > 5 || query;
+  const searchable = conversations.size > 0 || typed;
   return h("div", { class: "conversations" },
     searchable && h("input", {
-      type: "search", placeholder: "Search", "aria-label": "Search conversations", oninput: search,
+      type: "search", placeholder: "Search", "aria-label": "Search conversations", dir: "auto",
+      value: typed, oninput: ({ target }) => (typed = target.value),
     }),
     !listed.length && h("p", { class: "muted" },
       query ? "Nothing matches." : "Conversations are kept in this browser."),
@@ -35,26 +38,19 @@ function period(beforeMidnight) {
   return beforeMidnight <= 7 * DAY_MS ? "Last 7 days" : "Earlier";
 }
 
-function search({ target }) {
-  query = target.value.trim().toLowerCase();
-  const texts = ({ title, messages }) =>
-    [title, ...messages.flatMap((message) => message.rounds ?? message).map((part) => part.content)];
-  const found = (each) => texts(each).some((text) => text.toLowerCase().includes(query));
-  matches = query ? new Set([...conversations.values()].filter(found).map(({ id }) => id)) : null;
-}
-
 function entry(conversation, openId) {
   const { id } = conversation;
   const title = conversation.title || "Untitled";
   function remove() {
     stop(id);
     forget(id);
+    const restoreDrafts = dropDrafts(id);
     if (id === openId) location.hash = "#/";
-    toast(`Deleted “${title}”.`, () => save(conversation));
+    toast(`Deleted “${title}”.`, () => [save(conversation), restoreDrafts()]);
   }
   return h("li", { key: id },
     h("a", { class: "row", href: `#/chat/${id}`, "aria-current": id === openId ? "page" : null },
       isRunning(id) && h("span", { class: "spinner" }),
-      h("span", { class: "clipped" }, title)),
+      h("span", { class: "clipped", dir: "auto" }, title)),
     iconButton("trash", `Delete ${title}`, remove));
 }

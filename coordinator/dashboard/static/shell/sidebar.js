@@ -2,13 +2,14 @@ import { conversations } from "../chat/store.js";
 import { exportAll, importFile } from "../chat/transfer.js";
 import { cluster } from "../cluster/state.js";
 import { h, redraw } from "../lib/dom.js";
+import { focusNext } from "../lib/focus.js";
 import { count } from "../lib/format.js";
 import { icon, logo } from "../lib/icons.js";
 import { prefer, preference } from "../lib/preferences.js";
 import { iconButton } from "../lib/widgets.js";
 import { conversationList } from "./conversation-list.js";
 import { route } from "./route.js";
-import { signOut } from "./sign-in.js";
+import { signOut } from "./sign-out.js";
 
 const NEXT_THEME = { system: "light", light: "dark", dark: "system" };
 
@@ -21,7 +22,7 @@ matchMedia("(max-width: 760px)").addEventListener("change", () => {
 });
 
 export const menuButton = () =>
-  iconButton("menu", "Menu", () => (drawer.open = true), { class: "quiet menu" });
+  iconButton("menu", "Menu", () => [(drawer.open = true), focusNext("nav a")], { class: "quiet menu" });
 
 export function sidebar() {
   const { view, id } = route();
@@ -31,7 +32,7 @@ export function sidebar() {
     if (target.localName === "aside" || target.closest("a")) drawer.open = false;
   };
   return h("aside", { onclick: closeAfterChoice },
-    h("nav", { "aria-label": "Main" },
+    h("nav", { "aria-label": "Main", "data-focus": ".conversations a,nav a" },
       h("div", { class: "brand" }, logo(), "Tutti"),
       h("a", { class: "row", href: "#/", "aria-current": view === "chat" && !id ? "page" : null },
         icon("plus"), "New chat"),
@@ -53,7 +54,7 @@ function footer() {
     target.value = "";
   };
   return h("footer", {},
-    iconButton(theme, `Theme: ${theme}`, nextTheme),
+    iconButton(theme, `Theme: ${theme}`, nextTheme, { "data-repeatable": true }),
     iconButton("export", "Export all conversations", exportAll, { disabled: !conversations.size }),
     iconButton("import", "Import conversations", () => document.getElementById("import").click()),
     h("input", { id: "import", type: "file", accept: ".json", hidden: true, onchange: chosen }),

@@ -3,8 +3,9 @@ import { call, session } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { logo } from "../lib/icons.js";
 import { prefer, preference } from "../lib/preferences.js";
-import { problem } from "../lib/widgets.js";
+import { problem, withCode } from "../lib/widgets.js";
 import { setTitle } from "./route.js";
+import { keepConversations, removalOffer } from "./sign-out.js";
 
 const WRONG = "That key is not right. Check that you copied all of it.";
 let error = "";
@@ -21,26 +22,21 @@ async function signIn(event) {
     return field.select();
   }
   prefer("key", key, remember.checked);
+  keepConversations();
   error = "";
   session.locked = false;
   await refresh();
 }
 
-export function signOut() {
-  prefer("key", undefined);
-  location.reload();
-}
-
 export function signInView() {
   setTitle("Sign in");
   const lapsed = preference("key") && "Your key is no longer accepted.";
-  return h("main", { class: "sign-in" },
+  return h("main", { class: "sign-in", "data-focus": "#key" },
+    removalOffer(),
     h("form", { class: "card", onsubmit: signIn },
       logo(),
       h("h1", {}, "Sign in to Tutti"),
-      h("p", { class: "muted" },
-        "Run ", h("code", {}, "runner keys"), " on the coordinator’s machine. ",
-        "The API key lets you chat, and the admin key also manages nodes."),
+      h("p", { class: "muted" }, "An API key lets you chat, and the admin key also manages the cluster."),
       h("label", { for: "key" }, "Key"),
       h("input", {
         id: "key", type: "password", required: true, autocomplete: "current-password",
@@ -49,5 +45,6 @@ export function signInView() {
       (error || lapsed) && problem(error || lapsed),
       h("label", { class: "tick" },
         h("input", { type: "checkbox", name: "remember" }), "Remember on this device"),
-      h("button", { class: "primary" }, "Sign in")));
+      h("button", { class: "primary" }, "Sign in"),
+      h("small", { class: "advice" }, withCode(session.refusal))));
 }

@@ -32,7 +32,6 @@ def test_every_endpoint_refuses_what_is_no_request(coordinator, path):
         ({"messages": [{"role": "user", "content": 1}]}, "messages[0].content: expected string"),
         ({"temperature": "0.7"}, "temperature: expected number or null, got string"),
         ({"temperature": True}, "temperature: expected number or null, got boolean"),
-        ({"temperature": -1}, "temperature: expected number >= 0"),
         ({"temperature": float("nan")}, "temperature: expected a finite number"),
         ({"top_p": float("inf")}, "top_p: expected a finite number"),
         ({"top_p": 10**350}, "top_p: "),
@@ -48,6 +47,14 @@ def test_the_field_is_named(coordinator, worker, dialect, fields, words):
     assert response.status_code == 400
     words = words.replace("messages", "input") if dialect.name == "responses" else words
     assert words in dialect.message_of(response.json())
+
+
+def test_only_ollama_takes_a_negative_temperature(coordinator, worker, dialect):
+    body = dialect.translate(chat_body(worker.model, temperature=-1))
+    response = coordinator.http.post(dialect.path, json=body)
+    refused = dialect.name != "ollama"
+    assert response.status_code == (400 if refused else 200)
+    assert ("temperature: expected number >= 0" in response.text) == refused
 
 
 def test_an_unknown_model_lists_the_known(coordinator, worker, dialect, stream):

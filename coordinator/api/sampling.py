@@ -97,7 +97,7 @@ def _clamped(count: int | None) -> int | None:
 
 
 def _share(value: float | None) -> float | None:
-    """For the dialects that take any number."""
+    """Some dialects take any number."""
     return value and min(max(value, 0), 1)
 
 

@@ -17,7 +17,7 @@ from coordinator.api.llama_server.models import (
     served_model,
 )
 from coordinator.api.llama_server.prompts import Prompts, read_prompts
-from coordinator.api.llama_server.reply import CompletionResult, ResultWriter
+from coordinator.api.llama_server.reply import Choice, CompletionResult, ResultWriter
 from coordinator.api.openai.options import (
     OTHER_SERVERS_OPTIONS,
     CompletionOptions,
@@ -102,15 +102,18 @@ async def _generate(
     await ctx.offload(_respell, body)
     await prepare(ctx, model, body)
     requests = await ctx.offload(_requests, body, prompts)
-    texts = [text for text in await prompt_texts(ctx, model, prompts) for _ in range(body.choices)]
-    defaults, stream = defaults_of(ctx, model), {"stream": bool(body.stream)}
-    settings = [generation_settings(request, defaults) | stream for request in requests]
-    writer = ResultWriter(model, texts, settings, body.response_fields or ())
-    choices = ctx.submit_all(model, requests)
-    if body.n_indent or body.t_max_predict_ms:
-        limits = (body.n_indent or 0, (body.t_max_predict_ms or 0) / 1000)
-        choices = [LineLimits(cast(GenerationStream, events), *limits) for events in choices]
-    return ctx.respond(choices, writer, body.stream)
+    texts, defaults = await prompt_texts(ctx, model, prompts), defaults_of(ctx, model)
+    settings = [generation_settings(request, defaults) for request in requests]
+    streams = cast(list[GenerationStream], ctx.submit_all(model, requests))
+    choices = [
+        Choice(each, texts[i // body.choices], settings[i]) for i, each in enumerate(streams)
+    ]
+    with_tokens = bool(body.return_tokens or body.stream)
+    writer = ResultWriter(model, choices, with_tokens, body.response_fields or ())
+    if not (body.n_indent or body.t_max_predict_ms):
+        return ctx.respond(streams, writer, body.stream)
+    limits = (body.n_indent or 0, (body.t_max_predict_ms or 0) / 1000)
+    return ctx.respond([LineLimits(each, *limits) for each in streams], writer, body.stream)
 
 
 def _respell(body: NativeOptions) -> None:
@@ -123,6 +126,4 @@ def _respell(body: NativeOptions) -> None:
 
 
 def _requests(body: NativeOptions, prompts: list[RawPrompt]) -> list[Request]:
-    shared = shared_request(body, body.max_completion_tokens)
-    shared.return_tokens = bool(body.return_tokens or body.stream)
-    return for_each_prompt(shared, prompts, body.choices)
+    return for_each_prompt(shared_request(body, body.max_completion_tokens), prompts, body.choices)

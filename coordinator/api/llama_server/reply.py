@@ -1,7 +1,7 @@
 """A completion in llama-server's own shape, streamed or whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -19,6 +19,7 @@ from coordinator.api.writer import (
     timings_of,
     token_logprobs,
 )
+from coordinator.cluster.generation import GenerationStream
 from coordinator.errors import ApiError
 from coordinator.events import CUT_SHORT, Event, Finished, Idle, Output
 from tutti_proto.cluster_pb2 import ModelInfo
@@ -27,9 +28,11 @@ from tutti_proto.cluster_pb2 import ModelInfo
 class CompletionChunk(Struct, kw_only=True):
     index: int
     content: str
-    tokens: Sequence[int] = ()
+    tokens: list[int]
     id_slot: int = -1
     stop: bool = False
+    tokens_predicted: int
+    tokens_evaluated: int
     completion_probabilities: list[Logprob] | UnsetType = UNSET
 
 
@@ -37,8 +40,6 @@ class CompletionResult(CompletionChunk, kw_only=True):
     model: str
     prompt: str
     generation_settings: dict[str, Any]
-    tokens_predicted: int
-    tokens_evaluated: int
     tokens_cached: int
     has_new_line: bool
     truncated: bool
@@ -49,19 +50,25 @@ class CompletionResult(CompletionChunk, kw_only=True):
 
 
 @dataclass
-class ResultWriter:
-    """`prompts` and `settings` have an entry for each choice."""
+class Choice:
+    stream: GenerationStream
+    prompt: str
+    settings: dict[str, Any]
+    tokens_sent: int = 0
+    has_new_line: bool = False
 
+
+@dataclass
+class ResultWriter:
     model: ModelInfo
-    prompts: Sequence[str]
-    settings: Sequence[dict[str, Any]]
+    choices: Sequence[Choice]
+    with_tokens: bool
     response_fields: Sequence[str]
     media_type: str = SSE
-    _with_new_line: set[int] = field(default_factory=set)
 
     def write(self, event: Event, choice: int) -> bytes:
         if isinstance(event, Output):
-            return sse_data(CompletionChunk(**self._output(event, choice)))
+            return sse_data(CompletionChunk(**self._chunk(event, choice)))
         if isinstance(event, Finished):
             return sse_data(self._result(Output(), event, choice))
         return KEEP_ALIVE + self.write(Output(), choice) if isinstance(event, Idle) else b""
@@ -70,33 +77,35 @@ class ResultWriter:
         return sse_data(openai_error(error))
 
     def whole(self, replies: Sequence[Sequence[Event]]) -> object:
-        results = [self._result(*fold(events), choice) for choice, events in enumerate(replies)]
+        results = [self._result(*fold(events), index) for index, events in enumerate(replies)]
         return results if len(results) > 1 else results[0]
 
-    def _output(self, output: Output, choice: int) -> dict[str, Any]:
-        if "\n" in output.content:
-            self._with_new_line.add(choice)
-        probabilities = token_logprobs(output.logprobs, with_ids=True) or UNSET
+    def _chunk(self, output: Output, index: int) -> dict[str, Any]:
+        """The fields of a CompletionChunk. Its ids may run ahead of its text."""
+        choice = self.choices[index]
+        tokens = choice.stream.token_ids[choice.tokens_sent :]
+        choice.tokens_sent += len(tokens)
+        choice.has_new_line |= "\n" in output.content
         return {
-            "index": choice,
+            "index": index,
             "content": output.content,
-            "completion_probabilities": probabilities,
+            "tokens": list(tokens) if self.with_tokens else [],
+            "tokens_predicted": choice.tokens_sent,
+            "tokens_evaluated": choice.stream.usage.prompt_tokens,
+            "completion_probabilities": token_logprobs(output.logprobs, with_ids=True) or UNSET,
         }
 
-    def _result(self, output: Output, finished: Finished, choice: int) -> object:
-        usage, cut = finished.usage, finished.reason in CUT_SHORT
+    def _result(self, output: Output, finished: Finished, index: int) -> object:
+        choice, usage, cut = self.choices[index], finished.usage, finished.reason in CUT_SHORT
         is_full = 0 < self.model.context <= usage.prompt_tokens + usage.completion_tokens
         result = CompletionResult(
-            **self._output(output, choice),
-            tokens=finished.reply_ids,
+            **self._chunk(output, index),
             stop=True,
             model=self.model.name,
-            prompt=self.prompts[choice],
-            generation_settings=self.settings[choice],
-            tokens_predicted=usage.completion_tokens,
-            tokens_evaluated=usage.prompt_tokens,
+            prompt=choice.prompt,
+            generation_settings=choice.settings,
             tokens_cached=usage.cached_tokens,
-            has_new_line=choice in self._with_new_line,
+            has_new_line=choice.has_new_line,
             truncated=finished.truncated or (cut and is_full),
             stop_type="limit" if cut else "word" if finished.stop_string else "eos",
             stopping_word=finished.stop_string,

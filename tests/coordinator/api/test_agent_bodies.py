@@ -1,4 +1,4 @@
-"""Tools, schemas and messages as agents send them, through a real worker."""
+"""Bodies as agents and other servers' clients send them, through a real worker."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 from tests.support.models import chat_body
 
 CASES = json.loads(Path(__file__).with_name("agent_bodies.json").read_text())
+DROP_IN = json.loads(Path(__file__).with_name("drop_in_bodies.json").read_text())
 LOOSE = {"type": "object", "dependencies": {"a": ["b"]}}
 
 
@@ -26,6 +27,20 @@ def test_body(agent_runner, case):
     else:
         prompt = agent_runner.http.post("/apply-template", json=body).json()["prompt"]
     assert [text for text in case.get("prompt_has", []) if text not in prompt] == []
+
+
+@pytest.mark.parametrize("case", DROP_IN, ids=lambda case: case["id"])
+def test_a_body_that_another_server_takes(agent_runner, case):
+    response = agent_runner.http.post(agent_runner.url + case["route"], json=case["body"])
+    assert response.status_code == 200, response.text
+
+
+def test_an_ollama_chat_may_outgrow_the_context(agent_runner):
+    text = "The tide turns twice a day. " * 40
+    turns = [{"role": role, "content": text} for role in ("user", "assistant")] * 8
+    body = {"model": "think", "messages": [*turns, {"role": "user", "content": "Say hello."}]}
+    response = agent_runner.http.post("/api/chat", json=body | {"stream": False})
+    assert response.status_code == 200, response.text
 
 
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_if_strict(agent_runner, dialect):

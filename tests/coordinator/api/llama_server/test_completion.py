@@ -31,11 +31,12 @@ def test_a_reply(scripted, stream):
     assert content_of(events) == GREETING
     assert [event["stop"] for event in events] == [False] * (len(events) - 1) + [True]
     assert (last["stop_type"], last["prompt"], last["truncated"]) == ("eos", CUE, False)
-    assert last["tokens_predicted"] == len(last["tokens"]) == last["timings"]["predicted_n"]
+    tokens = [token for event in events for token in event["tokens"]]
+    assert last["tokens_predicted"] == len(tokens) == last["timings"]["predicted_n"]
     assert last["tokens_evaluated"] == last["timings"]["prompt_n"] + last["tokens_cached"]
     assert last["generation_settings"].items() >= {"top_k": 7, "temperature": 0}.items()
     entries = [entry for event in events for entry in event.get("completion_probabilities", ())]
-    assert [entry["id"] for entry in entries] == last["tokens"][:-1]
+    assert [entry["id"] for entry in entries] == tokens[:-1]
     assert all(entry["top_logprobs"][0]["id"] == entry["id"] for entry in entries)
 
 

@@ -90,7 +90,7 @@ async def complete(ctx: RequestContext, body: NativeCompletionRequest) -> Respon
 async def infill(ctx: RequestContext, body: InfillRequest) -> Response:
     """Write what belongs between a prefix and a suffix."""
     model = served_model(ctx, body.model, lambda each: each.infills)
-    files = [InfillFile(name=file.filename, text=file.text) for file in body.input_extra or ()]
+    files = [InfillFile(name=f.filename or "", text=f.text) for f in body.input_extra or ()]
     gap = Infill(suffix=body.input_suffix, files=files)
     prompt = RawPrompt(text=body.input_prefix + (body.prompt or ""), infill=gap)
     return await _generate(ctx, model, body, [prompt])

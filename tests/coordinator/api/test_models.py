@@ -11,8 +11,9 @@ from coordinator.errors import ApiError
 from coordinator.security.caller import LOCAL, set_caller
 from coordinator.settings import Settings
 from tests.support.clients import anthropic_client, ollama_client, openai_client
-from tests.support.fake_worker import ScriptedWorker
+from tests.support.fake_worker import ACCEPT, ScriptedWorker, finish, say
 from tests.support.models import FORMATS, chat_body
+from tests.support.processes import Coordinator
 from tutti_proto.cluster_pb2 import ModelInfo
 
 
@@ -47,6 +48,30 @@ def test_ollama(scripted):
     assert shown.capabilities == ["completion", "tools", "thinking"]
     assert shown.modelinfo["llama.context_length"] > 0
     assert scripted().http.get("/api/version").json()["version"].count(".") == 2
+
+
+def test_a_key_sees_its_own_models_and_reasoning_field():
+    with (
+        Coordinator("--admin-key", "root", key="root") as server,
+        ScriptedWorker(server, name="allowed") as worker,
+        ScriptedWorker(server, name="other"),
+    ):
+        wanted = {"name": "ada", "models": ["allow*"], "reasoning_field": "reasoning"}
+        key = {
+            "Authorization": f"Bearer {server.http.post('/api/keys', json=wanted).json()['key']}"
+        }
+        for headers in (key, key | {"anthropic-version": "2023-06-01"}):
+            listed = server.http.get("/v1/models", headers=headers).json()["data"]
+            assert [model["id"] for model in listed] == ["allowed"]
+        for path in ("/v1/models/other", "/props?model=other"):
+            assert server.http.get(path, headers=key).status_code == 403
+
+        worker.script = [ACCEPT, say(reasoning="Hm."), finish()]
+        for asked, field in (("", "reasoning"), ("reasoning_content", "reasoning_content")):
+            headers = key | {"X-Tutti-Reasoning-Field": asked}
+            reply = server.http.post("/chat/completions", json=chat_body(None), headers=headers)
+            message = reply.json()["choices"][0]["message"]
+            assert [name for name in message if "reasoning" in name] == [field]
 
 
 def test_aliases_and_names_with_a_slash(coordinator):

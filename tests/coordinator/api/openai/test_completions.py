@@ -71,6 +71,7 @@ def test_echo_scores_each_prompt(scripted, engine_name):
     # Harnesses ask for one token and drop the last entry, even if the model has only stopped.
     [stopped] = choices(tokens, 1)
     assert (stopped["text"], len(stopped["logprobs"]["tokens"])) == (text, len(tokens) + 1)
+    assert stopped["logprobs"]["tokens"][-1] == ""
     [plain] = choices(CUE, 100, logprobs=None)
     assert (plain["text"], plain["logprobs"]) == (text, None)
 

@@ -44,6 +44,9 @@ def test_every_endpoint_refuses_what_is_no_request(coordinator, path):
 def test_the_field_is_named(coordinator, worker, dialect, fields, words):
     body = dialect.translate(chat_body(worker.model, **fields))
     response = coordinator.http.post(dialect.path, content=json.dumps(body))
+    if dialect.name == "ollama" and fields == {"temperature": -1}:  # which is greedy there
+        assert (response.status_code, worker.requests[0].sampling.temperature) == (200, 0)
+        return
     assert response.status_code == 400
     words = words.replace("messages", "input") if dialect.name == "responses" else words
     assert words in dialect.message_of(response.json())

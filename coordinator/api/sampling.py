@@ -31,6 +31,7 @@ Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Stops = Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 
 _RANDOM_SEED = -1  # as in llama.cpp and Ollama
+_MAX_TEMPERATURE = 100.0  # all but uniform, and its inverse is still a float32
 _MAX_BIAS = 10_000.0  # as good as infinite, yet a banned token can still be forced by a grammar
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 do not overlap
 
@@ -80,10 +81,10 @@ def new_request(
             repetition_penalty=options.repetition_penalty or options.repeat_penalty,
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
-            temperature=options.temperature and max(options.temperature, 0),
+            temperature=_within(options.temperature, _MAX_TEMPERATURE),
             top_k=_clamped(options.top_k),
-            top_p=_share(options.top_p),
-            min_p=_share(options.min_p),
+            top_p=_within(options.top_p, 1),
+            min_p=_within(options.min_p, 1),
             typical_p=None if options.typical_p == 1 else options.typical_p,
             repeat_last_n=None if options.repeat_last_n == -1 else _clamped(options.repeat_last_n),
             seed=None if options.seed in (None, _RANDOM_SEED) else (options.seed or 0) % 2**64,
@@ -96,9 +97,9 @@ def _clamped(count: int | None) -> int | None:
     return None if count is None else min(max(count, 0), UINT32_MAX)
 
 
-def _share(value: float | None) -> float | None:
+def _within(value: float | None, most: float) -> float | None:
     """Some dialects take any number."""
-    return value and min(max(value, 0), 1)
+    return value and min(max(value, 0), most)
 
 
 def first_set(*spellings: T | None) -> T | None:

@@ -93,7 +93,9 @@ def chat_request(body: ChatRequest, model: ModelInfo) -> Request:
     last = body.messages[-1]
     is_continued = last.role == "assistant" and not last.tool_calls
     request.chat.no_generation_prompt = body.add_generation_prompt is False and not is_continued
-    ask_for_logprobs(request, body.logprobs, body.top_logprobs)
+    ask_for_logprobs(
+        request, body.logprobs or bool(body.n_probs), body.top_logprobs or body.n_probs
+    )
     _set_tools(request, body)
     set_reasoning(request.chat, model, _effort(body), _switch(body), body.chat_template_kwargs)
     return request

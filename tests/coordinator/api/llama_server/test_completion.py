@@ -68,6 +68,7 @@ def test_every_form_of_a_prompt(scripted):
 def test_values_that_only_llama_server_takes(sent):
     request = sent("/completion", prompt="a", temperature=5, top_p=1.5, top_k=-3, seed=2**32 - 1)
     assert request.sampling == pb.Sampling(temperature=5, top_p=1, top_k=0)
+    assert sent("/completion", prompt="a", temperature=1e308).sampling.temperature == 100
 
 
 @pytest.mark.parametrize(

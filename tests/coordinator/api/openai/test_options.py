@@ -28,6 +28,16 @@ def test_they_reach_the_worker(sent, path):
     assert sent(path, **INPUT, json_schema={}).response_schema == '{"type":"object"}'
 
 
+def test_n_probs_gives_ids(coordinator, worker):
+    entry = pb.TokenLogprob(piece=b"Hi", token=7, top=[pb.TokenLogprob(piece=b"Ho", token=8)])
+    worker.script = [ACCEPT, say(content="Hi", logprobs=[entry]), finish()]
+    for path, fields in ((CHAT, {}), (CHAT, {"logprobs": True}), ("/v1/completions", {})):
+        body = {"model": worker.model, "n_probs": 1, **INPUT, **fields}
+        [found] = coordinator.http.post(path, json=body).json()["choices"][0]["logprobs"]["content"]
+        assert (found["id"], found["top_logprobs"][0]["id"]) == (7, 8)
+        assert worker.requests[-1].top_logprobs == 1
+
+
 def test_token_limits(sent, path):
     def limit(**fields):
         request = sent(path, **INPUT, **fields)

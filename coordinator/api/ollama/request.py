@@ -32,7 +32,6 @@ from tutti_proto.generation_pb2 import ROLE_SYSTEM, ROLE_USER, Message, Request
 
 # Ollama takes any number. One past its range counts as the nearest. `new_request` clamps the rest.
 _RANGES = {
-    "temperature": (0, 1000),
     "typical_p": (0, 1),
     "repeat_last_n": (-1, 2**31),
     "repeat_penalty": (0, 100),

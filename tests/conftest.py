@@ -6,7 +6,16 @@ import pytest
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from hypothesis import HealthCheck, settings
 
-from tests.support.models import ENGINES, FORMATS, MINILM, ROOT, SMOLLM, SMOLVLM, scripted_model
+from tests.support.models import (
+    ENGINES,
+    FORMATS,
+    MINILM,
+    RERANKER,
+    ROOT,
+    SMOLLM,
+    SMOLVLM,
+    scripted_model,
+)
 from tests.support.processes import Runner, keep_to_loopback
 
 settings.register_profile(
@@ -32,7 +41,7 @@ def pytest_sessionstart(session):
     here, parsers = session.config.invocation_params.dir, ROOT / "tests" / "parsers"
     paths = [(here / argument.partition("::")[0]).resolve() for argument in session.config.args]
     if not all(path.is_relative_to(parsers) for path in paths):
-        for repo in (SMOLLM, MINILM, SMOLVLM):
+        for repo in (SMOLLM, MINILM, RERANKER, SMOLVLM):
             if not isinstance(try_to_load_from_cache(repo, "model.safetensors"), str):
                 snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     session.config.isolated = keep_to_loopback()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from starlette.routing import Route
 
 from coordinator.api import anthropic, responses
-from coordinator.api.llama_server import completion, tokenize
+from coordinator.api.llama_server import completion, rerank, tokenize
 from coordinator.api.llama_server import embeddings as native_embeddings
 from coordinator.api.llama_server import models as native_models
 from coordinator.api.ollama import embed, generation, pull
@@ -18,7 +18,7 @@ from coordinator.services import Services
 
 # As in llama-server, these also answer without /v1. Its own routes take the other two paths.
 _V1_OPTIONAL = (chat, models, responses, stored)
-_LLAMA_SERVER = (completion, native_embeddings, native_models, tokenize)
+_LLAMA_SERVER = (completion, native_embeddings, native_models, rerank, tokenize)
 _OLLAMA = (generation, embed, ollama_models, pull)
 _OTHERS = (completions, embeddings, anthropic, *_LLAMA_SERVER, *_OLLAMA)
 # Each is both served and described in /openapi.json.

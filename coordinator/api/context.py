@@ -23,6 +23,7 @@ from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import (
     TASK_EMBED,
     TASK_RENDER,
+    TASK_RERANK,
     Embed,
     Embeddings,
     Rendered,
@@ -142,6 +143,9 @@ class RequestContext:
         result = (await self._unary(model, request)).embeddings
         self.size += sum(map(len, result.vectors))
         return result
+
+    async def rerank(self, model: ModelInfo, documents: Embed) -> Embeddings:
+        return (await self._unary(model, Request(task=TASK_RERANK, embed=documents))).embeddings
 
     async def _unary(self, model: ModelInfo, request: Request) -> Update:
         pending = self.services.cluster.ask(

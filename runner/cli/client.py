@@ -118,6 +118,12 @@ def error_message(body: Any) -> str:
     return " ".join(str(body).split())
 
 
+def chats(entry: Any) -> bool:
+    """Whether a model of /v1/models writes replies. Other servers list no capabilities."""
+    capabilities = entry.get("capabilities") or {}
+    return not (capabilities.get("embedding_size") or capabilities.get("reranking"))
+
+
 def parse_url(text: str, suffix: str) -> httpx.URL:
     """Takes a bare host too, and drops a `suffix` that was pasted with it."""
     text = text.strip().rstrip("/").removesuffix(suffix)

@@ -148,7 +148,8 @@ async def _announce(
         async with asyncio.timeout(_JOIN_SECONDS):
             while loaded and loaded[-1][0].name not in coordinator.cluster.loaded():
                 await asyncio.sleep(0.02)
-    model = next((spec.name for spec, ready in loaded if not ready.info.embedding_size), None)
+    infos = (ready.info for _, ready in loaded)
+    model = next((info.name for info in infos if not (info.embedding_size or info.reranks)), None)
     print_lines([*lines, *reach_lines(coordinator, model)])
     if flags["ask"] and model:
         await in_background(_ask, coordinator, model, flags["ask"])

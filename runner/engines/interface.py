@@ -32,7 +32,7 @@ class EngineSettings:
     gpu_layers: int | None = None
     cpu_moe: int | None = None  # how many layers keep their experts on the CPU; -1 is all
     shards: tuple[str, ...] = ()  # ggml RPC addresses that hold part of the model
-    pooling: Literal["mean", "cls", "last"] | None = None  # in place of the GGUF's
+    pooling: Literal["mean", "cls", "last", "rank"] | None = None  # in place of the GGUF's
     projector: Path | None = None  # the GGUF of a vision encoder
     flash_attention: bool | None = None  # llama.cpp's
     draft: Path | Literal["mtp"] | None = None  # a draft model, or an MTP or EAGLE-3 head
@@ -278,7 +278,7 @@ class Engine(Protocol):
         """
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """Return an embedding model's unit vector for one input."""
+        """Return an embedding model's unit vector for one input, or a reranker's one score."""
 
     def set_threads(self, threads: int) -> None:
         """Compute on this many threads, at most as many as at load."""

@@ -1,4 +1,6 @@
-"""One request for embeddings."""
+"""One request for embeddings, or for a reranker's scores."""
+
+import numpy as np
 
 from runner.engines.interface import Engine
 from runner.generation.failures import failure_of
@@ -6,9 +8,9 @@ from tutti_proto import generation_pb2 as pb
 
 
 class EmbeddingRequest:
-    def __init__(self, request_id: int, inputs: list[list[int]]) -> None:
+    def __init__(self, request_id: int, inputs: list[list[int]], scores: bool = False) -> None:
         self._id = request_id
-        self._inputs = inputs
+        self._inputs, self._scores = inputs, scores
         self._vectors: list[bytes] = []
         self.backlog = self._tokens = sum(map(len, inputs))
 
@@ -22,5 +24,9 @@ class EmbeddingRequest:
         self.backlog -= len(tokens)
         if len(self._vectors) < len(self._inputs):
             return None
-        embeddings = pb.Embeddings(vectors=self._vectors, prompt_tokens=self._tokens)
+        embeddings = pb.Embeddings(prompt_tokens=self._tokens)
+        if self._scores:
+            embeddings.scores.extend(np.frombuffer(b"".join(self._vectors), "<f4").tolist())
+        else:
+            embeddings.vectors.extend(self._vectors)
         return pb.Update(id=self._id, embeddings=embeddings)

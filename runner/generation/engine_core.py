@@ -230,6 +230,8 @@ class EngineCore:
                 updates = [pb.Update(id=request.id, rendered=self._inputs.render(request))]
             elif request.task == pb.TASK_EMBED:
                 work = self._inputs.embedding(request)
+            elif request.task == pb.TASK_RERANK:
+                work = self._inputs.reranking(request)
             else:
                 accepted, state = self._inputs.generation(request)
                 updates = [pb.Update(id=request.id, accepted=accepted), *state.take_updates()]

@@ -14,6 +14,7 @@ from runner.generation.grammar.gbnf import Tokens
 from runner.generation.images import ImageProcessor
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
+from runner.generation.reranking import PairFormat
 from runner.prompts import Prompt, Renderer
 from runner.prompts.grammar import Constraints
 from runner.prompts.limits import MAX_RENDER_TOKENS
@@ -29,7 +30,7 @@ class InputProcessor:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
         self._renderer = None
-        if not model.profile.embedding_size:
+        if model.profile.generates:
             self._renderer = Renderer(model.profile, model.tokenizer, model.context)
             _ = model.compiler  # building it takes the GIL, so do it before any stream runs
 
@@ -43,10 +44,10 @@ class InputProcessor:
         return pb.Rendered(text=prompt.text, tokens=prompt.tokens)
 
     def embedding(self, request: pb.Request) -> EmbeddingRequest:
-        if self._renderer:
+        if not self._model.profile.embedding_size:
+            does = "generates text" if self._renderer else "reranks"
             raise InvalidRequest(
-                f"{request.model!r} generates text and has no embeddings; name an embedding model",
-                "model",
+                f"{request.model!r} {does} and has no embeddings; name an embedding model", "model"
             )
         inputs = [
             self._embeddable(raw, request.embed.truncate, self._model.context)
@@ -55,6 +56,23 @@ class InputProcessor:
         if not inputs or not all(inputs):
             raise InvalidRequest("input is empty; send some text to embed", "input")
         return EmbeddingRequest(request.id, inputs)
+
+    def reranking(self, request: pb.Request) -> EmbeddingRequest:
+        model, truncate = self._model, request.embed.truncate
+        if not model.profile.reranks:
+            raise InvalidRequest(
+                f"{request.model!r} cannot rerank; name a reranking model", "model"
+            )
+        pairs = PairFormat(model.tokenizer, model.profile.rerank_template, model.context)
+
+        def encode(text: str) -> list[int]:
+            return self._encode_start(Span(text, literal=True), model.context, truncate)[0]
+
+        query = encode(request.embed.query)
+        inputs = [pairs.join(query, encode(raw.text), truncate) for raw in request.embed.inputs]
+        if not inputs:
+            raise InvalidRequest("documents is empty; send some to rank", "documents")
+        return EmbeddingRequest(request.id, inputs, scores=True)
 
     def generation(self, request: pb.Request) -> tuple[pb.Accepted, RequestState]:
         self._chat_renderer(request)  # refuses an embedding model
@@ -157,9 +175,11 @@ class InputProcessor:
 
     def _chat_renderer(self, request: pb.Request) -> Renderer:
         if self._renderer is None:
+            reranks = self._model.profile.reranks
+            kind, route = ("a reranking", "rerank") if reranks else ("an embedding", "embeddings")
             raise InvalidRequest(
-                f"{request.model!r} is an embedding model and cannot generate text; "
-                "use it with /v1/embeddings",
+                f"{request.model!r} is {kind} model and cannot generate text; "
+                f"use it with /v1/{route}",
                 "model",
             )
         return self._renderer

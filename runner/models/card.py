@@ -10,7 +10,7 @@ CARD_VERSION = 1
 OFF = "none"  # as a format or a parser: the model has none, whatever its vocabulary suggests
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 BUILTIN_TOOLS = ("web_search", "open_url", "extract_page")
-POOLINGS = ("mean", "cls", "last")
+POOLINGS = ("mean", "cls", "last", "rank")
 RENDERERS = ("template", "harmony")
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
@@ -92,7 +92,7 @@ class Card(Struct, frozen=True):
     rank: int = 0  # of the models on disk, a bare `runner` serves the highest
     memory_gb: Annotated[float, Meta(gt=0, lt=1e6)] | None = None
     parameters: Annotated[int, Meta(gt=0, lt=10**15)] | None = None  # in `repo`, unquantized
-    pooling: str | None = None  # of an embedding model whose files state none
+    pooling: str | None = None  # of an embedding or reranking model whose files state none
     context: Count | None = None
     stop_markers: tuple[Text, ...] | None = None
     system: str | None = None

@@ -42,7 +42,7 @@ class ModelFiles:
 
     @cached_property
     def metadata(self) -> ModelMetadata:
-        return read_metadata(self.path, pooled=bool(self.card and self.card.pooling))
+        return read_metadata(self.path, self.card.pooling if self.card else None)
 
     @property
     def kind(self) -> ModelKind:
@@ -66,6 +66,7 @@ class ModelFiles:
             calls_tools=profile.call_format is not None,
             builtin_tools=profile.builtin_tools,
             embedding_size=profile.embedding_size,
+            reranks=profile.reranks,
             vision=self.projector is not None or self.metadata.vision,
             architecture=self.metadata.architecture,
             size_bytes=sum(state.st_size for state in states),
@@ -192,14 +193,14 @@ def _without_leftovers(path: Path) -> Path:
 
 
 def _check_kind(spec: ModelSpec, kind: ModelKind, lacks_pooling: bool) -> None:
-    if kind is ModelKind.RERANKING:
-        raise RunnerError(f"{spec.name} is a reranking model: name a chat or an embedding model")
-    if kind is ModelKind.EMBEDDING and not spec.needs_gguf:
-        raise RunnerError(f"{spec.name} is an embedding model: serve it with --engine llamacpp")
+    if kind is not ModelKind.GENERATION and not spec.needs_gguf:
+        what = "an embedding" if kind is ModelKind.EMBEDDING else "a reranking"
+        raise RunnerError(f"{spec.name} is {what} model: serve it with --engine llamacpp")
     if lacks_pooling:
         raise RunnerError(
             f"{spec.name} does not continue text, nor say how its embeddings are pooled: give it "
-            'a card with `pooling = "mean"`, "cls" or "last", as its maker advises'
+            'a card with `pooling = "mean"`, "cls" or "last", as its maker advises, or "rank" for '
+            "a reranker"
         )
 
 

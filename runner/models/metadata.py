@@ -14,6 +14,7 @@ from runner.models.headers import read_gguf_header
 # GGUF has room for three stop tokens. Our conversions keep the whole list under this key.
 STOP_IDS_KEY = "tutti.stop_token_ids"
 TOOL_TEMPLATE_KEY = "tokenizer.chat_template.tool_use"
+_RERANK_TEMPLATE_KEY = "tokenizer.chat_template.rerank"
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -46,6 +47,7 @@ class ModelMetadata:
     stops: frozenset[str] = frozenset()
     template: str = ""
     tool_template: str = ""  # for requests with tools, if the model has one apart
+    rerank_template: str = ""  # with {query} and {document}, if the pair is not simply joined
     template_tokens: Mapping[str, str] = field(default_factory=dict)
     sampling: Mapping[str, float] = field(default_factory=dict)
     embedding_size: int = 0
@@ -60,15 +62,15 @@ def weight_files(path: Path) -> list[Path]:
     return [path.with_name(name) for name in filenames.shards(path.name)]
 
 
-def read_metadata(path: Path, pooled: bool = False) -> ModelMetadata:
-    """`pooled` is whether a card states a pooling.
+def read_metadata(path: Path, pooling: str | None = None) -> ModelMetadata:
+    """`pooling` is a card's.
 
     Raises RunnerError if a file is missing, corrupt or cut short.
     """
     try:
         if path.is_dir():
-            return _folder_metadata(ModelFolder(path), pooled)
-        return _gguf_metadata(path, pooled)
+            return _folder_metadata(ModelFolder(path), pooling not in (None, "rank"))
+        return _gguf_metadata(path, pooling)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise RunnerError(
             f"{path} has settings that make no sense ({error!r}): download it again"
@@ -119,7 +121,7 @@ def _has_vision(folder: ModelFolder) -> bool:
     )
 
 
-def _gguf_metadata(path: Path, pooled: bool) -> ModelMetadata:
+def _gguf_metadata(path: Path, stated: str | None) -> ModelMetadata:
     from gguf import LlamaFileType, PoolingType
 
     metadata, *_ = (read_gguf_header(part) for part in weight_files(path))
@@ -135,13 +137,15 @@ def _gguf_metadata(path: Path, pooled: bool) -> ModelMetadata:
     valid = range(len(tokens))
     architecture = str(metadata.get("general.architecture", ""))
     pooling = metadata.get(f"{architecture}.pooling_type", 0)
-    pooled = pooled or pooling > 0
-    embeds = pooled or not metadata.get(f"{architecture}.attention.causal", True)
+    reranks = stated == "rank" if stated else pooling == PoolingType.RANK
+    pooled = bool(stated) or pooling > 0
+    causal = metadata.get(f"{architecture}.attention.causal", True)
+    embeds = not reranks and (pooled or not causal)
     kind = ModelKind.EMBEDDING if embeds else ModelKind.GENERATION
     tool_template = str(metadata.get(TOOL_TEMPLATE_KEY, ""))
     file_types = {t.value: t.name.partition("_")[2] for t in LlamaFileType}
     return ModelMetadata(
-        kind=ModelKind.RERANKING if pooling == PoolingType.RANK else kind,
+        kind=ModelKind.RERANKING if reranks else kind,
         architecture=architecture,
         context=int(metadata.get(f"{architecture}.context_length", 0)),
         markers=frozenset(added),
@@ -149,6 +153,7 @@ def _gguf_metadata(path: Path, pooled: bool) -> ModelMetadata:
         stops=frozenset(tokens[i] for i in metadata.get(STOP_IDS_KEY, stop_ids) if i in valid),
         template=str(metadata.get("tokenizer.chat_template", tool_template)),
         tool_template=tool_template,
+        rerank_template=str(metadata.get(_RERANK_TEMPLATE_KEY, "")),
         template_tokens={
             name: tokens[metadata[key]]
             for name, key in TOKEN_KEYS.items()

@@ -27,6 +27,12 @@ class Profile:
     tool_template: str = ""  # a second one, for requests that offer tools
     template_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token, eos_token, ...
 
-    embedding_size: int = 0  # 0 for a model that generates
+    embedding_size: int = 0  # 0 for a model that does not embed
+    reranks: bool = False
+    rerank_template: str = ""
 
     origins: Mapping[str, str] = field(default_factory=dict, compare=False)  # by field name
+
+    @property
+    def generates(self) -> bool:
+        return not (self.embedding_size or self.reranks)

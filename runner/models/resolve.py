@@ -11,7 +11,7 @@ from runner.engines.interface import EngineSettings
 from runner.models.card import OFF, Card
 from runner.models.families import FAMILIES
 from runner.models.files import ModelFiles
-from runner.models.metadata import ModelMetadata
+from runner.models.metadata import ModelKind, ModelMetadata
 from runner.models.profile import Profile
 from runner.models.sizes import size_in_bytes
 from runner.models.template.chat_template import ChatTemplate
@@ -128,6 +128,8 @@ def _stated(metadata: ModelMetadata) -> Values:
         "tool_template": metadata.tool_template or None,
         "template_tokens": metadata.template_tokens or None,
         "embedding_size": metadata.embedding_size or None,
+        "reranks": metadata.kind is ModelKind.RERANKING or None,
+        "rerank_template": metadata.rerank_template or None,
     }
 
 

@@ -119,7 +119,7 @@ def serve(parent: Parent, config: messages.WorkerConfig) -> NoReturn:
         progress = _progress_reporter(parent, config.size_bytes)
         engine = load_engine(config.engine, files.path, settings, progress)
     profile = resolving.result()
-    store = None if profile.embedding_size else open_store(config, engine)
+    store = open_store(config, engine) if profile.generates else None
     core = EngineCore(engine, profile, store)
     model = files.describe(profile)
     model.context, model.vision = engine.context, engine.vision is not None

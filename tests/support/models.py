@@ -15,6 +15,7 @@ SCRIPTED = ROOT / "tests" / "scripted"
 ENGINES = ("llamacpp", "mlx")
 FORMATS = tuple(build.FORMATS)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -48,6 +48,7 @@ class Capabilities(Struct):
     builtin_tools: list[str]
     vision: bool
     embedding_size: int | None
+    reranking: bool
 
 
 class ModelMeta(Struct):
@@ -118,5 +119,6 @@ def _describe(model: ModelInfo, loaded: set[str]) -> OpenAIModel:
             builtin_tools=list(model.builtin_tools),
             vision=model.vision,
             embedding_size=model.embedding_size or None,
+            reranking=model.reranks,
         ),
     )

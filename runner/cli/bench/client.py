@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.cli.client import Client, SseDecoder, error_message, parse_url
+from runner.cli.client import Client, SseDecoder, chats, error_message, parse_url
 from runner.errors import RunnerError
 
 Messages = list[dict[str, Any]]
@@ -86,9 +86,7 @@ class BenchClient(Client):
     def chat_models(self) -> list[str]:
         with self._exchange("GET", "models", None) as response:
             return [
-                str(entry["id"])
-                for entry in json.loads(response.read())["data"]
-                if not (entry.get("capabilities") or {}).get("embedding_size")
+                str(entry["id"]) for entry in json.loads(response.read())["data"] if chats(entry)
             ]
 
     def warm_up(self) -> None:

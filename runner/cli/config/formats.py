@@ -70,7 +70,7 @@ def opencode(target: Target) -> ClientSettings:
             "limit": {"context": model.context, "output": model.output},
         }
         for model in target.models
-        if not model.embedding_size
+        if model.chats
     }
     provider = {
         "npm": "@ai-sdk/openai-compatible",

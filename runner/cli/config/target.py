@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from coordinator.security.secrets import read_secrets
-from runner.cli.client import Client
+from runner.cli.client import Client, chats
 from runner.errors import RunnerError
 
 # An agent's own instructions and tools take much of this before the work starts.
@@ -22,6 +22,7 @@ class ServedModel:
     calls_tools: bool = True
     embedding_size: int = 0
     vision: bool = False
+    chats: bool = True
 
     @property
     def output(self) -> int:
@@ -46,15 +47,16 @@ def find_target(client: Client, name: str | None, key: str | None, home: Path) -
     key = key or _api_key(client, home)
     client = Client(client.url, key)
     models = [_model(entry) for entry in client.get("/v1/models")["data"]]
-    chatting = [model for model in models if not model.embedding_size]
+    chatting = [model for model in models if model.chats]
     if not (name or chatting):
         return _unchecked(client.url, key, name, "no node offers a chat model yet")
     if name:
         chosen = _model(client.get(f"/v1/models/{quote(name, safe='')}"))
     else:
         chosen = next((model for model in chatting if model.calls_tools), chatting[0])
-    if chosen.embedding_size:
-        raise RunnerError(f"{chosen.name} gives embeddings, not replies: choose another --model")
+    if not chosen.chats:
+        gives = "embeddings" if chosen.embedding_size else "scores"
+        raise RunnerError(f"{chosen.name} gives {gives}, not replies: choose another --model")
     others = [model for model in models if model != chosen]
     return Target(client.url, key, chosen, (chosen, *others))
 
@@ -82,5 +84,11 @@ def _model(entry: Any) -> ServedModel:
     has, context = entry["capabilities"], entry["context_length"] or AGENT_CONTEXT
     vision = has.get("vision", False)  # an older coordinator does not say
     return ServedModel(
-        entry["id"], context, has["reasoning"], has["tools"], has["embedding_size"], vision
+        entry["id"],
+        context,
+        has["reasoning"],
+        has["tools"],
+        has["embedding_size"],
+        vision,
+        chats(entry),
     )

@@ -55,6 +55,9 @@ def _check(client: Client, model: Any, context: int, subject: str) -> Iterator[F
     if capabilities["embedding_size"]:
         yield _embed(client, name, f"{subject}, embeddings")
         return
+    if capabilities.get("reranking"):
+        yield _rerank(client, name, f"{subject}, reranking")
+        return
     if not capabilities["tools"]:
         yield Finding("warn", subject, "cannot call tools, so only a plain reply is tried")
     elif context < AGENT_CONTEXT:
@@ -100,3 +103,12 @@ def _embed(client: Client, model: str, subject: str) -> Finding:
     except RunnerError as error:
         return Finding("FAIL", subject, str(error))
     return Finding("ok", subject, f"gives vectors of {len(reply['data'][0]['embedding'])}")
+
+
+def _rerank(client: Client, model: str, subject: str) -> Finding:
+    body = {"model": model, "query": "A check?", "documents": ["A check."]}
+    try:
+        client.request("POST", "/v1/rerank", body)
+    except RunnerError as error:
+        return Finding("FAIL", subject, str(error))
+    return Finding("ok", subject, "scores documents")

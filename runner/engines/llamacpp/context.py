@@ -130,7 +130,22 @@ class Context:
                 native.batch_set_position(batch, row, place)
             for output in range(chunk.outputs):
                 native.batch_set_output(batch, row - output, True)
-        status = native.process(self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
+        return self._process()
+
+    def evaluate_embeddings(self, rows: NDArray[np.float32]) -> bool:
+        """Compute sequence 0 from its start, with these rows in place of its tokens' own."""
+        native.batch_clear(self._batch)
+        for place, row in enumerate(rows):
+            data = row.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            llama_cpp.llama_batch_ext_add_embd(
+                self._batch, 0, llama_cpp.llama_embd(data, 1, len(row))
+            )
+            native.batch_set_position(self._batch, place, ctypes.c_int32(place))
+            native.batch_set_output(self._batch, place, True)
+        return self._process()
+
+    def _process(self) -> bool:
+        status = native.process(self.pointer, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if status not in (0, native.KV_FULL):
             raise RuntimeError(f"llama.cpp failed with status {status}: {native.last_failure()}")
         return bool(status == 0)

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from runner.engines.interface import (
     CacheFull,
     Capabilities,
-    Chunk,
     Engine,
     EngineRequest,
     EngineSettings,
@@ -31,6 +30,7 @@ from runner.engines.llamacpp.footprint import Footprint
 from runner.engines.llamacpp.limits import Limits, plan_memory, uploads_experts
 from runner.engines.llamacpp.model import POOLING, measure, metadata, read_weights
 from runner.engines.llamacpp.offload import MemoryBudget, Placement
+from runner.engines.llamacpp.pooling import Pooler
 from runner.engines.llamacpp.pools import Pool, Pools
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
 from runner.engines.machine import host_memory, usable_cores
@@ -110,7 +110,6 @@ class LlamaEngine:
     ) -> None:
         self.slots, self.context = limits.slots, limits.context
         self.device = device.summary(processors, placement, len(model.layers))
-        self._embedding = model.embedding
         self._threads = settings.threads or usable_cores()
         self._logits = np.zeros((0, 0), np.float32)
         handles = [processor.handle for processor in processors]
@@ -129,6 +128,7 @@ class LlamaEngine:
                 settings.flash_attention,
             )
             stack.callback(context.close)
+            self._pooler = Pooler(path, self._model, context) if model.embedding else None
             main = self._pool(context, model, limits)
             self._exporter = main.exporter if main.exports else None
             second_cells = limits.second_cells if main.exports else 0
@@ -212,7 +212,7 @@ class LlamaEngine:
         return None
 
     def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
-        if self._embedding:
+        if self._pooler:
             error = InvalidRequest("this model only makes embeddings: name a chat model", "model")
             return {chunk.sequence: error for chunk in plan.chunks}
         if (first := plan.chunks[0]).media and self._vision:
@@ -272,14 +272,10 @@ class LlamaEngine:
             raise CacheFull  # the windows' own pool never grows
 
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        if not self._embedding:
+        if not self._pooler:
             raise InvalidRequest("this model makes no embeddings: name an embedding model", "model")
         check_tokens(self, tokens, "input")
-        self._context.evaluate([Chunk(0, 0, list(tokens), len(tokens))])
-        pooled = llama_cpp.llama_get_embeddings_seq(self._context.pointer, 0)
-        vector = np.array(pooled[: llama_cpp.llama_model_n_embd_out(self._model)], np.float32)
-        self._context.truncate(0, 0)
-        return vector / np.float32(np.linalg.norm(vector) or 1)
+        return self._pooler.pool(list(tokens))
 
     def set_threads(self, threads: int) -> None:
         self._pools.set_threads(min(threads, self._threads))

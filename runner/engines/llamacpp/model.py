@@ -19,7 +19,7 @@ _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _LAYER = re.compile(r"blk\.(\d+)\.(\w*)")
 POOLING = {
     kind: getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{kind.upper()}")
-    for kind in ("mean", "cls", "last")
+    for kind in ("mean", "cls", "last", "rank")
 }
 
 

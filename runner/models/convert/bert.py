@@ -1,4 +1,4 @@
-"""BERT encoders as sentence-transformers packages them, with their pooling."""
+"""BERT encoders as sentence-transformers packages them, with their pooling or their classifier."""
 
 import re
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from runner.models.convert.vocabulary import write_wordpiece
 from runner.models.convert.writer import Weight, renamed, write_shape
 from runner.models.filenames import POOLING
 from runner.models.folder import Json, ModelFolder
+from runner.models.metadata import ModelKind, folder_kind
 
 _MODULES = ("Transformer", "Pooling", "Normalize")
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
@@ -27,13 +28,22 @@ def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_token_type_count(config.get("type_vocab_size", 2))
     writer.add_causal_attention(False)
-    if settings := folder.settings(POOLING):  # or else a card states it
+    if folder_kind(folder) is ModelKind.RERANKING:
+        if (labels := len(config.get("id2label") or "01")) != 1:
+            raise Unconvertible(f"it has {labels} labels, and a reranker gives one score")
+        writer.add_pooling_type(PoolingType.RANK)
+    elif settings := folder.settings(POOLING):  # or else a card states it
         writer.add_pooling_type(_pooling(folder, settings))
     write_wordpiece(folder, writer)
 
 
 def weights(folder: ModelFolder) -> Iterator[Weight]:
     tensors = {_current_name(name): tensor for name, tensor in folder.tensors.items()}
+    if folder_kind(folder) is ModelKind.RERANKING:
+        # The score is the classifier's reading of the pooler, which llama.cpp calls `cls`.
+        for part in ("weight", "bias"):
+            tensors[f"classifier.dense.{part}"] = tensors.pop(f"pooler.dense.{part}")
+            tensors[f"classifier.out_proj.{part}"] = tensors.pop(f"classifier.{part}")
     unused = ("pooler.", "cls.", "embeddings.position_ids")
     used = {name: tensor for name, tensor in tensors.items() if not name.startswith(unused)}
     yield from renamed(used, "bert", folder.config["num_hidden_layers"])

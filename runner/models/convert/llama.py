@@ -12,7 +12,7 @@ from runner.models.convert.vocabulary import write_bpe
 from runner.models.convert.writer import Array, Weight, renamed, write_shape
 from runner.models.filenames import POOLING
 from runner.models.folder import Json, ModelFolder
-from runner.models.metadata import SAMPLING_KEYS, sampling_defaults
+from runner.models.metadata import SAMPLING_KEYS, ModelKind, folder_kind, sampling_defaults
 
 
 def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
@@ -20,6 +20,8 @@ def write_metadata(folder: ModelFolder, writer: gguf.GGUFWriter) -> None:
     context = config.get("max_position_embeddings", 2048)
     if folder.settings(POOLING):
         raise Unconvertible("it is an embedding model that is not a bert")
+    if folder_kind(folder) is ModelKind.RERANKING:
+        raise Unconvertible("it is a classifier that is not a bert")
     _check(config, architecture_of(folder), context)
     write_shape(config, writer)
     writer.add_context_length(context)

@@ -137,4 +137,5 @@ def test_a_reranking_model_is_not_served_as_another_kind(spec, tmp_path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    assert "is a reranking model" in refusal(spec(path))
+    files = fetch(spec(path))
+    assert (files.kind, files.metadata.embedding_size) == (ModelKind.RERANKING, 0)

@@ -174,6 +174,7 @@ class Capabilities:
     shares_cells: bool = False  # a fork takes no memory
     trims_anywhere: bool = True  # False with a sliding window or a recurrent state
     recurrent: bool = False  # not even the last step's tokens can be trimmed
+    rollback: int = 0  # but so many can, right after a step that has no other sequence or token
     exports: bool = False  # sequences can be exported and imported
     memory_bytes: int = 0  # weights and KV cache at its largest, with a draft's and an encoder's
     gpu_bytes: int = 0  # the part of that in a GPU's memory
@@ -215,6 +216,31 @@ Sample = tuple[int, Logprobs | None]
 Tensors = dict[str, NDArray[Any]]
 
 
+class DraftRow(NamedTuple):
+    sequence: int  # the request's, in the model's engine
+    request: EngineRequest
+    drafted: list[int]  # what has been guessed to follow its tokens
+
+
+class Draft(Protocol):
+    """A draft model or a head. Whatever it computes or raises, no reply changes."""
+
+    needs_states: bool  # of the model, so it can catch up only on the latest tokens
+    batch_size: int
+
+    def backlog(self, sequence: int, request: EngineRequest) -> int:
+        """The tokens that it must compute before it can predict, or 0 if it cannot."""
+
+    def catch_up(self, sequence: int, request: EngineRequest, count: int) -> None:
+        """Compute some of the backlog, but not all."""
+
+    def predict(self, rows: Sequence[DraftRow]) -> NDArray[np.float32]:
+        """Logits for each row's next token. Each row is empty, or one longer than last time."""
+
+    def release(self, sequence: int, keep: bool = True) -> None:
+        """The sequence's request no longer runs."""
+
+
 class Engine(Protocol):
     """A loaded model. All methods run on the thread that loaded it."""
 
@@ -225,6 +251,8 @@ class Engine(Protocol):
     context: int  # the limit of one request
     capabilities: Capabilities
     vision: Vision | None  # None reads only text
+    draft_model: "Engine | None"
+    draft_head: Draft | None
 
     def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
         """Run a forward pass, and return the sequences that it has ruined. Raises CacheFull."""

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from os.path import commonprefix
+from pathlib import Path
 from typing import NamedTuple, Protocol
+
+from runner.errors import RunnerError
 
 
 class Span(NamedTuple):
@@ -46,6 +49,21 @@ class Tokenizer(Protocol):
 
     def frame(self, tokens: Sequence[int]) -> list[int]:
         """Add what the model expects around raw text, such as BOS, or CLS and SEP."""
+
+
+def check_draft_vocabulary(path: Path, draft: Tokenizer, model: Tokenizer) -> None:
+    """One may have added tokens at its end that the other lacks."""
+    small, large = sorted((draft, model), key=lambda tokenizer: tokenizer.vocabulary_size)
+    prefix = large.vocabulary_prefix_hashes.get(small.vocabulary_size)
+    if small.vocabulary_hash not in (large.vocabulary_hash, prefix):
+        pairs = enumerate(zip(draft.pieces, model.pieces, strict=False))
+        differences = (f"token {n} is {a!r}, not {b!r}" for n, (a, b) in pairs if a != b)
+        sizes = f"{draft.vocabulary_size:,} tokens against {model.vocabulary_size:,}"
+        raise RunnerError(
+            f"the draft {path} has another vocabulary than the model "
+            f"({'; '.join([sizes, *islice(differences, 1)])}): give --draft a smaller model of "
+            "the same family"
+        )
 
 
 def marker_pattern(markers: Iterable[str]) -> re.Pattern[str]:

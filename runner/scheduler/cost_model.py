@@ -20,6 +20,8 @@ _MIN_LEARNING_RATE = 0.15
 _MAX_RESIDUAL = 0.4  # more than this, in a known draft length, is another program's doing
 # Decay old timings, so that a draft length that was slow once is tried again.
 _DECAY_STEPS, _DECAY = 50, 0.95
+_FORGOTTEN = 0.5  # observations
+_FEW_ROWS = 8  # up to so many, each number has a cost of its own: three can cost more than four
 
 
 class LinearCost:
@@ -114,7 +116,7 @@ class CostModel:
             self.decode.observe(terms, seconds)
         elif drafted and self._baseline:
             residual = self._residual(streams, drafted)
-            expected = median(self._baseline) * self.draft_cost(streams, drafted)
+            expected = self.baseline * self.draft_cost(streams, drafted)
             error = math.log(seconds / expected)
             if residual[1] >= 1:
                 error = max(-_MAX_RESIDUAL, min(error, _MAX_RESIDUAL))
@@ -124,10 +126,16 @@ class CostModel:
                 )
             residual[0] += error * max(1 / (1 + residual[1]), _MIN_LEARNING_RATE)
             residual[1] = min(residual[1] + 1, 1 / _MIN_LEARNING_RATE)
+            self._infer_untried(streams, drafted)
         self._steps += 1
         if self._steps % _DECAY_STEPS == 0:
             for residual in self._residuals.values():
                 residual[:] = residual[0] * _DECAY, residual[1] * _DECAY**2
+
+    @property
+    def baseline(self) -> float:
+        """The seconds of a step without draft tokens, if `has_baseline`."""
+        return median(self._baseline)
 
     def has_baseline(self, streams: int) -> bool:
         """Whether a step with draft tokens would have a step without them to be compared to."""
@@ -135,10 +143,25 @@ class CostModel:
 
     def draft_cost(self, streams: int, drafted: int) -> float:
         """A step with so many draft tokens, over one without."""
-        line = 1 + drafted / (_DECODE_OVERHEAD + streams)
-        return max(1.0, line * math.exp(self._residual(streams, drafted)[0])) if drafted else 1.0
+        if not drafted:
+            return 1.0
+        return max(1.0, _line(streams, drafted) * math.exp(self._residual(streams, drafted)[0]))
+
+    def _infer_untried(self, streams: int, drafted: int) -> None:
+        """Trying each small size would be slow where all are dear. This guess is still hopeful."""
+        extra = self.draft_cost(streams, drafted) - 1
+        for other in range(1, _FEW_ROWS - streams + 1) if streams + drafted <= _FEW_ROWS else ():
+            if (residual := self._residual(streams, other))[1] < _FORGOTTEN:
+                guess = 1 + extra * min(other / drafted, 1)
+                residual[0] = max(residual[0], math.log(guess / _line(streams, other)))
 
     def _residual(self, streams: int, drafted: int) -> list[float]:
+        if streams + drafted <= _FEW_ROWS:
+            return self._residuals[streams, -drafted]
         # The longest draft fills a tile, and so has a kernel of its own.
         band = drafted.bit_length() + (drafted == self._max_draft_tokens)
         return self._residuals[streams.bit_length(), band]
+
+
+def _line(streams: int, drafted: int) -> float:
+    return 1 + drafted / (_DECODE_OVERHEAD + streams)

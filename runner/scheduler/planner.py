@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from runner.engines.interface import Capabilities, Chunk, EngineRequest, MediaSpan
 from runner.scheduler.cost_model import CostModel
 from runner.scheduler.prefix_cache import CachedSequence, common_length, first_output
-from runner.scheduler.proposers import Proposer, draft_lengths
+from runner.scheduler.proposers import Proposer, draft_lengths, expected_tokens
 
 # Forced tokens up to this many are decoded. More count as prefill.
 MAX_FORCED_TOKENS = 32
@@ -128,8 +128,18 @@ class Planner:
                     )
         return scheduled
 
+    def can_draft(self, batch: list[Slot]) -> bool:
+        padded = self._capabilities.pads and len(batch) > 1
+        return self._costs.has_baseline(len(batch)) and not padded
+
+    def outlook(self, batch: list[Slot]) -> tuple[float, float]:
+        """The tokens to expect of a step with what is proposed now, and its relative cost."""
+        lengths = self.draft_lengths(batch, self._capabilities.max_draft_tokens)
+        accepted = sum(map(expected_tokens, [slot.proposer for slot in batch], lengths))
+        return len(batch) + accepted, self._costs.draft_cost(len(batch), sum(lengths))
+
     def draft_lengths(self, batch: list[Slot], budget: int, free: int = 0) -> list[int]:
-        if not self._costs.has_baseline(len(batch)) or (self._capabilities.pads and len(batch) > 1):
+        if not self.can_draft(batch):
             return []
         for slot in batch:
             slot.proposer.update(slot.request.tokens)
@@ -137,17 +147,19 @@ class Planner:
             return []  # as in most steps of prose
         return draft_lengths(
             [slot.proposer for slot in batch],
-            [self._draft_limit(slot) for slot in batch],
+            [self.draft_limit(batch, slot) for slot in batch],
             min(budget, self._capabilities.max_draft_tokens),
             lambda drafted: self._costs.draft_cost(len(batch), drafted if drafted > free else 0),
         )
 
-    def _draft_limit(self, slot: Slot) -> int:
+    def draft_limit(self, batch: list[Slot], slot: Slot) -> int:
         room = slot.request.limit - len(slot.request.tokens) - 1
         if not self._capabilities.recurrent:
             return room
-        likely = slot.pending <= 1 and slot.proposer.chance(0) >= _RECURRENT_CHANCE
-        return min(room, MAX_FORCED_TOKENS // 2) if likely else 0
+        most = MAX_FORCED_TOKENS // 2
+        likely = next((n for n in range(most) if slot.proposer.chance(n) < _RECURRENT_CHANCE), most)
+        undoable = self._capabilities.rollback if len(batch) == 1 else 0
+        return min(room, max(likely, undoable)) if slot.pending <= 1 else 0
 
     def _token_budget(self, prefilling: list[Slot], taken: int = 0) -> int:
         """The size of a step with prefill, of which `taken` tokens decode."""

@@ -5,12 +5,20 @@ media span. An idle sequence stays until its memory or its id is needed, and is 
 tiers before then.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from runner.engines.interface import Checkpoint, Engine, EngineRequest, MediaSpan, outside_media
+from runner.engines.interface import (
+    CacheFull,
+    Checkpoint,
+    Engine,
+    EngineRequest,
+    MediaSpan,
+    StepPlan,
+    outside_media,
+)
 from runner.scheduler.tiers.blocks import CacheKey
 from runner.scheduler.tiers.offload import Offloader
 
@@ -88,7 +96,9 @@ class PrefixCache:
                 best, best_rank = PrefixMatch(cached, length), rank
         return best._replace(common=longest)
 
-    def allocate(self, request: EngineRequest, match: PrefixMatch) -> CachedSequence:
+    def allocate(
+        self, request: EngineRequest | CachedSequence, match: PrefixMatch
+    ) -> CachedSequence:
         """Start a sequence that holds the matched prefix."""
         source = match.source
         others = [idle for idle in self._idle if idle is not source]
@@ -135,6 +145,15 @@ class PrefixCache:
             self._engine.free(cached.id)
             cached.tokens, cached.checkpoints = [], {}
 
+    def execute(self, plan: StepPlan) -> Mapping[int, Exception]:
+        """Run a plan, and evict what it needs room for. Raises CacheFull."""
+        while True:
+            try:
+                return self._engine.execute(plan)
+            except CacheFull:
+                if not self.evict():
+                    raise
+
     def evict(self) -> bool:
         """Free some memory, if any can be: first the tail of the least recently used prefix."""
         if not self._idle:
@@ -146,13 +165,15 @@ class PrefixCache:
         return True
 
     def prepare_rollback(self, cached: CachedSequence) -> None:
-        """Draft tokens are about to follow."""
-        if self._capabilities.recurrent:
-            cached.before_draft = {len(cached.tokens): self._engine.checkpoint(cached.id)}
+        """Draft tokens are about to follow, which the engine could not trim."""
+        cached.before_draft = {len(cached.tokens): self._engine.checkpoint(cached.id)}
 
     def roll_back(self, cached: CachedSequence, length: int) -> None:
-        """Take back rejected draft tokens. A recurrent state goes back to before all of them."""
-        if length < len(cached.tokens):
+        """Take back rejected draft tokens. A checkpoint lies before all of them."""
+        if length < len(cached.tokens) and self._capabilities.rollback and not cached.before_draft:
+            self._engine.fork(cached.id, cached.id, length)
+            del cached.tokens[length:]
+        elif length < len(cached.tokens):
             lasting = cached.checkpoints
             cached.checkpoints = cached.before_draft | lasting
             self._fork(cached, cached, self._reusable(cached, length))

@@ -5,9 +5,17 @@ its own draw, and a draft token is kept only if it is that token, so the distrib
 """
 
 import heapq
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_DRAFT_LENGTH = 16  # from a draft model or a head
 
 # Matches are grouped by length. Each group starts with a chance that the match goes on for one
 # more token, and learns the reply's own.
@@ -18,6 +26,8 @@ _LEARNING_RATES = (0.1, 0.1, 0.1, 0.08, 0.05, 0.03, 0.015)
 _COPY_LENGTH, _EDIT_LENGTH = 6, 8
 _MIN_CHANCE = 0.1
 _MIN_GAIN = 1.05  # a smaller one is lost in the noise of the timings
+_COPYING = 0.85  # with this chance, prompt lookup is as good as a draft model, and free
+_PASSING = 0.3  # about the least chance at which a draft token pays for its row
 
 
 class Proposer(Protocol):
@@ -89,6 +99,94 @@ class NgramProposer:
 
 def _group(matched: int) -> int:
     return bisect_right(_MATCH_LENGTHS, matched) - 1
+
+
+class Calibration:
+    """A draft token's chance: a logistic regression on what is known of it, fitted as it goes."""
+
+    def __init__(self) -> None:
+        self.mean = 0.7  # of the latest chances
+        self._weights, self._count = np.array([0.5, 0.8, 1.0]), 0
+
+    @staticmethod
+    def features(confidence: float, agreed: bool) -> NDArray[np.float64]:
+        """`confidence` is the draft's own probability. `agreed`: prompt lookup says the same."""
+        confidence = min(max(confidence, 0.02), 0.98)
+        return np.array([1, math.log(confidence / (1 - confidence)), agreed])
+
+    def chance(self, features: NDArray[np.float64]) -> float:
+        return (1 + math.tanh(self._weights @ features / 2)) / 2
+
+    def learn(self, features: NDArray[np.float64], right: bool) -> None:
+        self._count += 1
+        chance, rate = self.chance(features), max(0.2, 4 / (3 + self._count))
+        self._weights += rate * (right - chance) * features / (1 + features @ features / 4)
+        self.mean += rate / 4 * (chance - self.mean)
+
+
+class DraftProposer:
+    """Offers a draft model's tokens or those of prompt lookup, whichever promise more.
+
+    The drafter supplies the former, for all requests at once. Each is scored, verified or not.
+    """
+
+    def __init__(self, lookup: Proposer, calibration: Calibration) -> None:
+        self.drafted: list[int] = []
+        self.written = self.novel = 0  # tokens of the reply: all, and those outside long copies
+        self._lookup, self._calibration = lookup, calibration
+        self._features: list[NDArray[np.float64]] = []
+        self._chances: list[float] = []
+        self._known = 0
+        self._agreed = self._chosen = False
+
+    @property
+    def copying(self) -> bool:
+        return self._lookup.chance(0) >= _COPYING
+
+    def update(self, tokens: Sequence[int]) -> None:
+        if len(tokens) == self._known:
+            return
+        new = tokens[self._known :] if self._known else tokens[-1:]
+        self.written += len(new)
+        self.novel += 0 if self.copying else len(new)
+        for token, drafted, features in zip(new, self.drafted, self._features, strict=False):
+            self._calibration.learn(features, token == drafted)
+            if token != drafted:
+                break
+        self._known, self.drafted, self._features, self._chances = len(tokens), [], [], []
+        self._chosen = False
+        self._lookup.update(tokens)
+
+    def extend(self, token: int, confidence: float) -> None:
+        lookup = self._lookup
+        self.drafted.append(token)
+        self._agreed = lookup.chance(0) > 0 and lookup.propose(len(self.drafted)) == self.drafted
+        self._features.append(Calibration.features(confidence, self._agreed))
+        self._chances.append(self._calibration.chance(self._features[-1]))
+        looked_up = [lookup.chance(index) for index in range(MAX_DRAFT_LENGTH)]
+        self._chosen = self._agreed or _promise(self._chances) >= _promise(looked_up)
+
+    def expected(self, further: int = 0) -> float:
+        """How many of the drafted tokens are accepted, if so many further ones follow them."""
+        return sum(accumulate(self._chances + [self._calibration.mean] * further, mul))
+
+    def chance(self, index: int) -> float:
+        if self._chosen and index < len(self._chances):
+            return self._chances[index]
+        return self._lookup.chance(index) if self._agreed or not self._chosen else 0.0
+
+    def propose(self, count: int) -> list[int]:
+        own = self._chosen and not self._agreed
+        return self.drafted[:count] if own else self._lookup.propose(count)
+
+
+def _promise(chances: list[float]) -> float:
+    return sum(max(reached - _PASSING, 0) for reached in accumulate(chances, mul))
+
+
+def expected_tokens(proposer: Proposer, length: int) -> float:
+    """Of a draft of this length."""
+    return sum(accumulate(map(proposer.chance, range(length)), mul))
 
 
 def draft_lengths(

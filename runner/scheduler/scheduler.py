@@ -22,6 +22,8 @@ from runner.engines.interface import (
 from runner.engines.sampling import logprobs
 from runner.errors import InvalidRequest
 from runner.scheduler.cost_model import CostModel
+from runner.scheduler.draft_model import DraftModel
+from runner.scheduler.drafter import Drafter
 from runner.scheduler.kernels import KernelTuner
 from runner.scheduler.planner import MAX_FORCED_TOKENS, Planner, Scheduled, Slot
 from runner.scheduler.prefix_cache import (
@@ -68,6 +70,10 @@ class Scheduler:
         self._costs = CostModel(engine.capabilities)
         self._planner = Planner(engine.capabilities, self._costs)
         self._kernels = KernelTuner(engine.capabilities)
+        draft = DraftModel(engine.draft_model) if engine.draft_model else engine.draft_head
+        self._drafter = draft and Drafter(
+            draft, engine.capabilities, self._planner, self._costs, clock
+        )
         self._requests: dict[EngineRequest, Slot | None] = {}  # by arrival; None while it waits
         self._preempted: set[EngineRequest] = set()
         self._full = False  # nothing more starts until a request leaves
@@ -134,14 +140,14 @@ class Scheduler:
         """Forget a request, if it is still there, and keep its prefix for reuse."""
         if request in self._requests:
             if slot := self._requests.pop(request):
-                self._cache.release(slot.cached, keep)
+                self._release(slot, keep)
             self._preempted.discard(request)
             self._full = False
 
     def step(self) -> StepReport:
         """Do one short piece of work: a token or more for each stream, and some prefill."""
         if any(self._runs(item.slot) for item in self._ahead):
-            return StepReport(0, self._sample(self._ahead, self._clock()))
+            return StepReport(0, self._sample(self._ahead, self._now()))
         self._ahead = []
         if not self._full and None in self._requests.values():
             self._admit()
@@ -150,14 +156,25 @@ class Scheduler:
             self._restore()
         running = [slot for slot in self._running() if not slot.cached.restoring]
         for batch in self._planner.batches(running):
-            began = self._clock()
+            began = self._now()
             if scheduled := self._execute(batch):
                 prefilled += sum(len(s.chunk.tokens) for s in scheduled if s.slot.prefilling)
                 if batch[0].request.unscored:
                     self._score(scheduled[0], began)
                 else:
                     decoded += self._sample(scheduled, began)
+                if self._drafter:
+                    self._drafter.follow([slot for slot in batch if self._runs(slot)])
         return StepReport(prefilled, decoded)
+
+    def _now(self) -> float:
+        """A clock for the model's own passes, which stands still while a draft runs."""
+        return self._clock() - (self._drafter.seconds if self._drafter else 0)
+
+    def _release(self, slot: Slot, keep: bool = True) -> None:
+        if self._drafter:
+            self._drafter.release(slot)
+        self._cache.release(slot.cached, keep)
 
     def _running(self) -> list[Slot]:
         return [slot for slot in self._requests.values() if slot]
@@ -198,7 +215,10 @@ class Scheduler:
 
     def _start(self, request: EngineRequest, match: PrefixMatch) -> None:
         cached = self._cache.allocate(request, match)
-        slot = Slot(request, cached, self._engine.sampler(request), self._proposer())
+        proposer = self._proposer()
+        if self._drafter:
+            proposer = self._drafter.proposer(request, proposer)
+        slot = Slot(request, cached, self._engine.sampler(request), proposer)
         self._requests[request] = slot
         self._count_cached(slot, [("device", slot.computed)])
         if self._store and slot.pending > _WORTH_SHARING:
@@ -249,9 +269,11 @@ class Scheduler:
         while batch := [slot for slot in batch if self._runs(slot)]:
             self._kernels.prepare(batch)
             drafts = speculate and not self._kernels.trying
+            if drafts and self._drafter:
+                self._drafter.draft(batch)
             scheduled = self._planner.plan(batch, drafts, self._kernels.padding)
-            for item in scheduled:
-                if item.drafted:
+            for item in scheduled if self._capabilities.recurrent else ():
+                if item.drafted > (self._capabilities.rollback if len(scheduled) == 1 else 0):
                     self._cache.prepare_rollback(item.slot.cached)
             plan = self._kernels.plan([item.chunk for item in scheduled])
             if (ruined := self._try(plan)) is not None:
@@ -271,19 +293,17 @@ class Scheduler:
         return []
 
     def _try(self, plan: StepPlan) -> dict[int, Exception] | None:
-        while True:
-            try:
-                return dict(self._engine.execute(plan))
-            except CacheFull:
-                if not self._cache.evict():
-                    return None
+        try:
+            return dict(self._cache.execute(plan))
+        except CacheFull:
+            return None
 
     def _preempt(self) -> None:
         """The newest request waits again. Its sequence is idle, and loses only what is needed."""
         *older, newest = self._running()
         if not older:
             return self._fail(newest, RuntimeError("the reply does not fit in the KV cache"))
-        self._cache.release(newest.cached)
+        self._release(newest)
         self._requests[newest.request] = None
         self._preempted.add(newest.request)
         self._full = True
@@ -302,7 +322,7 @@ class Scheduler:
             request.accept_prompt(scores)
         except Exception as error:
             return self._fail(slot, error)
-        self._record([item], self._clock() - began)
+        self._record([item], self._now() - began)
         if request.next.done:
             self.drop(request)
 
@@ -319,7 +339,7 @@ class Scheduler:
         was_ahead, self._ahead = bool(self._ahead), self._look_ahead(scheduled, len(due))
         samples = list(lazy)
         if was_ahead == bool(self._ahead):  # otherwise the time is that of no pass, or of two
-            self._record(scheduled, self._clock() - began)
+            self._record(scheduled, self._now() - began)
         for item in scheduled:
             item.slot.request.draft_tokens += item.drafted
         for (slot, _), sample in zip(due, samples, strict=True):
@@ -373,6 +393,8 @@ class Scheduler:
                 return []
         if any(self._planner.draft_lengths(slots, self._capabilities.max_draft_tokens)):
             return []
+        if self._drafter and self._drafter.wanted(slots):
+            return []
         ahead = [Scheduled(slot, Chunk(slot.cached.id, slot.computed, [0], 1)) for slot in slots]
         try:
             self._engine.execute(StepPlan([item.chunk for item in ahead], lookahead=True))
@@ -388,8 +410,10 @@ class Scheduler:
         if scheduled[-1].prefill:
             self._costs.record_prefill(terms, seconds)
         elif self._kernels.record(seconds):
-            drafted = sum([max(chunk.outputs - 1, 0) for chunk in chunks])
+            drafted = sum([item.drafted for item in scheduled])
             self._costs.record_decode(terms, len(chunks), drafted, seconds)
+            if self._drafter:
+                self._drafter.settle(seconds if drafted else None)
 
     def _fail(self, slot: Slot, error: Exception) -> None:
         self.drop(slot.request, keep=False)

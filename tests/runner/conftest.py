@@ -29,6 +29,12 @@ class LlamaRig:
         """A row for what follows each token."""
         return self._cold.logprobs(tokens, 0)
 
+    def drafted(self, draft=None, **settings):
+        """With a draft model of another architecture, or else with a copy of the model."""
+        return self.scheduler(
+            draft=random_gguf.random_gguf(draft or self._architecture), **settings
+        )
+
     def scheduler(self, **settings):
         return self._load(self._architecture, **settings)
 
@@ -42,7 +48,8 @@ class MlxRig:
     window = random_mlx.WINDOW
     long = 5 * window
 
-    def __init__(self, folder):
+    def __init__(self, folder, build):
+        self.folder, self._build = folder, build
         self.model, self.oracle = MlxModel(folder), random_mlx.Oracle(folder)
         self.check = self.oracle.check
         self._tokenizer = MlxTokenizer(folder)
@@ -50,6 +57,11 @@ class MlxRig:
     def logprobs(self, tokens):
         logits = self.oracle.logits(tokens)
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+    def drafted(self, draft=None, **settings):
+        folder = self._build(draft).folder if draft else self.folder
+        settings = EngineSettings(**{"slots": 8, "draft": folder} | settings)
+        return RecordingScheduler(load_engine("mlx", self.folder, settings))
 
     def scheduler(self, chunk=None, slots=8, store=None, **settings):
         engine = MlxEngine(self.model, self._tokenizer, EngineSettings(slots=slots, **settings))
@@ -85,7 +97,7 @@ def mlx_rig(tmp_path_factory):
     @cache
     def build(architecture="llama", **options):
         folder = tmp_path_factory.mktemp(architecture)
-        return MlxRig(random_mlx.write_model(folder, architecture, **options))
+        return MlxRig(random_mlx.write_model(folder, architecture, **options), build)
 
     return build
 

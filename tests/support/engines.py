@@ -109,10 +109,11 @@ def mask_of(allowed, words=None):
 
 class SimulatedEngine:
     slots, context = 16, 100_000
+    draft_model = draft_head = None
 
     def __init__(self, **capabilities):
         sizes = {"token_bytes": 128 << 10, "cache_bytes": 1 << 40, "weight_bytes": 4500 << 20}
-        self.capabilities = Capabilities(vocabulary=100, sequences=32, **sizes | capabilities)
+        self.capabilities = Capabilities(sequences=32, **{"vocabulary": 100} | sizes | capabilities)
 
     def execute(self, plan):
         return {}

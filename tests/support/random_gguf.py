@@ -45,7 +45,8 @@ def _built(name, build):
     return path
 
 
-def write(path, architecture, width=64, layers=2, **writer_options):
+def write(path, architecture, width=64, layers=2, edit=None, **writer_options):
+    """`edit(writer, tensors)` may change the model before it is written."""
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     _describe(writer, architecture, width, layers)
     add_vocabulary(writer)
@@ -63,7 +64,7 @@ def write(path, architecture, width=64, layers=2, **writer_options):
         }
     if architecture == "phi3":  # LongRoPE
         shapes |= {f"rope_factors_{kind}": (width // _HEADS // 2,) for kind in ("long", "short")}
-    _finish(writer, shapes)
+    _finish(writer, shapes, edit)
 
 
 def _write_projector(path, kind, width):
@@ -101,11 +102,14 @@ def _write_projector(path, kind, width):
     _finish(writer, shapes)
 
 
-def _finish(writer, shapes):
+def _finish(writer, shapes, edit=None):
     random = np.random.default_rng(0)
-    for name, shape in shapes.items():
+    tensors = {name: _values(random, name, shape) for name, shape in shapes.items()}
+    if edit:
+        edit(writer, tensors)
+    for name, values in tensors.items():
         suffix = "" if name.endswith((".bias", ".weight.1", "ssm_a", "ssm_d")) else ".weight"
-        writer.add_tensor(name + suffix, _values(random, name, shape).astype(np.float32))
+        writer.add_tensor(name + suffix, values.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -285,7 +289,13 @@ def _phi3(width, _):
     }
 
 
+def _eagle3(width, layer):
+    shapes = _llama(width, layer) | {"attn_norm_2": (width,)}
+    return shapes | {f"attn_{part}": (shapes[f"attn_{part}"][0], 2 * width) for part in "qkv"}
+
+
 _LAYERS = {
+    "eagle3": _eagle3,
     "llama": _llama,
     "gpt-oss": _gpt_oss,
     "mamba": _mamba,

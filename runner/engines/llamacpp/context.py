@@ -1,7 +1,7 @@
 """One llama.cpp context: evaluating batches, and editing the sequences in its KV cache."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -37,9 +37,10 @@ class Context:
         pooling: int | None = None,
         first_cells: int | None = None,
         flash: bool | None = None,
+        overrides: Mapping[str, int] | None = None,
     ) -> None:
         """`pooling` makes it an embedding model's. A pool with `first_cells` grows from those."""
-        self._model, self._max_cells = model, limits.cells
+        self._model, self._max_cells, self._hidden = model, limits.cells, limits.hidden
         self.vocabulary: int = llama_cpp.llama_vocab_n_tokens(
             llama_cpp.llama_model_get_vocab(model)
         )
@@ -48,6 +49,7 @@ class Context:
         self.recurrent: bool = hybrid or llama_cpp.llama_model_is_recurrent(model)
 
         self._images: dict[int, list[PlacedImage]] = {}  # by sequence
+        self._rolled_back: set[int] = set()  # sequences that may be on an earlier recurrent state
 
         params = self._params = llama_cpp.llama_context_default_params()
         params.n_seq_max = limits.sequences
@@ -60,7 +62,9 @@ class Context:
         else:
             params.embeddings, params.pooling_type = True, pooling
         params.kv_unified, params.swa_full, params.no_perf = True, False, True
-        params.flash_attn_type = _FLASH[flash]
+        params.flash_attn_type, params.n_rs_seq = _FLASH[flash], limits.rollback
+        for name, value in (overrides or {}).items():
+            setattr(params, name, value)
         # Without a pool, a build that lacks OpenMP, as a Mac's does, starts threads for each batch.
         self._threads = native.thread_pool(threads)
         # llama.cpp makes the windows' own pool no larger than the main one.
@@ -71,6 +75,7 @@ class Context:
             native.free_thread_pool(self._threads)
             raise
         self.batch_size: int = llama_cpp.llama_n_ubatch(self.pointer)
+        self.rollback: int = llama_cpp.llama_n_rs_seq(self.pointer)  # 0 if the model cannot
 
     @property
     def trims_anywhere(self) -> bool:
@@ -86,6 +91,11 @@ class Context:
         if not self.pointer:
             raise native.LoadError(native.last_failure())
         native.attach_thread_pool(self.pointer, self._threads, None)
+        for layer in self._hidden:
+            if layer < llama_cpp.llama_model_n_layer(self._model):
+                llama_cpp.llama_set_embeddings_layer_inp(self.pointer, layer, True)
+            else:
+                llama_cpp.llama_set_embeddings_nextn(self.pointer, True, False)
         self.cells: int = llama_cpp.llama_n_ctx(self.pointer)
         self._memory = llama_cpp.llama_get_memory(self.pointer)
         self._batch = llama_cpp.llama_batch_ext_init(self.pointer)
@@ -108,6 +118,8 @@ class Context:
     def resize(self, cells: int) -> None:
         """Move all sequences to a new pool that can hold them, which closes the gaps too."""
         before = self.cells
+        for sequence in list(self._rolled_back):
+            self._settle(sequence)
         state = np.empty(llama_cpp.llama_state_get_size(self.pointer), np.uint8)
         llama_cpp.llama_state_get_data(self.pointer, _bytes(state), len(state))
         self._free()
@@ -119,8 +131,13 @@ class Context:
         if not llama_cpp.llama_state_set_data(self.pointer, _bytes(state), len(state)):
             raise RuntimeError(f"llama.cpp lost the KV cache: {native.last_failure()}")
 
-    def evaluate(self, chunks: Iterable[Chunk]) -> bool:
-        """Compute a batch. False means that the KV cache is full, and nothing has changed."""
+    def evaluate(
+        self, chunks: Iterable[Chunk], attach: Callable[[int], None] | None = None
+    ) -> bool:
+        """Compute a batch. False means that the KV cache is full, and nothing has changed.
+
+        `attach` may add to the batch's rows.
+        """
         batch, place = self._batch, ctypes.c_int32()
         native.batch_clear(batch)
         for chunk in chunks:
@@ -130,6 +147,8 @@ class Context:
                 native.batch_set_position(batch, row, place)
             for output in range(chunk.outputs):
                 native.batch_set_output(batch, row - output, True)
+        if attach:
+            attach(batch)
         return self._process()
 
     def evaluate_embeddings(self, rows: NDArray[np.float32]) -> bool:
@@ -154,7 +173,22 @@ class Context:
         """Wait for the batch, and return its outputs in order. They last until the next batch."""
         return _floats_at(native.get_logits(self.pointer) or 0, outputs, self.vocabulary)
 
+    def hidden_states(self, rows: int) -> NDArray[np.float32]:
+        """Those that `Limits.hidden` names, side by side, for the last batch's first tokens."""
+        shape = rows, llama_cpp.llama_model_n_embd_out(self._model)
+        layers = [
+            llama_cpp.llama_get_embeddings_layer_inp(self.pointer, layer)
+            if layer < llama_cpp.llama_model_n_layer(self._model)
+            else llama_cpp.llama_get_embeddings_nextn(self.pointer)
+            for layer in self._hidden
+        ]
+        return np.hstack([np.ctypeslib.as_array(layer, shape) for layer in layers])
+
     def truncate(self, sequence: int, length: int) -> None:
+        if self.rollback and length:
+            self._rolled_back.add(sequence)
+        else:
+            self._rolled_back.discard(sequence)
         native.sequence_remove(self._memory, sequence, self.position(sequence, length), -1)
         self._copy_images(sequence, sequence, length)
 
@@ -166,7 +200,14 @@ class Context:
 
     def share_cells(self, source: int, target: int, start: int, end: int) -> None:
         """Add the cells between two positions to `target`, and replace its recurrent state."""
+        self._settle(source)
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
+
+    def _settle(self, sequence: int) -> None:
+        """llama.cpp only notes a rollback, and a sequence that shared the state would not know."""
+        if sequence in self._rolled_back:
+            self._rolled_back.remove(sequence)
+            self.restore(sequence, self.save(sequence))
 
     def position(self, sequence: int, index: int) -> int:
         return position(self.images(sequence), index)
@@ -220,7 +261,7 @@ class Context:
             raise native.LoadError(str(error)) from None
         llama_cpp.llama_synchronize(self.pointer)
         # Some compressed caches cannot be trimmed either, and only trying tells.
-        trimmed = native.sequence_remove(self._memory, 0, 2, -1)
+        trimmed = not self.recurrent and native.sequence_remove(self._memory, 0, 2, -1)
         self.recurrent |= not trimmed
         return 2 if trimmed else 3
 

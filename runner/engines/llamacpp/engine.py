@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from runner.engines.interface import (
     CacheFull,
     Capabilities,
+    Draft,
     Engine,
     EngineRequest,
     EngineSettings,
@@ -25,11 +26,13 @@ from runner.engines.interface import (
 )
 from runner.engines.llamacpp import device, group, native
 from runner.engines.llamacpp.context import FIRST_CELLS, MAX_DRAFT_TOKENS, Context, State
+from runner.engines.llamacpp.draft import DraftFile, inspect_draft
 from runner.engines.llamacpp.export import Heads, proven_exporter
 from runner.engines.llamacpp.footprint import Footprint
+from runner.engines.llamacpp.head import Head
 from runner.engines.llamacpp.limits import Limits, plan_memory, uploads_experts
 from runner.engines.llamacpp.model import POOLING, measure, metadata, read_weights
-from runner.engines.llamacpp.offload import MemoryBudget, Placement
+from runner.engines.llamacpp.offload import MemoryBudget, Placement, memory_use
 from runner.engines.llamacpp.pooling import Pooler
 from runner.engines.llamacpp.pools import Pool, Pools
 from runner.engines.llamacpp.tokenizer import LlamaTokenizer
@@ -61,25 +64,31 @@ def load(path: Path, settings: EngineSettings, progress: Progress | None = None)
             "%s was trained on %d tokens, and may write nonsense past them: lower --context",
             *(path.name, model.trained_context),
         )
+    draft = None
+    if settings.draft and settings.speculate:
+        draft = inspect_draft(settings.draft, path, model)
     remote, local = group.connect(settings.shards), device.gpus()
     memory = device.memory_budget(local, remote, settings.memory_bytes)
     if settings.projector:
         memory = memory.less(settings.projector.stat().st_size + _ENCODER_BUFFERS)
     failures: dict[tuple[Limits, Placement], str] = {}
     for share in _MEMORY_SHARES:
-        limits, placement = plan_memory(settings, model, memory.shrunk(share))
+        limits, placement = (draft.plan_memory if draft else plan_memory)(
+            settings, model, memory.shrunk(share)
+        )
         if (plan := (limits._replace(checkpoint_bytes=0), placement)) in failures:
             continue
         try:
             processors = remote + local
             return LlamaEngine(
-                path, settings, model, memory, limits, placement, processors, progress
+                path, settings, model, memory, limits, placement, processors, progress, draft
             )
         except native.LoadError as error:
             failures[plan] = str(error)
             log.info("%s did not fit (%s); trying with less memory", path.name, error)
+    files = f"{path} and its draft" if draft else path
     raise RunnerError(
-        f"llama.cpp cannot load {path} ({next(iter(failures.values()))}): free some memory, lower "
+        f"llama.cpp cannot load {files} ({next(iter(failures.values()))}): free some memory, lower "
         "--context or --gpu-layers, or choose a smaller model"
     )
 
@@ -106,7 +115,8 @@ class LlamaEngine:
         limits: Limits,
         placement: Placement,
         processors: list[device.Processor],
-        progress: Progress | None,
+        progress: Progress | None = None,
+        draft: DraftFile | None = None,
     ) -> None:
         self.slots, self.context = limits.slots, limits.context
         self.device = device.summary(processors, placement, len(model.layers))
@@ -116,8 +126,15 @@ class LlamaEngine:
         mapped = is_mapped(model, memory, placement, host_memory()[1])
         pooling = POOLING.get(settings.pooling or "", llama_cpp.LLAMA_POOLING_TYPE_UNSPECIFIED)
         grows = model.resizable and not (processors or model.embedding)
+        cache_bytes = model.cache_bytes(
+            limits.cells + limits.second_cells, limits.sequences * (1 + limits.rollback)
+        )
+        self._memory_use = [memory_use(model, cache_bytes, placement, memory)]
+        self.draft_model: Engine | None = None
+        self._head: Head | None = None
         with ExitStack() as stack:
-            self._model = read_weights(path, handles, placement, mapped, progress)
+            own_mtp = draft is not None and draft.path is None
+            self._model = read_weights(path, handles, placement, mapped, progress, own_mtp)
             stack.callback(llama_cpp.llama_model_free, self._model)
             self._context = context = Context(
                 self._model,
@@ -139,7 +156,14 @@ class LlamaEngine:
             self._vision = self._load_vision(settings.projector, memory)
             if self._vision:
                 stack.callback(self._vision.close)
+            if self._vision and settings.projector:
+                size = settings.projector.stat().st_size
+                self._memory_use.append((size, size * bool(memory.local)))
             self.vision: Vision | None = self._vision
+            if draft:
+                gpu = processors[len(memory.remote) :][: draft.on_gpu(settings, memory)]
+                self._load_draft(stack, draft, settings, draft.limits(model, limits), memory, gpu)
+            self.draft_head: Draft | None = self._head
             self._resources = stack.pop_all()
 
         uploads = uploads_experts(model, memory, placement)
@@ -158,7 +182,10 @@ class LlamaEngine:
             shares_cells=True,
             trims_anywhere=context.trims_anywhere,
             recurrent=context.recurrent,
+            rollback=context.rollback,
             exports=main.exports,
+            memory_bytes=sum(total for total, _ in self._memory_use),
+            gpu_bytes=sum(on_gpu for _, on_gpu in self._memory_use),
             takes_padding=main.exports and not processors,
             second_pool_tokens=second_cells,
             batch_size=context.batch_size,
@@ -195,6 +222,36 @@ class LlamaEngine:
             stack.pop_all()
         return pool
 
+    def _load_draft(
+        self,
+        stack: ExitStack,
+        draft: DraftFile,
+        settings: EngineSettings,
+        limits: Limits,
+        memory: MemoryBudget,
+        gpu: list[device.Processor],
+    ) -> None:
+        """Raises LoadError."""
+        memory = MemoryBudget(memory.host, memory.local[: len(gpu)])
+        placement = Placement((len(draft.size.layers) + 1,) * len(gpu))
+        cache_bytes = draft.size.cache_bytes(limits.cells, limits.sequences)
+        self._memory_use.append(memory_use(draft.size, cache_bytes, placement, memory))
+        if draft.path and draft.kind == "model":
+            own = EngineSettings(threads=self._threads, flash_attention=settings.flash_attention)
+            self.draft_model = LlamaEngine(
+                draft.path, own, draft.size, memory, limits, placement, gpu
+            )
+            stack.callback(self.draft_model.close)
+            return
+        weights = self._model
+        if draft.path:
+            handles = [processor.handle for processor in gpu]
+            weights = read_weights(draft.path, handles, placement, bool(gpu), mtp=True)
+            stack.callback(llama_cpp.llama_model_free, weights)
+        options = self._threads, None if gpu else FIRST_CELLS, settings.flash_attention
+        self._head = Head(weights, self._model, draft.kind == "eagle3", limits, *options)
+        stack.callback(self._head.close)
+
     def _load_vision(self, projector: Path | None, memory: MemoryBudget) -> "LlamaVision | None":
         """A model whose projector cannot be used still serves text."""
         if not projector:
@@ -224,6 +281,9 @@ class LlamaEngine:
             return {}
         context = self._pools.evaluate(plan.chunks, plan.flash_attention, plan.padding)
         self._logits = context.logits(sum([chunk.outputs for chunk in plan.chunks]))
+        if self._head:
+            rows = sum([len(chunk.tokens) for chunk in plan.chunks])
+            self._head.observe(plan.chunks, context.hidden_states(rows))
         return {}
 
     def logits(self) -> NDArray[np.float32]:
@@ -248,10 +308,15 @@ class LlamaEngine:
         return self._pools.checkpoint(sequence)
 
     def fork(self, source: int, target: int, length: int, checkpoint: State | None = None) -> bool:
-        return self._pools.fork(source, target, length, checkpoint)
+        forked = self._pools.fork(source, target, length, checkpoint)
+        if self._head:
+            self._head.fork(source, target, length if forked else 0)
+        return forked
 
     def free(self, sequence: int) -> None:
         self._pools.free(sequence)
+        if self._head:
+            self._head.release(sequence, keep=False)
 
     def export_tokens(self, sequence: int, start: int, end: int) -> Tensors:
         return self._pools.export_tokens(sequence, start, end)
@@ -278,7 +343,9 @@ class LlamaEngine:
         return self._pooler.pool(list(tokens))
 
     def set_threads(self, threads: int) -> None:
-        self._pools.set_threads(min(threads, self._threads))
+        for part in (self._pools, self.draft_model, self._head):
+            if part:
+                part.set_threads(min(threads, self._threads))
 
     def close(self) -> None:
         self._resources.close()

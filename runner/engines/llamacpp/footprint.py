@@ -36,6 +36,12 @@ class Footprint:
     embedding: bool = False
     tied: bool = False  # the output matrix is the input's
     resizable: bool = True  # False with LongRoPE, whose frequencies depend on the pool's size
+    mtp_per_token: int = 0  # of KV cache for its MTP layers, if it has any
+    has_embeddings: bool = True  # a head may borrow the model's
+
+    @property
+    def file_bytes(self) -> int:
+        return self.input + self.weights - (self.output if self.tied else 0)
 
     @property
     def weights(self) -> int:

@@ -28,6 +28,8 @@ class Limits(NamedTuple):
     checkpoint_bytes: int = 0
     batch_size: int = BATCH_SIZE
     second_cells: int = 0  # for a second pool, which computes without flash attention
+    hidden: tuple[int, ...] = ()  # a head reads these layers' inputs; one past the last: the output
+    rollback: int = 0  # draft tokens that a recurrent state can take back
 
 
 def plan_memory(

@@ -4,7 +4,8 @@ import ctypes
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ POOLING = {
 }
 
 
-def measure(path: Path, pooled: bool = False) -> Footprint:
+@contextmanager
+def inspected(path: Path) -> Iterator[int]:
     """Nothing large is allocated, so a failure here is the file's fault and not the memory's."""
     params = llama_cpp.llama_model_default_params()
     params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
@@ -34,17 +36,26 @@ def measure(path: Path, pooled: bool = False) -> Footprint:
             f"llama.cpp cannot load {path} ({error}): download or convert it again"
         ) from None
     try:
-        architecture = metadata(model, "general.architecture")
-        embedding = pooled or _is_embedding_model(path, model, architecture)
-        parts = _parts(path, model)
-        count, window = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_swa(model)
-        trained_context = llama_cpp.llama_model_n_ctx_train(model)
+        yield model
     finally:
         llama_cpp.llama_model_free(model)
 
+
+def measure(path: Path, pooled: bool = False) -> Footprint:
+    with inspected(path) as model:
+        architecture = metadata(model, "general.architecture")
+        size = footprint(path, model, pooled or _is_embedding_model(path, model, architecture))
+    if size.mtp_per_token and not size.layers[0].dense:
+        raise RunnerError(f"{path} is an MTP head: give it to --draft, beside its model")
+    return size
+
+
+def footprint(path: Path, model: int, embedding: bool = False) -> Footprint:
+    architecture = metadata(model, "general.architecture")
+    count, window = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_swa(model)
     sizes: dict[str, int] = {}
     keys: dict[str, list[int]] = {}
-    for part in parts:
+    for part in _parts(path, model):
         tensors, numbers = native.read_header(part, (f"{architecture}.{k}" for k in CACHE_KEYS))
         sizes |= tensors
         keys |= {key.removeprefix(f"{architecture}."): value for key, value in numbers.items()}
@@ -54,8 +65,16 @@ def measure(path: Path, pooled: bool = False) -> Footprint:
     outside = sum(sizes.values()) - sum(map(sum, layers)) - (output or 0)
     tied = output is None
     output = output or sizes.get("token_embd.weight", 0)
-    resizable = "rope_factors_long.weight" not in sizes
-    return Footprint(layers, outside, output, *costs, trained_context, embedding, tied, resizable)
+    mtp = [layer for layer in names[count:] if "nextn" in layer]
+    return Footprint(
+        *(layers, outside, output, *costs),
+        llama_cpp.llama_model_n_ctx_train(model),
+        embedding,
+        tied,
+        resizable="rope_factors_long.weight" not in sizes,
+        mtp_per_token=max(1, cache_costs(architecture, keys, [*mtp], 0)[0]) if mtp else 0,
+        has_embeddings="token_embd.weight" in sizes,
+    )
 
 
 def read_weights(
@@ -64,10 +83,12 @@ def read_weights(
     placement: Placement,
     mapped: bool,
     progress: Callable[[float], None] | None = None,
+    mtp: bool = False,
 ) -> int:
     """Raises LoadError. `devices` matches `placement.layers`."""
     used = [(device, n) for device, n in zip(devices, placement.layers, strict=True) if n]
     params = llama_cpp.llama_model_default_params()
+    params.load_mtp = mtp
     params.n_gpu_layers = sum(placement.layers)
     if used:
         params.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(
@@ -113,6 +134,8 @@ def _parts(path: Path, model: int) -> list[Path]:
 
 
 def _is_embedding_model(path: Path, model: int, architecture: str) -> bool:
+    if architecture == "eagle3":
+        raise RunnerError(f"{path} is an EAGLE-3 head: give it to --draft, beside its model")
     if metadata(model, f"{architecture}.pooling_type") in map(str, POOLING.values()):
         return True
     if (

@@ -14,6 +14,7 @@ from runner.engines.interface import (
     CacheFull,
     Capabilities,
     Chunk,
+    Draft,
     Engine,
     EngineRequest,
     EngineSettings,
@@ -25,6 +26,7 @@ from runner.engines.interface import (
 )
 from runner.engines.mlx.attention import shifted
 from runner.engines.mlx.device import on_cpu, probe, set_wired_limit, use_threads
+from runner.engines.mlx.draft import DraftFolder, inspect_draft
 from runner.engines.mlx.export import Exporter
 from runner.engines.mlx.kv_cache import SequenceCaches
 from runner.engines.mlx.limits import choose_limits, spare_memory
@@ -52,12 +54,14 @@ def load(
 ) -> Engine:
     use_threads(settings.threads)
     set_wired_limit(settings.wired_bytes, settings.memory_bytes)
+    draft = inspect_draft(path, settings)
     model, tokenizer = MlxModel(path, progress), MlxTokenizer(path)
-    return MlxEngine(model, tokenizer, settings, load_vision(path, model, tokenizer))
+    return MlxEngine(model, tokenizer, settings, load_vision(path, model, tokenizer), draft)
 
 
 class MlxEngine:
     lexing: Literal["tokens", "text"] = "tokens"
+    draft_head: Draft | None = None
 
     def __init__(
         self,
@@ -65,11 +69,18 @@ class MlxEngine:
         tokenizer: Tokenizer,
         settings: EngineSettings,
         vision: MlxVision | None = None,
+        draft: DraftFolder | None = None,
     ) -> None:
         device, size, empty = probe(), model.cache_size, model.new_state()
         weight_bytes = model.weight_bytes + (vision.weight_bytes if vision else 0)
         spare = spare_memory(settings, device, weight_bytes)
+        self.draft_model: Engine | None = None
+        if draft:
+            weights, own, settings = draft.load(settings, size, model.trained_context, spare)
+            self.draft_model = MlxEngine(weights, draft.tokenizer, own)
         limits = choose_limits(settings, size, model.trained_context, spare)
+        memory_bytes = weight_bytes + limits.cache_bytes
+        memory_bytes += self.draft_model.capabilities.memory_bytes if self.draft_model else 0
         self.tokenizer, self.device = tokenizer, device.name
         self.slots, self.context = limits.slots, limits.context
         self._caches = SequenceCaches(model.new_state, size)
@@ -83,6 +94,8 @@ class MlxEngine:
             trims_anywhere=empty.trims_anywhere,
             recurrent=empty.recurrent,
             exports=self._exporter is not None,
+            memory_bytes=memory_bytes,
+            gpu_bytes=0 if on_cpu() else memory_bytes,
             batch_size=max(settings.batch_size or _BATCH_SIZE, limits.slots),
             max_draft_tokens=_MAX_DRAFT_TOKENS if settings.speculate else 0,
             pads=True,
@@ -233,6 +246,8 @@ class MlxEngine:
 
     def close(self) -> None:
         del self._caches, self._exporter, self._logits, self._model, self._vision, self.vision
+        if self.draft_model:
+            self.draft_model.close()
         mx.clear_cache()
 
 

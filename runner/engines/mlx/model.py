@@ -42,7 +42,7 @@ class MlxModel:
     ) -> None:
         """With a `group`, it holds this rank's part, and every rank must make the same passes."""
         with explaining_failure(path):
-            self.config = _checked_config(path)
+            self.config = checked_config(path)
             self.text_config = text = _text_config(self.config)
             self._network = _lazy_network(path, self.config)
             if group:
@@ -97,7 +97,7 @@ class MlxModel:
 def check_splittable(path: Path, ranks: int) -> None:
     """It reads no weights."""
     with explaining_failure(path):
-        config = _checked_config(path)
+        config = checked_config(path)
         if not hasattr(_lazy_network(path, config), "shard"):
             raise RunnerError(
                 f"mlx-lm cannot split a {config['model_type']} model: serve it on one machine, "
@@ -160,7 +160,7 @@ def _suit_cpu(network: Any) -> None:
     mx.disable_compile()
 
 
-def _checked_config(path: Path) -> dict[str, Any]:
+def checked_config(path: Path) -> dict[str, Any]:
     if not (path / "config.json").is_file():
         raise RunnerError(
             f"{path} is not a folder with a config.json, which MLX needs: "

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from runner.engines import kv_layout
 from runner.engines.interface import (
+    Draft,
     Engine,
     EngineRequest,
     EngineSettings,
@@ -41,6 +42,11 @@ _HALF_TYPES = {mx.float16: kv_layout.FLOAT16, mx.bfloat16: kv_layout.BFLOAT16}
 def load(
     path: Path, settings: EngineSettings, progress: Callable[[float], None] | None = None
 ) -> Engine:
+    if settings.draft and settings.speculate:
+        raise RunnerError(
+            "a model that MLX splits over machines takes no draft, as each machine's memory is "
+            "planned alike: leave out --draft, or split it with --engine llamacpp"
+        )
     ranks = len(settings.shards) + 1
     check_splittable(path, ranks)
     group = Group(settings.shards)
@@ -94,6 +100,8 @@ class SplitCheckpoint:
 class SplitEngine:
     lexing: Literal["tokens", "text"] = "tokens"
     vision: Vision | None = None
+    draft_model: Engine | None = None
+    draft_head: Draft | None = None
 
     def __init__(self, model: MlxModel, rank: Rank, group: Group) -> None:
         self._rank, self._local, self._group = rank, rank.engine, group
@@ -106,6 +114,8 @@ class SplitEngine:
             cache_bytes=part.cache_bytes * ranks,
             token_bytes=part.token_bytes * ranks,
             sequence_bytes=part.sequence_bytes * ranks,
+            memory_bytes=part.memory_bytes * ranks,
+            gpu_bytes=part.gpu_bytes * ranks,
             asynchronous=False,  # the shards do not sample, so they must be told each token
             # Neither a recurrent state nor latent attention's cache is divided by KV heads.
             exports=part.exports and not (part.recurrent or model.text_config.get("kv_lora_rank")),

@@ -26,8 +26,8 @@ from runner.scheduler.proposers import MAX_DRAFT_LENGTH, Calibration, DraftPropo
 
 log = logging.getLogger(__name__)
 
-_FIRST_BALANCE, _MAX_BALANCE, _TRIAL_BALANCE = 3.0, 4.0, 1.0
-_MAX_LOSS = 2.0  # in one round; a greater one is likely another program's doing
+_MAX_BALANCE, _TRIAL_BALANCE = 2.0, 1.0
+_MAX_LOSS = 1.5  # in one round; a greater one is likely another program's doing
 _TRIAL_SHARE = 0.01
 _FIRST_GAIN, _MAX_GAIN, _GAIN_RATE = 0.2, 0.6, 0.05
 _SMALL_BACKLOG = 32  # tokens that the first pass of a round takes along
@@ -43,7 +43,7 @@ _LOOKAHEAD = 7  # passes, since a larger batch may have a faster kernel
 class _Account:
     """Of steps with about one number of streams."""
 
-    balance: float = _FIRST_BALANCE
+    balance: float = _MAX_BALANCE
     gain: float = _FIRST_GAIN  # the share of the time that drafting saves
     passes: deque[float] = field(default_factory=lambda: deque(maxlen=5))  # their seconds
 
@@ -71,6 +71,7 @@ class Drafter:
         self._step = self._token_seconds = 0.0  # 0 until they are measured
         self._credit = 0.0  # seconds towards the next try
         self._on_trial: Slot | None = None
+        self._prepaid: Slot | None = None  # its catching up is not charged to a round
         self._unsettled: _Round | None = None
         self._reply = _FIRST_REPLY  # the usual number of a reply's tokens that are not copied
 
@@ -83,7 +84,7 @@ class Drafter:
         if slot.request.next.done and (proposer := _proposer(slot)).written:
             self._reply += _REPLY_RATE * (proposer.novel - self._reply)
         if slot is self._on_trial:
-            self._on_trial = None
+            self._on_trial = self._prepaid = None
 
     def wanted(self, batch: list[Slot]) -> dict[Slot, int]:
         """The requests that are worth drafting for, with their backlogs. Ask once for each step."""
@@ -106,7 +107,8 @@ class Drafter:
             slot = min(backlogs, key=backlogs.__getitem__)
             price = _TRIAL_BALANCE - min(account.balance, 0) + backlogs[slot] * self._token_cost
             if self._credit >= price * self._step:
-                self._credit, self._on_trial = 0, slot
+                self._credit -= price * self._step
+                self._on_trial = self._prepaid = slot
                 account.balance = max(account.balance, _TRIAL_BALANCE)
         return wanted
 
@@ -123,11 +125,14 @@ class Drafter:
             small = min(_SMALL_BACKLOG, self._draft.batch_size // len(backlogs))
             ready = []
             for slot, backlog in backlogs.items():
-                if backlog > small and budget:
+                most = 1 if slot is self._prepaid else small
+                if backlog > most and budget:
                     self._catch_up(slot, count := min(backlog - 1, budget))
                     backlog, budget = backlog - count, budget - count
-                if backlog <= small:
+                if backlog <= most:
                     ready.append(slot)
+            if self._prepaid in ready:
+                self._prepaid = None
             if ready:
                 self._round(batch, ready)
 
@@ -193,7 +198,7 @@ class Drafter:
     def _catch_up(self, slot: Slot, count: int) -> None:
         began = self._clock()
         self._draft.catch_up(slot.cached.id, slot.request, count)
-        if count >= _SMALL_BACKLOG:
+        if count >= _SMALL_BACKLOG // 2:
             seconds = (self._clock() - began) / count
             self._token_seconds = (seconds + (self._token_seconds or seconds)) / 2
 

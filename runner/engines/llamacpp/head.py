@@ -108,10 +108,9 @@ class Head:
                 inputs.append((chunk, held.output[None]))
             else:
                 count = len(held.states)
-                # llama.cpp takes an EAGLE-3 batch's first rows for its outputs, whichever are asked.
-                inputs.append(
-                    self._next_cells(sequence, request, count, count if self._eagle else 1)
-                )
+                # EAGLE-3 gives logits for a batch's first rows, whichever are asked for.
+                wanted = count if self._eagle else 1
+                inputs.append(self._next_cells(sequence, request, count, wanted))
         self._evaluate(inputs)
         ends = np.cumsum([(len(chunk.tokens), chunk.outputs) for chunk, _ in inputs], axis=0)
         tokens, outputs = ends[-1].tolist()

@@ -84,8 +84,7 @@ def inspect_draft(draft: Path | Literal["mtp"], path: Path, model: Footprint) ->
     if model.embedding:
         raise RunnerError(f"{path} generates no text, so it has no use for --draft: leave that out")
     with inspected(path) as target:
-        recurrent = llama_cpp.llama_model_is_hybrid(target)
-        rollback = _ROLLBACK if recurrent or llama_cpp.llama_model_is_recurrent(target) else 0
+        rollback = _ROLLBACK if llama_cpp.llama_model_is_hybrid(target) else 0
         if isinstance(draft, Path):
             return _inspect_file(draft, path, target)._replace(rollback=rollback)
         if not model.mtp_per_token:

@@ -173,12 +173,13 @@ class LlamaEngine:
         )
         overhead = _GPU_OVERHEAD if memory.local else _CPU_OVERHEAD
         token_bytes = max(1, model.per_token)
+        drafts_checkpoints = self.draft_model and self.draft_model.capabilities.checkpoint_bytes
         self.capabilities = Capabilities(
             vocabulary=context.vocabulary,
             sequences=main.sequences,
             cache_bytes=max(limits.cells, context.cells) * token_bytes,
             token_bytes=token_bytes,
-            checkpoint_bytes=limits.checkpoint_bytes,
+            checkpoint_bytes=limits.checkpoint_bytes - (drafts_checkpoints or 0),
             shares_cells=True,
             trims_anywhere=context.trims_anywhere,
             recurrent=context.recurrent,

@@ -109,7 +109,9 @@ def memory_use(
     """Bytes in all, and in the GPUs here, which hold the last layers."""
     count, here = len(model.layers), sum(placement.layers[len(memory.remote) :])
     layers = list(enumerate(model.layers))[count + 1 - here :]
-    on_gpu = model.output * bool(here) + cache_bytes * len(layers) // max(count, 1)
+    on_gpu = model.output * bool(here) + (
+        cache_bytes if here > count else cache_bytes * len(layers) // max(count, 1)
+    )
     on_gpu += sum(layer.dense + layer.experts * (n >= placement.cpu_moe) for n, layer in layers)
     # Beside a GPU the token embeddings are mapped, and only the rows in use take memory.
     return (model.weights if here else model.file_bytes) + cache_bytes, on_gpu

@@ -6,21 +6,20 @@ pause earns a hundredth of its time for another try, which bounds what a bad dra
 """
 
 import logging
-import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import median
-from types import SimpleNamespace
 from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runner.engines.interface import CacheFull, Capabilities, Draft, DraftRow, EngineRequest
-from runner.engines.sampling import MIN_TEMPERATURE, Sampler, SamplingError
+from runner.engines.sampling import MIN_TEMPERATURE, SamplingError
 from runner.scheduler.cost_model import CostModel
+from runner.scheduler.draft_sampler import DraftSampler
 from runner.scheduler.planner import Planner, Slot
 from runner.scheduler.proposers import MAX_DRAFT_LENGTH, Calibration, DraftProposer, Proposer
 
@@ -68,6 +67,7 @@ class Drafter:
         self._planner, self._costs, self._clock = planner, costs, clock
         self._accounts: defaultdict[int, _Account] = defaultdict(_Account)
         self._calibrations = Calibration(), Calibration()  # for sampled and for greedy replies
+        self._samplers: dict[Slot, DraftSampler] = {}
         self._step = self._token_seconds = 0.0  # 0 until they are measured
         self._credit = 0.0  # seconds towards the next try
         self._on_trial: Slot | None = None
@@ -81,6 +81,7 @@ class Drafter:
 
     def release(self, slot: Slot) -> None:
         self._draft.release(slot.cached.id)
+        self._samplers.pop(slot, None)
         if slot.request.next.done and (proposer := _proposer(slot)).written:
             self._reply += _REPLY_RATE * (proposer.novel - self._reply)
         if slot is self._on_trial:
@@ -217,23 +218,13 @@ class Drafter:
         self._unsettled = _Round(account, worth, (now - began) / self._step)
 
     def _extend(self, slot: Slot, logits: NDArray[np.float32]) -> bool:
-        """Draw as the model will: with the request's settings and the noise of that position."""
-        request, proposer, size = slot.request, _proposer(slot), self._capabilities.vocabulary
-        if len(logits) < size:
-            logits = np.pad(logits, (0, size - len(logits)), constant_values=-np.inf)
-        ahead = SimpleNamespace(
-            tokens=request.tokens + proposer.drafted,
-            prompt_length=request.prompt_length,
-            sampling=request.sampling,
-            next=request.next._replace(mask=None) if proposer.drafted else request.next,
-            top_logprobs=0,
-        )
+        if slot not in self._samplers:
+            self._samplers[slot] = DraftSampler(slot.request, self._capabilities.vocabulary)
+        proposer = _proposer(slot)
         try:
-            token, scores = Sampler(cast(EngineRequest, ahead)).sample(logits[:size])
+            proposer.extend(*self._samplers[slot].sample(logits, len(proposer.drafted)))
         except SamplingError:
             return False
-        assert scores
-        proposer.extend(token, math.exp(scores.chosen))
         return True
 
     def _worth_another_pass(self, batch: list[Slot], slots: list[Slot]) -> list[Slot]:

@@ -168,7 +168,7 @@ class DraftProposer:
 
     def expected(self, further: int = 0) -> float:
         """How many of the drafted tokens are accepted, if so many further ones follow them."""
-        return sum(accumulate(self._chances + [self._calibration.mean] * further, mul))
+        return math.fsum(accumulate(self._chances + [self._calibration.mean] * further, mul))
 
     def chance(self, index: int) -> float:
         if self._chosen and index < len(self._chances):
@@ -186,7 +186,7 @@ def _promise(chances: list[float]) -> float:
 
 def expected_tokens(proposer: Proposer, length: int) -> float:
     """Of a draft of this length."""
-    return sum(accumulate(map(proposer.chance, range(length)), mul))
+    return math.fsum(accumulate(map(proposer.chance, range(length)), mul))
 
 
 def draft_lengths(

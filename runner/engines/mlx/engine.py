@@ -85,7 +85,7 @@ class MlxEngine:
         self.slots, self.context = limits.slots, limits.context
         self._caches = SequenceCaches(model.new_state, size)
         self._exporter = _load_exporter(model, self._caches, bool(vision and vision.mrope))
-        self.capabilities = Capabilities(
+        self.capabilities: Capabilities = Capabilities(
             vocabulary=model.vocabulary,
             sequences=limits.slots + _IDLE_SEQUENCES,
             cache_bytes=limits.cache_bytes,

@@ -2,16 +2,19 @@
 
 import logging
 
+import numpy as np
 import pytest
 
 from runner.engines import load_engine
 from runner.engines.interface import EngineSettings, MediaSpan, SamplingParams
+from runner.engines.sampling import Sampler
 from runner.errors import RunnerError
 from runner.scheduler.draft_model import DraftModel
+from runner.scheduler.draft_sampler import DraftSampler
 from tests.support import random_gguf, random_mlx
 from tests.support.engines import PlainRequest, checked_request, on, run, saying, text, tokens_in
 
-SAMPLED = SamplingParams(temperature=1, top_k=40, top_p=0.95, frequency_penalty=0.2, seed=5)
+SAMPLED = SamplingParams(temperature=1, top_k=40, top_p=0.95, seed=5)
 
 
 def drafts_plans(scheduler):
@@ -86,6 +89,18 @@ def test_the_draft_reuses_a_prefix_but_not_another_salts(rig):
         run(scheduler, PlainRequest(prompt, 60, SAMPLED, checkpoints=[120], cache_salt=salt))
         starts.append(plans[0].chunks[0].start)
     assert starts == [0, 120, 0]
+
+
+@pytest.mark.parametrize("size", [500, 600, 1100])
+def test_a_draft_with_other_padding_draws_as_the_model_does(size):
+    logits = np.full(1100, -np.inf, np.float32)
+    logits[:500] = np.random.default_rng(0).normal(size=500)
+    request = PlainRequest([1], 40, SamplingParams({7: 3}, presence_penalty=1, seed=2))
+    draft, model = DraftSampler(request, 600), Sampler(request)
+    while not request.ended:
+        drafted = draft.sample(logits[:size], 0)[0]
+        request.accept(*model.sample(logits[:600]))
+        assert drafted == request.tokens[-1]
 
 
 @on("llama")

@@ -1,14 +1,17 @@
 """MTP and EAGLE-3 heads are fed the right states, and change no token."""
 
 from functools import cache
+from random import Random
 
 import numpy as np
 import pytest
 
-from runner.engines.interface import DraftRow, SamplingParams
+from runner.engines.interface import Chunk, DraftRow, Image, SamplingParams, StepPlan
 from runner.errors import RunnerError
+from runner.scheduler.tiers.disk import DiskTier
+from runner.scheduler.tiers.store import CacheStore
 from tests.support.engines import ROUNDING, ColdModel, PlainRequest, checked_request, run, text
-from tests.support.random_gguf import random_gguf
+from tests.support.random_gguf import random_gguf, random_projector
 from tests.support.random_heads import PERIOD, following, write_eagle, write_mtp, write_target
 from tests.support.sequences import Sequence
 
@@ -107,6 +110,50 @@ def test_a_recurrent_model_takes_back_a_short_draft_without_computing_anything_a
     assert 0 < request.accepted_draft_tokens < request.draft_tokens
     assert all(len(plan.chunks[0].tokens) == plan.chunks[0].outputs for plan in scheduler.plans)
     ColdModel(model).check(request)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_state_that_was_rolled_back_can_be_forked_exported_and_moved(llamacpp, files, seed):
+    model, draft = files("qwen35 mtp")
+    engine, random = llamacpp(model, draft=draft, slots=4).engine, Random(seed)
+    texts, cold = {0: text(seed, 40)}, ColdModel(model)
+    Sequence(engine).read(texts[0])
+    for _ in range(60):
+        source, target = random.choice(list(texts)), random.randrange(4)
+        length, action = len(texts[source]), random.random()
+        if action < 0.4 and target != source:
+            engine.free(target)
+            texts[target], original = texts[source], Sequence(engine, source)
+            original.length = length
+            if action < 0.2:
+                original.fork(target, length)
+            else:
+                Sequence(engine, target).restore(original.save())
+            continue
+        tokens, kept = text(random.randrange(999), 4), random.randint(1, 4)
+        kernels = {"flash_attention": random.random() < 0.6, "padding": random.choice([0, 2, 4])}
+        engine.execute(StepPlan([Chunk(source, length, tokens, 4)], **kernels))
+        logits = engine.logits()[-1].copy()
+        expected = cold.logprobs(texts[source] + tokens, length + 3)[0]
+        np.testing.assert_allclose(logits - np.logaddexp.reduce(logits), expected, atol=ROUNDING)
+        assert engine.fork(source, source, length + kept)
+        texts[source] = texts[source] + tokens[:kept]
+
+
+def test_a_head_starts_after_an_image_and_after_a_restored_prompt(llamacpp, files, tmp_path):
+    model, draft = files("qwen35 mtp", counting=True)
+    store = CacheStore(0, DiskTier(tmp_path, "m", 1 << 30), trims_anywhere=False)
+    options = {"draft": draft, "projector": random_projector("qwen3vl_merger")}
+    for tier in (None, "disk"):
+        scheduler = llamacpp(model, store=lambda _: store, **options)
+        tokens, spans = scheduler.engine.vision.tokenize(Image(np.zeros((32, 32, 3), "B"), b"1"))
+        prompt = [*tokens, *[PERIOD] * 40, 7]
+        run(scheduler, request := PlainRequest(prompt, 40, media=spans))
+        scheduler.save_all()
+        store.flush()
+        assert next(iter(request.cache_sources), None) == tier
+        assert request.reply == counted(7, 41)[1:]
+        assert request.draft_tokens == request.accepted_draft_tokens > 20
 
 
 @pytest.mark.parametrize(

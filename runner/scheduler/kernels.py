@@ -43,16 +43,19 @@ class KernelTuner:
     def prepare(self, batch: list[Slot]) -> None:
         """Choose for the next step, before it is planned."""
         was, self._flash, self.padding = self._flash, True, 0
-        if any(slot.prefilling for slot in batch):
-            self._attention.cancel()
-            self._padding.cancel()
-        else:
-            plain = self._seconds >= _MIN_SECONDS and all(slot.pending == 1 for slot in batch)
-            work = tuple(batch) if plain else None
+        rows = sum([slot.pending for slot in batch])
+        plain = rows == len(batch) and not any(slot.prefilling for slot in batch)
+        work = tuple(batch) if plain and self._seconds >= _MIN_SECONDS else None
+        # Flash attention has its fast kernel from a tile on. An agent's turn is often shorter.
+        if rows < self._capabilities.tile:
             self._flash = self._choose_attention(batch, work, was)
-            if self._attention.trying:
-                work = None
-            self.padding = self._padding.choose(len(batch), work, self._paddings(len(batch)))
+        else:
+            self._attention.cancel()
+        if plain:
+            work = None if self._attention.trying else work
+            self.padding = self._padding.choose(rows, work, self._paddings(rows))
+        else:
+            self._padding.cancel()
         self._changed = self._flash != was
 
     def plan(self, chunks: list[Chunk]) -> StepPlan:
@@ -71,6 +74,7 @@ class KernelTuner:
         options, cells, pairs = [True], 0, sum([slot.computed for slot in batch])
         streams, room = len(batch), self._capabilities.second_pool_tokens
         if room and pairs >= _MIN_DEPTH * streams:
+            moved = not was and batch[0] in self._batch.slots
             if batch != self._batch.slots:
                 self._batch = _Batch(batch, shared_tokens([slot.cached for slot in batch]))
             cells = pairs - self._batch.shared
@@ -78,7 +82,7 @@ class KernelTuner:
                 streams == 1 or self._capabilities.trims_anywhere
             )
             left = max(slot.request.limit - len(slot.request.tokens) for slot in batch)
-            if fits and streams * cells < _MAX_WASTE * pairs and (left >= _MIN_REPLY or not was):
+            if fits and streams * cells < _MAX_WASTE * pairs and (left >= _MIN_REPLY or moved):
                 options.append(False)
         shape = streams.bit_length(), cells.bit_length(), 4 * streams * cells // max(pairs, 1)
         return self._attention.choose(shape, work, options)

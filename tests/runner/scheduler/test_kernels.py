@@ -60,6 +60,17 @@ def test_nothing_is_tried_where_it_cannot_pay(prompts, options):
     assert share_without_flash(decoding(attention(0.01), prompts, **options)) == 0
 
 
+@pytest.mark.parametrize(
+    ("added", "count", "flash"), [(20, 50, False), (90, 50, True), (20, 4, True)]
+)
+def test_a_short_turn_is_read_by_the_kernel_that_decodes_it(added, count, flash):
+    scheduler = RecordingScheduler(SimulatedEngine(**CPU), seconds=attention(0.4))
+    run(scheduler, first := PlainRequest(text(1, 5000), 50))
+    scheduler.plans.clear()
+    run(scheduler, PlainRequest(first.tokens + text(2, added), count))
+    assert scheduler.plans[0].flash_attention == flash
+
+
 def test_a_verdict_from_a_busy_moment_is_corrected():
     steps, quiet = [], attention(0.4)
 

@@ -102,7 +102,7 @@ def test_a_conversation_decodes_without_flash_attention_where_that_is_faster(
     scheduler = llamacpp(architecture, seconds=lambda plan: 0.02 if plan.flash_attention else 0.01)
     first = checked_request(text(1, 900), 40)
     run(scheduler, first)
-    second = checked_request(first.tokens + text(2, 30), 40)
+    second = checked_request(first.tokens + text(2, 90), 40)
     scheduler.plans.clear()
     run(scheduler, second)
     cold(architecture).check(first, second)

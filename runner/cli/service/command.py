@@ -1,11 +1,8 @@
-"""`runner service install` and `uninstall`."""
+"""`runner service install`, `status`, `show` and `uninstall`."""
 
-import os
 import re
 import shlex
-import subprocess
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +13,15 @@ from coordinator.flags import option
 from coordinator.lifecycle import print_lines
 from coordinator.options import settings_from
 from coordinator.security.access import Access
+from coordinator.store.files import write_atomically
 from runner.cli.options import engines_from
-from runner.cli.service.flags import ServiceFlags
+from runner.cli.service.flags import Callback, ServiceFlags, settings_file_of, shell_variables
+from runner.cli.service.installed import Installed
+from runner.cli.service.kept import Kept
 from runner.cli.service.launchd import Launchd
-from runner.cli.service.manager import Manager
+from runner.cli.service.manager import Manager, output_of
 from runner.cli.service.systemd import Systemd
 from runner.errors import RunnerError
-from tutti_proto.ipc import child_environment
 from tutti_proto.joining import is_loopback, split_address
 
 _FLAGS = ServiceFlags()
@@ -35,9 +34,24 @@ def _label(_: click.Context, __: click.Parameter, text: str | None) -> str:
     return f"tutti-{text}" if text else "tutti"
 
 
-_label_option = _option(
-    "--label", "service", callback=_label, help="Tells several services on one machine apart."
+_label_option = partial(
+    _option, "--label", "service", help="Tells several services on one machine apart."
 )
+
+
+def _keeping(convert: Callback) -> Callback:
+    """Once --label and --unset are both read, what is kept becomes the other flags' defaults."""
+
+    def keep(context: click.Context, option: click.Parameter, given: Any) -> Any:
+        read = context.meta.setdefault("early", {})
+        read[option.name] = convert(context, option, given)
+        if len(read) == 2:
+            manager, unset = _manager(read["service"]), read["unset"]
+            kept = context.meta["kept"] = Kept(manager, _FLAGS.options, unset)
+            context.default_map = kept.defaults()
+        return read[option.name]
+
+    return keep
 
 
 @click.group()
@@ -48,50 +62,103 @@ def service() -> None:
 @service.command(params=[*_FLAGS.options])
 @_option("--now", is_flag=True, help="Also start the service, or restart it.")
 @_option("--coordinator", "alone", is_flag=True, help="Run a coordinator without a node.")
-@_label_option
+@_option(
+    "--unset",
+    multiple=True,
+    metavar="NAME",
+    is_eager=True,
+    callback=_keeping(lambda _, __, names: names),
+    help="Do not keep this from the earlier service: api-key, HF_TOKEN and so on, or `all`.",
+)
+@_label_option(callback=_keeping(_label), is_eager=True)
 @click.pass_context
 def install(context: click.Context, /, service: str, now: bool, alone: bool, **flags: Any) -> None:
-    """Write a service that runs `runner` with these flags, replacing an earlier one."""
+    """Write a service that runs `runner` with these flags.
+
+    It replaces an earlier one, but keeps its keys and other secrets, its variables, --home and
+    --settings.
+    """
+    kept: Kept = context.meta["kept"]
+    kept.refuse_given(context)
     if alone:
         _FLAGS.refuse_node_flags(context)
-    definition = _FLAGS.definition(context, () if alone else _checked_engines(flags))
+        settings_file_of(flags, alone).read()
+    engines = () if alone else _checked_engines(flags)
+    definition = _FLAGS.definition(context, engines, kept.variables(shell_variables()))
     lines = _keys(flags) if alone or not flags["join"] else []
     manager = _manager(service)
     try:
         manager.prepare()
         for path, content in manager.render(definition).items():
-            _write_privately(path, content)
+            write_atomically(path, content)
     except OSError as error:
         raise RunnerError(f"cannot write {manager.files[0]}: {error.strerror}") from None
+    installed = Installed(definition, _FLAGS.options)
     lines += [("Wrote", str(path)) for path in manager.files]
     lines += [("Runs", shlex.join(definition.command))]
     lines += [("With", ", ".join(definition.environment))] if definition.environment else []
-    print_lines(lines)
+    print_lines([*lines, *kept.changes(installed), *installed.file_lines(values=False)])
     starting = manager.start_commands()
     if now:
         for command in starting:
             if failure := _failure_of(command):
                 raise RunnerError(f"the service is written, but {failure}")
     start = " && ".join(map(shlex.join, starting))
-    print_lines([("Started", service) if now else ("Start", start)])
-    print_lines([("Logs", shlex.join(manager.log_command()))])
+    print_lines([("Started", service) if now else ("Start", start), *_command_lines(manager)])
 
 
 @service.command()
-@_label_option
+@_label_option(callback=_label)
+def status(service: str) -> None:
+    """Say whether the service runs, and show its settings."""
+    manager = _existing(service)
+    try:
+        state = manager.state()
+    except RunnerError as error:
+        state = f"unknown, since {error}"
+    print_lines([("Service", service), ("State", state)])
+    print_lines([*_setting_lines(manager), *_command_lines(manager)])
+
+
+@service.command()
+@_label_option(callback=_label)
+def show(service: str) -> None:
+    """Show the service's flags, variables and settings file, with secrets hidden."""
+    print_lines(_setting_lines(_existing(service)))
+
+
+@service.command()
+@_label_option(callback=_label)
 def uninstall(service: str) -> None:
-    """Drain and stop the service, and remove it. Keys, responses and weights stay."""
-    manager = _manager(service)
-    if not (found := [path for path in manager.files if path.exists()]):
-        raise RunnerError(f"there is no {manager.files[0]}: check --label")
+    """Drain and stop the service, and remove it. What is in --home stays, and so do weights."""
+    manager = _existing(service)
     if failure := _failure_of(manager.stop_command()):
         click.echo(f"Warning: if the service is running, it runs on, since {failure}", err=True)
-    for path in found:
+    for path in filter(Path.exists, manager.files):
         try:
             path.unlink()
         except OSError as error:
             raise RunnerError(f"cannot remove {path}: {error.strerror}") from None
         print_lines([("Removed", str(path))])
+
+
+def _existing(service: str) -> Manager:
+    manager = _manager(service)
+    if not any(map(Path.exists, manager.files)):
+        cure = "check --label, or run `runner service install`"
+        raise RunnerError(f"{service} is not installed, as there is no {manager.files[0]}: {cure}")
+    return manager
+
+
+def _setting_lines(manager: Manager) -> list[tuple[str, str]]:
+    installed = Installed.read(manager, _FLAGS.options)
+    files = [("File", str(path)) for path in manager.files]
+    return [*files, *installed.lines(), *installed.file_lines(values=True)]
+
+
+def _command_lines(manager: Manager) -> list[tuple[str, str]]:
+    commands = {"Reload": manager.reload_command(), "Logs": manager.log_command()}
+    return [(label, shlex.join(command)) for label, command in commands.items()]
 
 
 def _manager(service: str) -> Manager:
@@ -111,25 +178,15 @@ def _keys(flags: dict[str, Any]) -> list[tuple[str, str]]:
     """Made now, since the start that makes them prints them, and a service prints to its log."""
     access = Access.of(settings_from(flags))
     if not access.keys:
-        return []
+        return [("Keys", "none, so any program on this machine may use it")]
     if access.is_new or sys.stdout.isatty():
         return access.secret_lines(flags["grpc_port"])
     return [("Keys", "`runner keys` prints them")]
 
 
-def _write_privately(path: Path, content: bytes) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        temporary = Path(folder, path.name)
-        temporary.touch(0o600)
-        temporary.write_bytes(content)
-        os.replace(temporary, path)
-
-
 def _failure_of(command: list[str]) -> str:
     try:
-        environment = child_environment("XDG_.*|DBUS_.*|SYSTEMD_.*|USER|LOGNAME")
-        done = subprocess.run(command, stderr=subprocess.PIPE, errors="replace", env=environment)
-    except OSError as error:
-        return f"{command[0]} cannot be run ({error.strerror})"
-    reason = " ".join(done.stderr.split()) or f"status {done.returncode}"
-    return f"`{shlex.join(command)}` failed ({reason})" if done.returncode else ""
+        output_of(command)
+    except RunnerError as error:
+        return str(error)
+    return ""

@@ -2,6 +2,7 @@
 
 import os
 import plistlib
+import re
 import shlex
 import signal
 import stat
@@ -15,6 +16,7 @@ from click.testing import CliRunner
 from coordinator.security.secrets import read_secrets
 from runner.cli.main import main
 from runner.cli.service import command
+from tests.runner.models.test_external import add_to_ollama
 from tests.support.models import ANSWER, answer_from, small_model
 from tests.support.processes import BIN, TIMEOUT, Process, free_port
 
@@ -88,6 +90,8 @@ def flags_of(agent, monkeypatch):
         "--batch-size 4096 --wired-memory 0 --no-keep-awake --share-cache --read-timeout 7",
         f"--join a:1,[::1]:2 --join-token {TOKEN} --drain-timeout inf",
         "--host :: --api-key -one --api-key two:60 --admin-key '$x\"' --redis redis://:p@r",
+        "--model gpt-oss-20b --draft mtp --idle-timeout 5m --flash-attention off",
+        "--trusted-subnet 10.0.0.0/8 --trusted-subnet ::1 --model gpt-oss-20b --draft owner/repo",
         "--alias '-a *=b' --alias '<c>&=d' --cors https://a.example --hosted-search --port 0",
     ],
 )
@@ -145,6 +149,10 @@ def test_secrets_stay_out_of_arguments_output_and_readable_files(user, platform)
         ("--home \udcff", "--home holds a control character or is not UTF-8"),
         ("--coordinator --slots 2", "--slots is for a node"),
         ("--label ../x", "letters, digits"),
+        ("--admin-key ''", "--unset admin-key"),
+        ("--unset api-kye", "the nearest is api-key"),
+        ("--unset api-key --api-key k", "leave out it or --unset"),
+        ("--model gpt-oss-20b --draft other=mtp", "--draft names 'other'"),
         ("--ask hello", "No such option"),
     ],
 )
@@ -222,3 +230,143 @@ def test_a_coordinator_and_a_node_run_as_their_agents_say(user):
         # Any other status would make the manager start it again.
         runner.popen.send_signal(signal.SIGTERM)
         assert runner.exit_status() == 0
+
+
+SECRET_FLAGS = [
+    "--api-key=key1:5",
+    "--api-key=key2",
+    '--admin-key=key3$`"\\',
+    "--join-token",
+    TOKEN,
+]
+SECRET_FLAGS += ["--redis=redis://:key4@r"]
+SHELL = {"HF_TOKEN": "key5", "https_proxy": "http://me:key6@p", "HF_HOME": "/big"}
+both_managers = pytest.mark.parametrize("platform", ["darwin", "linux"])
+
+
+def installed():
+    return command._manager("tutti").read()
+
+
+def assert_no_secret(output):
+    assert not re.search(r"key\d", output) and TOKEN not in output
+
+
+@both_managers
+def test_a_second_install_keeps_the_secrets_and_says_what_changed(user, platform):
+    user.on(platform)
+    user.install(*SECRET_FLAGS, "--home=data", "--slots=2", "--port=1", env=SHELL)
+    before = installed()
+    user.install("--port=2", "--context=512")
+    after = installed()
+    assert after.environment == before.environment
+    assert after.command[1:] == ["--context=512", "--port=2", f"--home={user.home}/data"]
+    said = [" ".join(line.split()) for line in user.output.splitlines()]
+    assert {"Removed --slots 2", "Changed --port 2, from --port 1", "Added --context 512"} < {*said}
+    (kept,) = [line for line in said if line.startswith("Kept")]
+    assert all(name in kept for name in ("--api-key", "--admin-key", "--redis", "HF_TOKEN"))
+    assert_no_secret(user.output + user.run("install", "--label=x", "--unset=home", "-h").output)
+
+
+@both_managers
+def test_secrets_are_replaced_or_unset_on_request(user, platform):
+    user.on(platform)
+    user.install(*SECRET_FLAGS, env=SHELL)
+    user.install("--api-key=key7", "--unset", "ADMIN_KEY,hf-token", "--unset", "--redis")
+    environment = installed().environment
+    assert environment.keys() == {"TUTTI_API_KEY", "TUTTI_JOIN_TOKEN", "https_proxy", "HF_HOME"}
+    assert environment["TUTTI_API_KEY"] == "key7"
+    assert re.search(r"Removed +--admin-key \(hidden\)", user.output)
+    assert_no_secret(user.output)
+    user.install("--unset", "all")
+    assert not installed().environment and "any program on this machine" in user.output
+
+
+def test_kept_secrets_count_in_the_checks_and_stay_with_their_label(user):
+    user.install("--label=a", "--api-key=key1", "--join-token", TOKEN)
+    user.install("--cors=*", "--join=mini.local", "--label=a")
+    assert "add --api-key" in user.run("install", "--cors=*").output
+
+
+def test_a_damaged_service_is_replaced_only_on_request(user):
+    user.install("--api-key=key1")
+    user.agent.write_bytes(damaged := user.agent.read_bytes()[:-30])
+    assert "--unset all" in user.run("install").output
+    assert user.agent.read_bytes() == damaged
+    assert user.install("--unset=all")["EnvironmentVariables"] == {}
+
+
+def test_a_unit_of_the_first_release_is_read_with_what_a_person_added(user):
+    user.on("linux")
+    user.units.mkdir(parents=True)
+    start = 'ExecStart=:"/opt/bin/runner" "--host=0.0.0.0" "--ignore-fit" --admin-key key1'
+    (user.units / "tutti.service").write_text(f"[Service]\nType=exec\n{start}\n")
+    (user.units / "tutti.env").write_text("TUTTI_API_KEY=\"key2 key3\"\r\n# mine\nOWN='key4'\n")
+    shown = user.run("show").output
+    assert "--host 0.0.0.0" in shown and "--api-key (hidden) (hidden)" in shown
+    assert_no_secret(shown)
+    user.install()
+    expected = {"TUTTI_ADMIN_KEY": "key1", "TUTTI_API_KEY": "key2 key3", "OWN": "key4"}
+    assert installed().environment == expected
+
+
+@both_managers
+def test_the_settings_file_is_named_and_never_copied(user, platform):
+    user.on(platform)
+    file = user.home / "team.toml"
+    file.write_text('port = 1\nslots = 2\napi_key = "key1"')
+    user.install("--settings=team.toml")
+    user.install("--port=3")
+    assert installed().command[1:] == ["--port=3", f"--settings={file}"]
+    assert not installed().environment and "any program" not in user.output
+    assert "port = 1, but the service's --port wins" in user.output
+    assert "go under [node]" in user.run("install", "--coordinator").output
+    file.write_text('slots = 4\napi_key = "key1"\nalias = "a=b"')
+    shown = user.run("show").output
+    assert all(line in shown for line in ("slots = 4", "api_key = (hidden)", "alias = a=b"))
+
+
+def test_other_programs_models_keep_their_names_and_drafts_get_paths(user, monkeypatch):
+    add_to_ollama(user.home / "o", "hf.co/me/c-GGUF/Q4_K_M", model=small_model().read_bytes())
+    (user.home / "d.gguf").touch()
+    user.install(env={"OLLAMA_MODELS": "o", "LMSTUDIO_HOME": "~/l"})
+    agent = user.install("--engine=llamacpp", "--model=hf.co/me/c-GGUF:Q4_K_M", "--draft=d.gguf")
+    folders = {"OLLAMA_MODELS": f"{user.home}/o", "LMSTUDIO_HOME": f"{user.home}/l"}
+    assert agent["EnvironmentVariables"] == folders
+    flags = flags_of(agent, monkeypatch)
+    assert flags["models"] + flags["drafts"] == ("hf.co/me/c-GGUF:Q4_K_M", f"{user.home}/d.gguf")
+
+
+@pytest.mark.parametrize(
+    ("platform", "printed", "state"),
+    [
+        (
+            "linux",
+            r"MainPID=7\nActiveState=active\nSubState=running\nUnitFileState=enabled\n",
+            "active (running), process 7, enabled",
+        ),
+        (
+            "linux",
+            r"MainPID=0\nExecMainStatus=2\nActiveState=failed\nSubState=failed\n",
+            "failed (failed), last exit status 2, not enabled",
+        ),
+        ("linux", None, "unknown, since `systemctl"),
+        ("darwin", r"\tstate = running\n\tpid = 7\n\t\tstate = active\n", "running, process 7"),
+        (
+            "darwin",
+            r"\tstate = not running\n\tlast exit code = 2\n",
+            "not running, last exit code 2",
+        ),
+        ("darwin", None, "not loaded"),
+    ],
+)
+def test_status_asks_the_manager_and_hides_secrets(user, platform, printed, state):
+    user.on(platform)
+    assert "not installed" in user.run("status").output
+    user.install(*SECRET_FLAGS, "--slots=2", env=SHELL)
+    for name in ("systemctl", "launchctl"):
+        user.provide(name, f"printf '{printed}'" if printed else "exit 1")
+    result = user.run("status")
+    assert result.exit_code == 0
+    assert all(words in result.output for words in (state, "--slots 2", "HF_HOME /big", "Reload"))
+    assert_no_secret(result.output)

@@ -11,7 +11,8 @@ from coordinator.logs import printable
 from runner.cli.client import Client, with_client
 from runner.cli.table import print_table
 
-_HEADINGS = ("NODE", "ENGINE", "DEVICE", "FREE GiB", "MODEL", "STATE", "REQUESTS", "TOKENS/S")
+_NODE_HEADINGS = ("NODE", "ENGINE", "DEVICE", "FREE GiB")
+_MODEL_HEADINGS = ("MODEL", "STATE", "CONTEXT", "REQUESTS", "TOKENS/S", "UNLOADS")
 _GIB = 1 << 30
 
 
@@ -25,31 +26,44 @@ def status(client: Client, as_json: bool) -> None:
         click.echo(json.dumps(cluster, indent=2))
         return
     if nodes := cluster["nodes"]:
-        print_table([_HEADINGS, *(row for node in nodes for row in _rows(node))])
+        rows = [row for node in nodes for row in _rows(node, cluster["time"])]
+        table = [_NODE_HEADINGS + _MODEL_HEADINGS, *rows]
+        print_table(table if any(row[-1] for row in rows) else [row[:-1] for row in table])
     else:
         click.echo("No node has joined. `runner keys` prints the line that adds one.")
     for line in _notes(cluster):
         click.echo(printable(line))
 
 
-def _rows(node: Any) -> Iterator[tuple[str, ...]]:
+def _rows(node: Any, now: float) -> Iterator[tuple[str, ...]]:
     memory = f"{node['memory_free'] / _GIB:.1f} of {node['memory_total'] / _GIB:.1f}"
     name, device = node["name"], node["device"]
-    idle = ("", "-", "draining" if node["draining"] else "idle", "", "")
-    for engine, *model in list(_models(node)) or [idle]:
+    idle = ("", "-", "draining" if node["draining"] else "idle", "", "", "", "")
+    for engine, *model in list(_models(node, now)) or [idle]:
         yield (name, engine or node["engine"], device, memory, *model)
         name = device = memory = ""
 
 
-def _models(node: Any) -> Iterator[tuple[str, str, str, str, str]]:
+def _models(node: Any, now: float) -> Iterator[tuple[str, ...]]:
+    expires = {offer["model"]: offer.get("expires") for offer in node["offers"]}
     for worker in node["workers"]:
         waiting = f" +{worker['waiting']} waiting" if worker["waiting"] else ""
         speed = f"{worker['decode_speed']:.0f}" if worker["decode_speed"] else "-"
         requests = f"{worker['running']} of {worker['slots']}{waiting}"
-        yield worker.get("engine"), worker["model"], worker["state"], requests, speed
+        model, state, context = worker["model"], worker["state"], str(worker["context"])
+        expiry = state == "serving" and not worker["running"] and expires.get(model)
+        unloads = _time_left(expiry - now) if expiry else ""
+        yield worker.get("engine"), model, state, context, requests, speed, unloads
     for offer in node["offers"] + node["catalog"]:
         if offer["model"] not in node["models"] and offer["state"] != "absent":
-            yield offer.get("engine"), offer["model"], _state(offer), "", ""
+            yield offer.get("engine"), offer["model"], _state(offer), "", "", "", ""
+
+
+def _time_left(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"in {seconds / length:.0f} {unit}"
+    return f"in {max(seconds, 0):.0f} s"
 
 
 def _state(offer: Any) -> str:
@@ -60,7 +74,20 @@ def _state(offer: Any) -> str:
     return str(state).replace("_", " ") + ("" if fraction is None else f" {fraction:.0%}")
 
 
+def _context_notes(nodes: Any) -> Iterator[str]:
+    models: dict[str, dict[int, list[str]]] = {}
+    for node in nodes:
+        for worker in node["workers"]:
+            contexts = models.setdefault(worker["model"], {})
+            contexts.setdefault(worker["context"], []).append(node["name"])
+    for model, contexts in models.items():
+        if len(contexts) > 1:
+            each = "; ".join(f"{size} on {', '.join(contexts[size])}" for size in sorted(contexts))
+            yield f"{model} has different contexts: {each}. A long request can use only the larger."
+
+
 def _notes(cluster: Any) -> Iterator[str]:
+    yield from _context_notes(cluster["nodes"])
     for model, count in cluster["queued"].items():
         if count:
             yield f"Queued for {model}: {count}"

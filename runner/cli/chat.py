@@ -9,7 +9,7 @@ import click
 
 from coordinator.flags import option
 from runner.cli.chat_input import is_typed, piped_text, read_messages, unfenced
-from runner.cli.client import Client, with_client
+from runner.cli.client import Client, chats, with_client
 from runner.errors import RunnerError
 
 # A model's text must not be able to command the terminal.
@@ -122,7 +122,7 @@ class Conversation:
                 _remark(f"{'*' if served == self.model else ' '} {served}")
             return
         entry = self._client.get(f"/v1/models/{quote(name, safe='', errors='replace')}")
-        if "id" not in entry or not _chats(entry):
+        if "id" not in entry or not chats(entry):
             raise RunnerError(f"{name} is not a chat model: /model lists them")
         self.model = entry["id"]
         _remark(f"Model: {self.model}")
@@ -142,11 +142,7 @@ def default_model(client: Client) -> str:
 
 
 def _chat_models(client: Client) -> list[str]:
-    return [entry["id"] for entry in client.get("/v1/models")["data"] if _chats(entry)]
-
-
-def _chats(entry: dict[str, Any]) -> bool:
-    return not entry["capabilities"]["embedding_size"]
+    return [entry["id"] for entry in client.get("/v1/models")["data"] if chats(entry)]
 
 
 def print_reply(client: Client, messages: list[dict[str, str]], **options: Any) -> dict[str, str]:

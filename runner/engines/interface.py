@@ -192,6 +192,7 @@ class Capabilities:
 
     # What the cost model assumes until real steps correct it.
     tile: int = 1  # prefill is efficient in multiples of this many tokens
+    efficient_chunk: int = 0  # and at its fastest from this many
     prefill_overhead: float = 4.0  # a prefill step's fixed cost, in tokens
     weight_bytes: int = 1
 

@@ -168,7 +168,10 @@ class Planner:
         if self._pauses:
             seconds = self._pauses * max(_PAUSE, _PAUSE_STEPS * sum(self._costs.decode.at(0)))
         else:
-            amortized = _IDLE_AMORTIZATION * fixed if self._costs.prefill.count else 0
+            efficient = fixed + self._capabilities.efficient_chunk * per_token
+            amortized = (
+                max(_IDLE_AMORTIZATION * fixed, efficient) if self._costs.prefill.count else 0
+            )
             seconds = max(_IDLE_SECONDS, min(amortized, _MAX_IDLE_SECONDS))
         # Where the fixed cost is most of a step, a smaller chunk would hardly shorten the pause.
         budget = min(round(max(seconds - fixed, fixed) / per_token), most)

@@ -52,6 +52,7 @@ Progress = Callable[[float], None]
 _MEMORY_SHARES = (1.0, 0.85, 0.7, 0.5, 0.25)
 # The CPU's fast attention kernel needs 64 tokens. From 32, a GPU uploads the host's weights.
 _CPU_TILE, _GPU_TILE = 64, 32
+_CPU_CHUNK = 256  # the CPU unpacks K-quants once for so many tokens
 _CPU_OVERHEAD, _GPU_OVERHEAD, _UPLOAD_OVERHEAD = 4, 128, 4096
 _ENCODER_BUFFERS = 256 << 20
 
@@ -192,6 +193,7 @@ class LlamaEngine:
             batch_size=context.batch_size,
             max_draft_tokens=drafts if settings.speculate else 0,
             tile=_GPU_TILE if memory.local else _CPU_TILE,
+            efficient_chunk=0 if memory.local else _CPU_CHUNK,
             prefill_overhead=_UPLOAD_OVERHEAD if uploads else overhead,
             weight_bytes=model.weights,
         )

@@ -135,3 +135,10 @@ def test_a_media_span_is_computed_and_reused_whole_or_not_at_all(capabilities):
     assert (ask(b"dog"), ask(b"cat"), ask(b"dog", [*prompt[:50], 9])) == (10, 79, 50)
     run(scheduler, plain := PlainRequest(prompt, 1))
     assert plain.cached_tokens == 10
+
+
+@pytest.mark.parametrize(("speed", "tokens"), [(10, 64), (60, 256), (200, 384)])
+def test_with_no_stream_waiting_a_chunk_grows_to_its_efficient_size(speed, tokens):
+    capabilities = LLAMACPP | {"efficient_chunk": 256}
+    steps = simulate(capabilities, lambda plan: tokens_in(plan) / speed, 8000, streams=0)
+    assert sorted(size for size, _ in steps)[len(steps) // 2] == tokens

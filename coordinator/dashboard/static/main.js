@@ -19,7 +19,7 @@ function app() {
   if (!cluster.now && !cluster.error) return null;
   return h("div", { class: "shell", "data-drawer": drawer.open, "data-focus": "button.menu,#message,main,nav a" },
     sidebar(),
-    h("main", { inert: drawer.open },
+    h("main", { inert: drawer.open, "data-focus": "" },
       cluster.error && h("p", { class: "banner", role: "alert" }, `${cluster.error} Trying again…`),
       removalOffer(),
       route().view === "cluster" ? clusterView() : chatView()),

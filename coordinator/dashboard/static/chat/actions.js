@@ -1,11 +1,10 @@
 // What a user does with messages. Editing and retrying add a version, and replace nothing.
 
 import { redraw } from "../lib/dom.js";
-import { count } from "../lib/format.js";
 import { toast } from "../lib/toasts.js";
 import { branchOf, childrenByParent } from "./branches.js";
 import { requestOptions } from "./controls.js";
-import { isEmptyReply, newMessage, newRound, titleFor } from "./conversation.js";
+import { contentOf, isEmptyReply, newMessage, newRound, titleFor } from "./conversation.js";
 import { toEnd } from "./follow.js";
 import { amend, blank, change, save } from "./store.js";
 import { answer, runningReply, stop } from "./turn.js";
@@ -72,5 +71,6 @@ export function remove(conversation, message) {
   };
   const current = branch.findLast((each) => !removed.includes(each))?.id ?? null;
   amend(conversation, { remove: removed.map(({ id }) => id), fields: { current } });
-  toast(`Deleted ${count(removed.length, "message")}.`, () => amend(conversation, undo));
+  const opening = titleFor(contentOf(message));
+  toast(opening ? `Deleted “${opening}”.` : "Deleted a message.", () => amend(conversation, undo));
 }

@@ -7,7 +7,7 @@ import { controls } from "./controls.js";
 import { dropDraft } from "./drafts.js";
 import { Editor } from "./editor.js";
 import { blank } from "./store.js";
-import { isRunning, stop } from "./turn.js";
+import { isRunning, runningReply, stop } from "./turn.js";
 
 const draftId = (conversation) => (conversation === blank ? "new" : conversation.id);
 
@@ -27,6 +27,8 @@ export function composer(conversation, branch, model) {
     backToField();
     send(conversation, model, draft);
   }
+  // Counting a reply as it streams would cost a layout in each frame.
+  const counted = branch.filter((message) => message !== runningReply(id));
   const absent = `No node has ${conversation.model} now. Choose another model, or wait for it.`;
   return h("form", { class: "composer", onsubmit },
     editor.attachments(model),
@@ -37,7 +39,7 @@ export function composer(conversation, branch, model) {
     h("footer", {},
       editor.attachButton(),
       model && controls(conversation, model),
-      model && contextMeter(conversation, branch, editor.draft, model),
+      model && contextMeter(conversation, counted, editor.draft, model),
       isRunning(id)
         ? iconButton("stop", "Stop", () => [stop(id), backToField()], { class: "primary" })
         : iconButton("send", "Send", ({ currentTarget }) => currentTarget.form.requestSubmit(),

@@ -10,7 +10,8 @@ import { stop } from "./turn.js";
 
 const EFFORT = "Reasoning effort";
 
-const chatModels = () => cluster.models.filter((model) => !model.capabilities.embedding_size);
+const chatModels = () =>
+  cluster.models.filter(({ capabilities }) => !capabilities.embedding_size && !capabilities.reranking);
 
 /** A conversation keeps its model, and has none while that is away: no other replaces it. */
 export function modelFor({ model: name, messages }) {

@@ -35,6 +35,8 @@ export const visitsOf = (messages) => resultsOf(messages).map((r) => r.visit).fi
 
 export const answerOf = (reply) => reply.rounds.map((r) => r.content).filter(Boolean).join("\n\n");
 
+export const contentOf = (message) => (message.rounds ? answerOf(message) : message.content);
+
 export const hasOutput = (round) => Boolean(round.reasoning || round.content || round.calls.length);
 
 export const isEmptyReply = (message) => message.role === "assistant" && !message.rounds.some(hasOutput);

@@ -6,7 +6,7 @@ import { copyButton, iconButton } from "../lib/widgets.js";
 import { ask, edit, remove, retry, retryErrors } from "./actions.js";
 import { attachmentList } from "./attachments.js";
 import { childrenByParent } from "./branches.js";
-import { answerOf, visitsOf } from "./conversation.js";
+import { contentOf, visitsOf } from "./conversation.js";
 import { draftOf, dropDraft, keepDraft } from "./drafts.js";
 import { Editor } from "./editor.js";
 import { follow, toEnd } from "./follow.js";
@@ -54,7 +54,7 @@ function versionPicker({ conversation, message }, versions) {
   const index = versions.indexOf(message);
   function step(name, label, version) {
     const onclick = () => [change(conversation, { current: version.id }), focusNext(buttonOf(version, label))];
-    return iconButton(name, label, onclick, { "aria-disabled": !version, "data-repeatable": true });
+    return iconButton(name, label, onclick, { "aria-disabled": !version, "data-repeatable": true, "data-unfolds": true });
   }
   return versions.length > 1 && h("div", { class: "versions", role: "group", "aria-label": "Versions" },
     step("back", "Previous version", versions[index - 1]),
@@ -65,7 +65,7 @@ function versionPicker({ conversation, message }, versions) {
 function buttons({ conversation, model, message, before, after }, copied) {
   const isReply = message.role === "assistant";
   const noun = isReply ? "reply" : "message";
-  const content = isReply ? answerOf(message) : message.content;
+  const content = contentOf(message);
   const busy = isRunning(conversation.id);
   const again = isReply
     ? before?.role === "user" && (() => retry(conversation, model, before, message))

@@ -27,7 +27,7 @@ const isUsable = (element) =>
 
 const find = (selectors) => selectors.map((selector) => document.querySelector(selector)).find(isUsable);
 
-/** The next row, or else what a `data-focus` above names, or else the nearest ancestor that is left. */
+/** The next row, or else what the nearest `data-focus` above names, or else the nearest ancestor that is left. */
 function substitute(trail) {
   const index = trail.findIndex(({ element }) => isUsable(element));
   if (index < 0) return null;
@@ -36,7 +36,7 @@ function substitute(trail) {
   // Never the row's button, or a second Enter would act on that row too.
   if (row) return row.querySelector("a") ?? row;
   const named = ancestor.closest("[data-focus]")?.dataset.focus;
-  return find(named?.split(",") ?? []) ?? ancestor;
+  return (named && find(named.split(","))) || ancestor;
 }
 
 function focus(element) {

@@ -25,6 +25,7 @@ from runner.scheduler.proposers import MAX_DRAFT_LENGTH, Calibration, DraftPropo
 
 log = logging.getLogger(__name__)
 
+_FIRST_BALANCE = 4.0  # it also pays for learning what each draft length costs
 _MAX_BALANCE, _TRIAL_BALANCE = 2.0, 1.0
 _MAX_LOSS = 1.5  # in one round; a greater one is likely another program's doing
 _TRIAL_SHARE = 0.01
@@ -42,7 +43,7 @@ _LOOKAHEAD = 7  # passes, since a larger batch may have a faster kernel
 class _Account:
     """Of steps with about one number of streams."""
 
-    balance: float = _MAX_BALANCE
+    balance: float = _FIRST_BALANCE
     gain: float = _FIRST_GAIN  # the share of the time that drafting saves
     passes: deque[float] = field(default_factory=lambda: deque(maxlen=5))  # their seconds
 
@@ -108,7 +109,7 @@ class Drafter:
             slot = min(backlogs, key=backlogs.__getitem__)
             price = _TRIAL_BALANCE - min(account.balance, 0) + backlogs[slot] * self._token_cost
             if self._credit >= price * self._step:
-                self._credit -= price * self._step
+                self._credit = min(self._credit - price * self._step, _MAX_BALANCE * self._step)
                 self._on_trial = self._prepaid = slot
                 account.balance = max(account.balance, _TRIAL_BALANCE)
         return wanted
@@ -143,7 +144,7 @@ class Drafter:
             (account, worth, spent), self._unsettled = self._unsettled, None
             cost = 1 if seconds is None else seconds / self._step
             saved = max(worth - cost - spent, -_MAX_LOSS)
-            account.balance = min(account.balance + saved, _MAX_BALANCE)
+            account.balance = min(account.balance + saved, max(account.balance, _MAX_BALANCE))
             account.gain += _GAIN_RATE * (saved / worth - account.gain)
             if account.balance <= 0:
                 self._on_trial = None
@@ -153,9 +154,8 @@ class Drafter:
         for slot in batch if self._draft.needs_states else ():
             backlog, request = self._draft.backlog(slot.cached.id, slot.request), slot.request
             to_come = min(request.limit - len(request.tokens), self._reply)
-            if backlog > _SMALL_BACKLOG and self._pays(
-                batch, slot, backlog + slot.pending, to_come
-            ):
+            whole = backlog + slot.pending
+            if backlog > _SMALL_BACKLOG and self._pays(batch, slot, whole, to_come):
                 with self._working(batch):
                     self._catch_up(slot, backlog - 1)
 

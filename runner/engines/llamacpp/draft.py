@@ -109,15 +109,16 @@ def _inspect_file(draft: Path, path: Path, target: int) -> DraftFile:
         if architecture == "eagle3":
             count = llama_cpp.llama_model_target_layer_ids_n(weights)
             layers = tuple(llama_cpp.llama_model_target_layer_ids(weights)[:count])
-            file, misfit = _head("eagle3", draft, size, target, layers), _eagle_misfit
+            file = _head("eagle3", draft, size, target, layers)
+            reason = _eagle_misfit(file, weights, target)
         elif size.mtp_per_token and not size.layers[0].dense:
-            size = replace(size, per_token=size.mtp_per_token)
-            file, misfit = _head("mtp", draft, size, target), _mtp_misfit
+            file = _head("mtp", draft, replace(size, per_token=size.mtp_per_token), target)
+            reason = _mtp_misfit(weights, target)
         elif measure(draft).embedding:
             raise RunnerError(f"the draft {draft} generates no text: name a small chat model")
         else:
             return DraftFile("model", draft, size)
-        if reason := misfit(file, weights, target):
+        if reason:
             raise RunnerError(
                 f"the head {draft} does not suit {path} ({reason}): give --draft a head that was "
                 "trained for this model, or a draft model"
@@ -137,7 +138,7 @@ def _head(
     return DraftFile(kind, path, replace(size, per_sequence=states), layers)
 
 
-def _mtp_misfit(file: DraftFile, weights: int, target: int) -> str:
+def _mtp_misfit(weights: int, target: int) -> str:
     theirs, ours = (metadata(model, "general.architecture") for model in (weights, target))
     if theirs != ours:
         return f"it is for {theirs}, and the model is {ours}"

@@ -147,7 +147,7 @@ def test_a_head_starts_after_an_image_and_after_a_restored_prompt(llamacpp, file
     for tier in (None, "disk"):
         scheduler = llamacpp(model, store=lambda _: store, **options)
         tokens, spans = scheduler.engine.vision.tokenize(Image(np.zeros((32, 32, 3), "B"), b"1"))
-        prompt = [*tokens, *[PERIOD] * 40, 7]
+        prompt = [*tokens, *[PERIOD] * 300, 7]
         run(scheduler, request := PlainRequest(prompt, 40, media=spans))
         scheduler.save_all()
         store.flush()

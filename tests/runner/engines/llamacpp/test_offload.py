@@ -1,6 +1,7 @@
 """Planning for machines that tests do not have: limits first, and then placement."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,10 +9,11 @@ from hypothesis import strategies as st
 
 from runner.engines.interface import EngineSettings
 from runner.engines.llamacpp import device
+from runner.engines.llamacpp.draft import DraftFile
 from runner.engines.llamacpp.engine import is_mapped
 from runner.engines.llamacpp.footprint import Footprint, Layer
 from runner.engines.llamacpp.limits import choose_limits, plan_memory
-from runner.engines.llamacpp.offload import MemoryBudget, Placement, place
+from runner.engines.llamacpp.offload import MemoryBudget, Placement, memory_use, place
 from runner.errors import RunnerError
 
 KB, MB, GB = 1 << 10, 1 << 20, 1 << 30
@@ -52,6 +54,33 @@ def test_gpt_oss_20b_runs_on_a_12_gb_card_with_a_few_experts_on_the_cpu():
     assert 10.6 * GB - 404 * MB < load <= 10.6 * GB
     assert limits.slots == 16
     assert limits.context >= 65536
+
+
+@pytest.mark.parametrize(
+    ("model", "room"),
+    [
+        (GPT_OSS, card(24)),
+        (GPT_OSS, card(11.6)),
+        (DENSE, card(4)),
+        (WINDOWED, card(8, shards=[12])),
+    ],
+)
+def test_memory_use_counts_what_lies_on_the_gpus_here(model, room):
+    limits, placement, loads = plan(model, room)
+    cache = model.cache_bytes(limits.cells, limits.sequences)
+    total, on_gpu = memory_use(model, cache, placement, room)
+    assert (total, on_gpu) == (model.weights + cache, pytest.approx(loads[-1], abs=KB))
+
+
+def test_a_draft_and_its_cache_share_the_card_with_the_model():
+    size = Footprint((Layer(40 * MB),) * 16, 280 * MB, 280 * MB, 32 * KB, 0, 131072, tied=True)
+    draft, room = DraftFile("model", Path("draft.gguf"), size), card(10)
+    limits, placement = draft.plan_memory(EngineSettings(), DENSE, room)
+    caches = (DENSE.per_token + size.per_token) * limits.cells
+    assert placement.layers == (33,)
+    assert DENSE.weights + size.weights + caches <= room.local[0]
+    with pytest.raises(RunnerError, match=r"draft\.gguf does not fit beside the model: it needs"):
+        draft.plan_memory(EngineSettings(), DENSE, card(1.5))
 
 
 def test_a_card_with_room_takes_everything_and_the_whole_context():

@@ -4,7 +4,12 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from coordinator.api.anthropic.reply import AnthropicMessage, MessageWriter
-from coordinator.api.anthropic.request import CountRequest, MessageRequest, message_request
+from coordinator.api.anthropic.request import (
+    CountRequest,
+    MessageRequest,
+    left_out,
+    message_request,
+)
 from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
 from coordinator.api.wire import SSE
@@ -26,7 +31,11 @@ async def create_message(ctx: RequestContext, body: MessageRequest) -> Response:
     model = ctx.model(body.model)
     request = await ctx.translate(model, message_request, body, model, body.max_tokens)
     request.call_pieces = bool(body.stream)
-    writer = MessageWriter(model.name, body.max_tokens)
+    ctx.warnings += await ctx.offload(left_out, body)
+    shows_thinking = body.thinking is None or body.thinking.on
+    writer = MessageWriter(
+        model.name, body.max_tokens, shows_thinking, ctx.services.settings.keep_alive
+    )
     return ctx.generate(model, [request], writer, body.stream)
 
 

@@ -1,5 +1,6 @@
 """Writes Messages replies."""
 
+import time
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, Literal
@@ -66,17 +67,22 @@ class AnthropicMessage(Struct, tag="message", kw_only=True):
 class MessageWriter:
     media_type = SSE
 
-    def __init__(self, model: str, max_tokens: int) -> None:
+    def __init__(
+        self, model: str, max_tokens: int, shows_thinking: bool, keep_alive: float
+    ) -> None:
         self._id = new_id("msg_")
         self._model = model
         self._max_tokens = max_tokens
+        self._shows_thinking = shows_thinking  # some models reason even when asked not to
+        self._keep_alive = keep_alive
+        self._pinged_at = 0.0
         self._index = -1
         self._open = b""  # the kind of delta that the open block takes, if there is one
         self._call_id: str | None = None
 
     def write(self, event: Event, choice: int) -> bytes:
         if type(event) is Output:
-            written = self._text(b"thinking", event.reasoning) if event.reasoning else b""
+            written = self._thinking(event.reasoning) if event.reasoning else b""
             if event.content:
                 written += self._text(b"text", event.content)
             for call in event.calls:
@@ -97,8 +103,7 @@ class MessageWriter:
             )
             return self._close() + delta + _event("message_stop")
         if isinstance(event, Idle):
-            # Anthropic's libraries hide a ping from their callers, but pass on an empty delta.
-            return _event("ping") + (self._delta("") if self._open else b"")
+            return self._ping()
         return b""
 
     def fail(self, error: ApiError) -> bytes:
@@ -110,11 +115,22 @@ class MessageWriter:
         return AnthropicMessage(
             id=self._id,
             model=self._model,
-            content=list(_blocks(events)),
+            content=list(_blocks(events, self._shows_thinking)),
             usage=_usage(finished.usage),
             tutti=stats_of(finished),
             **self._finish_fields(finished),
         )
+
+    def _ping(self) -> bytes:
+        """Anthropic's libraries hide a ping from their callers, but pass on an empty delta."""
+        self._pinged_at = time.monotonic()
+        return _event("ping") + (self._delta("") if self._open else b"")
+
+    def _thinking(self, text: str) -> bytes:
+        if self._shows_thinking:
+            return self._text(b"thinking", text)
+        # No Idle comes while tokens do.
+        return self._ping() if time.monotonic() - self._pinged_at >= self._keep_alive else b""
 
     def _text(self, kind: bytes, text: str) -> bytes:
         start = b""
@@ -183,12 +199,13 @@ def _usage(usage: Usage) -> MessageUsage:
     )
 
 
-def _blocks(events: Sequence[Event]) -> Iterator[ReplyBlock]:
+def _blocks(events: Sequence[Event], shows_thinking: bool) -> Iterator[ReplyBlock]:
     """The blocks that a client would build from the stream."""
     pieces: list[tuple[type, Any]] = []
     for event in events:
         if isinstance(event, Output):
-            pieces += [(ThinkingBlock, event.reasoning), (TextBlock, event.content)]
+            thinking = event.reasoning if shows_thinking else ""
+            pieces += [(ThinkingBlock, thinking), (TextBlock, event.content)]
             pieces += [(ToolUseBlock, call) for call in event.calls]
     for kind, run in groupby((piece for piece in pieces if piece[1]), key=lambda piece: piece[0]):
         if kind is ToolUseBlock:

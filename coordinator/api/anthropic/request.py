@@ -1,5 +1,6 @@
 """A Messages body, and the request that it means."""
 
+import re
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -22,6 +23,9 @@ from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import Request, Tool
 
 _MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required"}
+# Anthropic runs these tools, or alone has their schemas. Nearly all of their types end in a date.
+_ANTHROPICS = re.compile(r"\w{1,60}_20\d{6}|tool_search_tool_(regex|bm25)|mcp_toolset")
+_CURE = "Offer a tool with its own input_schema."
 
 
 class MessageTool(Struct):
@@ -30,6 +34,10 @@ class MessageTool(Struct):
     description: str | None = None
     input_schema: RawObject | None = None
     strict: bool | None = None
+
+    @property
+    def hosted(self) -> bool:
+        return bool(_ANTHROPICS.fullmatch(self.type or ""))
 
 
 class MessageToolChoice(Struct):
@@ -77,17 +85,30 @@ def message_request(body: CountRequest, model: ModelInfo, max_tokens: int | None
     if wanted := config.format or body.output_format:
         set_response_schema(request, wanted.schema, wanted.strict)
 
-    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())]
+    offered = body.tools or []
+    tools = [_tool(tool, f"tools[{i}]") for i, tool in enumerate(offered) if not tool.hosted]
     choice = body.tool_choice or MessageToolChoice("auto")
     forced = required(choice.name, "tool_choice.name") if choice.type == "tool" else None
+    if choice.type in ("any", "tool") and not any(forced in (None, tool.name) for tool in tools):
+        for tool in offered:
+            if tool.hosted and forced in (None, tool.name):
+                raise unsupported("tool_choice", f"a call to Anthropic's tool {tool.type!r}", _CURE)
     parallel = not choice.disable_parallel_tool_use
     offer_tools(request, tools, _MODES.get(choice.type, "required"), forced, parallel)
     return request
 
 
+def left_out(body: CountRequest) -> list[str]:
+    """A warning for each type of tool that the model is not offered."""
+    places = {tool.type: index for index, tool in enumerate(body.tools or ()) if tool.hosted}
+    return [
+        f"tools[{index}]: {kind} was left out, because Tutti cannot run it."
+        for kind, index in places.items()
+    ]
+
+
 def _tool(tool: MessageTool, field: str) -> Tool:
     if tool.type not in (None, "custom"):
-        cure = "Offer only tools with their own input_schema."
-        raise unsupported(f"{field}.type", f"Anthropic's tool {tool.type!r:.60}", cure)
+        raise unsupported(f"{field}.type", f"a tool of the type {tool.type!r:.60}", _CURE)
     name = required(tool.name, f"{field}.name")
     return function_tool(name, tool.description, tool.input_schema, tool.strict)

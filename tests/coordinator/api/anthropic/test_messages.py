@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.clients import anthropic_client
-from tests.support.fake_worker import ACCEPT, call, finish, say
+from tests.support.fake_worker import ACCEPT, ScriptedWorker, call, finish, say
 from tutti_proto import generation_pb2 as pb
 
 PATH = "/v1/messages"
@@ -68,7 +68,7 @@ SERVER_RESULT = {"type": "web_search_tool_result", "content": {"type": "error"}}
         (user({"type": "document"}), "messages[0].content[0].source: expected an object"),
         (user(SERVER_RESULT), "'web_search_tool_result' content is not supported"),
         (user({"type": "tool_use"}), "does not belong in this role"),
-        ({"tools": [{"type": "web_search_20250305"}]}, "tools[0].type: "),
+        ({"tools": [{"type": "function"}]}, "tools[0].type: "),
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers: this option is not supported"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name: this field is required"),
         ({"max_tokens": None}, "max_tokens: expected integer"),
@@ -111,6 +111,52 @@ def test_blocks_keep_their_order_streamed_and_whole(coordinator, worker):
         a, b, c, use, d = reply.content
         assert a.thinking + b.text + c.thinking + d.text == "abcd"
         assert use.input == {"_raw": '{"x": [1'}
+
+
+READ = {"name": "Read", "input_schema": {"type": "object"}}
+
+
+@pytest.mark.parametrize("kind", ["web_search_20250305", "bash_20250124", "tool_search_tool_bm25"])
+def test_anthropics_tool_is_left_out_unless_it_is_forced(coordinator, worker, refusal, kind):
+    theirs = {"type": kind, "name": "theirs"}
+    create = anthropic_client(coordinator.url).messages.create
+    for choice in ({"type": "auto"}, {"type": "any"}, {"type": "tool", "name": "Read"}):
+        reply = create(model=worker.model, tools=[READ, theirs], tool_choice=choice, **HELLO)
+        assert [tool.name for tool in worker.requests[-1].tools] == ["Read"]
+        [warning] = reply.tutti["warnings"]
+        assert warning.startswith(f"tools[1]: {kind} was left out")
+    named = {"type": "tool", "name": "theirs"}
+    assert kind in refusal(PATH, tools=[READ, theirs], tool_choice=named, **HELLO)
+    assert kind in refusal(PATH, tools=[theirs], tool_choice={"type": "any"}, **HELLO)
+
+
+def test_disabled_thinking_is_hidden_yet_restored(coordinator, stream):
+    messages = anthropic_client(coordinator.url).messages
+    with ScriptedWorker(coordinator, toggleable=False) as worker:
+        steps = [say(reasoning="a", content="b"), say(reasoning="c", content="d")]
+        worker.script = [ACCEPT, *steps, call("Read", "{}"), finish("TOOL_CALLS")]
+        body = HELLO | {"model": worker.model, "thinking": {"type": "disabled"}, "tools": [READ]}
+        if stream:
+            with messages.stream(**body) as events:
+                reply = events.get_final_message()
+        else:
+            reply = messages.create(**body)
+        said, use = reply.content
+        assert (said.text, use.name) == ("bd", "Read")
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": "Done."}
+        turns = [
+            {"role": "assistant", "content": reply.content},
+            {"role": "user", "content": [result]},
+        ]
+        messages.create(**body | {"messages": HELLO["messages"] + turns})
+    assert worker.requests[-1].chat.messages[1].reasoning == "ac"
+
+
+def test_hidden_thinking_keeps_the_stream_alive(coordinator, worker):
+    worker.script = [ACCEPT, say(reasoning="Hm."), say(content="Hi."), finish()]
+    body = {"model": worker.model, "stream": True, "thinking": {"type": "disabled"}, **HELLO}
+    before, _, _ = coordinator.http.post(PATH, json=body).text.partition("content_block_start")
+    assert "event: ping" in before
 
 
 def test_each_event_is_named_and_each_block_closed(coordinator, worker):

@@ -54,7 +54,18 @@ def test_a_stored_response_opens_whole_and_can_be_continued(tmp_path):
         Coordinator("--home", tmp_path, "--response-days", 1e6) as coordinator,
         ScriptedWorker(coordinator) as worker,
     ):
-        assert coordinator.http.get(f"/v1/responses/{written['id']}").json() == written
+        # It gains what the Open Responses schema requires, and loses nothing.
+        assert coordinator.http.get(f"/v1/responses/{written['id']}").json() == written | {
+            "temperature": 1,
+            "top_p": 1,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "service_tier": "default",
+            "safety_identifier": None,
+            "prompt_cache_key": None,
+            "reasoning": written["reasoning"] | {"summary": None},
+            "tools": [tool | {"strict": None} for tool in written["tools"]],
+        }
         body = {"previous_response_id": written["id"], "input": [result | {"output": "At noon."}]}
         assert coordinator.http.post("/v1/responses", json=body).status_code == 200
     question, turn, answer = worker.requests[0].chat.messages

@@ -38,7 +38,7 @@ def final_response(events):
     assert (first["type"], first["response"]["output"]) == ("response.created", [])
     assert first["response"]["id"] == response["id"]
     assert last["type"] == f"response.{response['status']}"
-    middle = [event for event in middle if event["type"] != "response.in_progress"]
+    middle = [e for e in middle if e["type"] not in ("response.queued", "response.in_progress")]
     runs = [(index, list(run)) for index, run in groupby(middle, lambda e: e["output_index"])]
     assert [index for index, _ in runs] == list(range(len(response["output"])))
     for (_, run), item in zip(runs, response["output"], strict=True):

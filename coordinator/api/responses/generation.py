@@ -3,16 +3,25 @@
 import math
 import time
 from collections.abc import AsyncIterator, Callable
-from itertools import groupby
 
 from coordinator.api.context import RequestContext
+from coordinator.api.llama_server.models import defaults_of
+from coordinator.api.responses.compaction import compaction_item, retained
 from coordinator.api.responses.items import CallItem, CustomCall, ToolSearchCall
 from coordinator.api.responses.prepared import PreparedRequest
-from coordinator.api.responses.response import Incomplete, IncompleteReason, new_response, usage_of
+from coordinator.api.responses.response import (
+    Incomplete,
+    IncompleteReason,
+    ResponseObject,
+    new_response,
+    usage_of,
+)
 from coordinator.api.responses.search import WebResults, pending_item
 from coordinator.api.responses.storage import response_store
+from coordinator.api.responses.summary import Summarizer, summed
 from coordinator.api.responses.tools import InputDecoder, call_item
 from coordinator.api.responses.writer import ResponseWriter
+from coordinator.api.wire import encode
 from coordinator.api.writer import stats_of
 from coordinator.browser.loop import BrowseEvent, BrowseLoop, CallEnded, CallStarted, RoundEnded
 from coordinator.browser.tools import is_browser_call
@@ -35,11 +44,21 @@ _TRUNCATED = "truncation: the oldest turns were left out, to fit the model's con
 class ResponseGenerator:
     """An EventStream. Each event that it yields flushes what `writer` has buffered."""
 
-    def __init__(self, ctx: RequestContext, prepared: PreparedRequest) -> None:
+    def __init__(
+        self,
+        ctx: RequestContext,
+        prepared: PreparedRequest,
+        whole: Callable[[ResponseObject], object] | None = None,
+    ) -> None:
+        """`whole` makes another body than the response."""
         self._ctx = ctx
         self._prepared = prepared
         self._response = new_response(
-            prepared.ids.response, prepared.model.name, prepared.body, prepared.tools
+            prepared.ids.response,
+            prepared.model.name,
+            prepared.body,
+            prepared.tools,
+            defaults_of(ctx, prepared.model).sampling,
         )
         self._web = WebResults(prepared.history.lookups)
         self._loop = BrowseLoop(
@@ -47,8 +66,8 @@ class ResponseGenerator:
         )
         self.cancel = self._loop.cancel
         stream = bool(prepared.body.stream)
-        self.writer = ResponseWriter(self._response, stream, prepared.ids, self._web.cite)
-        self._request = Request()
+        self.writer = ResponseWriter(self._response, stream, prepared.ids, self._web.cite, whole)
+        self._request = Request()  # the next round's
         self._started = False
         self._reported_at = 0.0
         self._call_id = ""  # of the call whose deltas are arriving
@@ -58,7 +77,8 @@ class ResponseGenerator:
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         while True:
-            await self._prepare_round()
+            if not self._request.HasField("chat"):
+                await self._prepare_round()
             try:
                 async for event in self._loop.run(self._submit, self._is_search):
                     if type(event) is Output:
@@ -77,6 +97,26 @@ class ResponseGenerator:
                 if not (error.code == "context_length_exceeded" and self._shorten()):
                     raise
 
+    async def queue(self) -> bytes:
+        """Check and store a background response before it runs, and return it as JSON."""
+        await self._prepare_round()
+        self._response.status = "queued"
+        self.writer.report_queued()
+        await self.store(self.writer.events)
+        queued = await self._ctx.offload(encode, self._response)
+        self._response.status = "in_progress"
+        return queued
+
+    async def store(self, events: int) -> None:
+        response, history = self._response, self._prepared.history
+        await response_store(self._ctx.services).put(
+            self._ctx.caller,
+            response,
+            history.items,
+            history.lookups,
+            events if response.background else 0,
+        )
+
     async def _prepare_round(self) -> None:
         used = self._finished.usage.completion_tokens if self._finished else 0
         prepared = self._prepared
@@ -86,22 +126,33 @@ class ResponseGenerator:
 
     def _submit(self) -> EventStream:
         request, self._request = self._request, Request()  # not kept for as long as the reply runs
+        if self._prepared.compacts:
+            return Summarizer(self._ctx, self._prepared.model, request)
         return self._ctx.submit(self._prepared.model, request)
 
     def _is_search(self, call: ToolCall) -> bool:
         tools = self._prepared.tools
         hosted = tools.searches and is_browser_call(call.name)
-        return hosted and tools.find(call.name) is None
+        return hosted and tools.find(call.name) is None and tools.allows(call.name)
 
     def _add(self, output: Output) -> None:
+        if self._prepared.compacts:
+            return self._add_summary(output.content)
         if output.reasoning:
             self.writer.add_reasoning(output.reasoning)
         if output.content or output.logprobs:
             self.writer.add_content(output.content, output.logprobs)
         for call in output.calls:
-            if not self._is_search(call):
+            if not self._prepared.tools.allows(call.name):
+                self._warn(f"tool_choice: a call to {call.name!r:.80} was dropped, as not allowed.")
+            elif not self._is_search(call):
                 tool = self._prepared.tools.find(call.name)
                 self.writer.add_call(call_item(call, tool, self._prepared.ids))
+
+    def _add_summary(self, summary: str) -> None:
+        prepared, history = self._prepared, self._prepared.history
+        self.writer.add_compaction(compaction_item(prepared.ids.item("compaction"), summary))
+        history.items, history.lookups = retained(history.items, prepared.model.context), {}
 
     def _add_delta(self, delta: CallDelta) -> None:
         if delta.id != self._call_id:
@@ -117,10 +168,15 @@ class ResponseGenerator:
         item = call_item(call, tool, self._prepared.ids)
         if self._is_search(call) or isinstance(item, ToolSearchCall):
             return None
+        if not self._prepared.tools.allows(call.name):
+            return None
         self.writer.begin_call(item)
         return InputDecoder().decode if isinstance(item, CustomCall) else str
 
     def _report_progress(self) -> None:
+        # A background response's events are kept, so its readers send their own keep-alives.
+        if self._response.background and (self._reported_at or not self._started):
+            return
         self._reported_at = time.monotonic()
         self.writer.report_progress()
 
@@ -128,7 +184,7 @@ class ResponseGenerator:
         """Returns whether there is now something to send."""
         if isinstance(event, Finished):
             self.writer.close_item("incomplete" if event.reason in CUT_SHORT else "completed")
-            self._finished = _summed(self._finished, event)
+            self._finished = summed(self._finished, event)
             self._warn(*self._ctx.warnings, *event.warnings)
             return False
         if isinstance(event, CallDelta):
@@ -174,25 +230,10 @@ class ResponseGenerator:
         response.usage, response.tutti = usage_of(finished.usage), stats_of(finished)
         response.tutti.warnings = response.warnings
         if response.store:
-            await self._store()
+            try:
+                await self.store(self.writer.events + 1 if self._prepared.body.stream else 0)
+            except ApiError as error:  # the client still gets its answer
+                response.store = False
+                self._warn(f"store: {error.message}")
         self.writer.emit(f"response.{response.status}", response=response)
         return finished
-
-    async def _store(self) -> None:
-        """If storing fails, the client still gets its answer."""
-        store, history = response_store(self._ctx.services), self._prepared.history
-        try:
-            await store.put(self._ctx.caller, self._response, history.items, history.lookups)
-        except ApiError as error:
-            self._response.store = False
-            self._warn(f"store: {error.message}")
-
-
-def _summed(earlier: Finished | None, last: Finished) -> Finished:
-    if earlier is None:
-        return last
-    usage = earlier.usage + last.usage
-    seconds = earlier.decode_seconds + last.decode_seconds
-    nodes = [node for node, _ in groupby([*earlier.nodes, *last.nodes])]
-    first_token = earlier.first_token_seconds
-    return Finished(last.reason, usage, last.stop_string, first_token, seconds, nodes)

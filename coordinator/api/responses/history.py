@@ -80,6 +80,9 @@ class _StoredItems:
         if record is None:
             message = f"{field}: {self._store.not_found(response_id)}"
             raise ApiError(400, message, field=field, code="previous_response_not_found")
+        if record.running:
+            problem = "that background response has not finished, or was lost with its coordinator."
+            raise invalid(field, f"{problem} Get it to see its status.")
         self.used.spend(record.size, field)
         return History(await self._index(record), record.lookups)
 

@@ -8,10 +8,12 @@ from coordinator.api.content import join_parts, unreadable_part
 from coordinator.api.conversation import past_call
 from coordinator.api.errors import invalid, required, unsupported
 from coordinator.api.responses import items
+from coordinator.api.responses.compaction import summary_in
 from coordinator.api.responses.items import ToolSpec
 from coordinator.api.wire import RawValue
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+_DETAILS = ("low", "high", "original")
 
 
 class InputPart(Struct):
@@ -32,7 +34,9 @@ class InputItem(Struct):
     id: str | None = None
     role: str | None = None
     content: str | list[InputPart] | None = None
+    phase: items.Phase | None = None
     summary: list[InputPart] | None = None
+    encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -63,6 +67,12 @@ def read_item(given: InputItem, item_id: str, field: str) -> items.Item:
             return _call(given, item_id, field)
         case "function_call_output" | "custom_tool_call_output" | "tool_search_output":
             return _result(given, item_id, field)
+        case "compaction" | "compaction_summary":
+            content = required(given.encrypted_content, f"{field}.encrypted_content")
+            summary_in(content, f"{field}.encrypted_content")
+            return items.CompactionItem(id=item_id, encrypted_content=content)
+        case "compaction_trigger":
+            raise invalid(field, "a compaction_trigger must be the last item.")
         case "additional_tools":
             return items.AdditionalTools(id=item_id, tools=given.tools or [])
         case "web_search_call":
@@ -86,7 +96,8 @@ def _message(given: InputItem, item_id: str, field: str) -> items.MessageItem:
         else part
         for part in _parts(given.content, f"{field}.content")
     ]
-    return items.MessageItem(id=item_id, role=cast(items.Role, role), content=parts)
+    phase = given.phase or UNSET
+    return items.MessageItem(id=item_id, role=cast(items.Role, role), content=parts, phase=phase)
 
 
 def _call(given: InputItem, item_id: str, field: str) -> items.CallItem:
@@ -124,7 +135,7 @@ def _parts(content: str | list[InputPart] | None, field: str) -> list[items.Inpu
 
 def _part(part: InputPart, field: str) -> items.InputContent:
     if part.type == "input_image":
-        return items.InputImage(part.image_url, part.detail or "auto")
+        return items.InputImage(part.image_url, part.detail if part.detail in _DETAILS else "auto")
     if part.type == "input_file":
         return items.InputFile(part.file_data, part.file_url, part.filename)
     return items.InputText(_text(part, field))

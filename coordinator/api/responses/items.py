@@ -6,12 +6,13 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from coordinator.api.limits import MAX_TOOLS
-from coordinator.api.tools import ToolName
+from coordinator.api.tools import ToolMode, ToolName
 from coordinator.api.wire import RawObject, RawValue, new_id
 from coordinator.api.writer import Logprob
 
 Status = Literal["in_progress", "completed", "incomplete"]
 Role = Literal["user", "assistant", "system", "developer"]
+Phase = Literal["commentary", "final_answer"]
 
 _RESPONSE = "resp_"
 _ITEM = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]{6}")
@@ -21,6 +22,7 @@ _PREFIXES = {
     "function_call": "fc",
     "custom_tool_call": "ctc",
     "web_search_call": "ws",
+    "compaction": "cmp",
 }
 
 
@@ -56,7 +58,7 @@ class ToolChoice(Struct, omit_defaults=True):
     type: str
     name: str | None = None
     namespace: str | None = None
-    mode: Literal["auto", "required"] | None = None
+    mode: ToolMode | None = None
     tools: "Annotated[list[ToolChoice], Meta(max_length=MAX_TOOLS)] | None" = None
 
 
@@ -107,6 +109,7 @@ class _Item(Struct, kw_only=True):
 class MessageItem(_Item, tag="message", kw_only=True):
     role: Role
     content: list[InputContent | OutputText] = []
+    phase: Phase | UnsetType = UNSET
 
 
 class ReasoningItem(_Item, tag="reasoning", kw_only=True):
@@ -175,8 +178,13 @@ class WebSearchCall(Struct, tag="web_search_call", kw_only=True):
     action: WebAction
 
 
+class CompactionItem(Struct, tag="compaction", kw_only=True):
+    id: str
+    encrypted_content: str
+
+
 CallItem = FunctionCall | CustomCall | ToolSearchCall
-OutputItem = MessageItem | ReasoningItem | CallItem | WebSearchCall
+OutputItem = MessageItem | ReasoningItem | CallItem | WebSearchCall | CompactionItem
 Item = OutputItem | FunctionOutput | CustomOutput | ToolSearchOutput | AdditionalTools
 
 

@@ -8,6 +8,7 @@ from coordinator.api.content import Attachment, Part, content_fields, join_parts
 from coordinator.api.context import RequestContext
 from coordinator.api.conversation import ROLES, past_call
 from coordinator.api.responses import items
+from coordinator.api.responses.compaction import summary_message, uncompacted
 from coordinator.api.responses.history import History, read_history
 from coordinator.api.responses.items import Ids, ToolChoice
 from coordinator.api.responses.request import ResponseRequest, request_for
@@ -35,15 +36,20 @@ class PreparedRequest:
     ids: Ids
     history: History
     tools: ToolSet
-    shown: list[items.Item]  # the history, less what truncation has dropped
+    shown: list[items.Item]  # the history, less what compaction and truncation have dropped
+    compacts: bool  # the reply is a compaction item
 
     @classmethod
-    async def of(cls, ctx: RequestContext, body: ResponseRequest) -> "PreparedRequest":
+    async def of(
+        cls, ctx: RequestContext, body: ResponseRequest, compacts: bool = False
+    ) -> "PreparedRequest":
         ids, given, hosted = Ids(), body.input_items(), ctx.services.settings.hosted_search
+        if given and given[-1].kind == "compaction_trigger":
+            given, compacts = given[:-1], True
         model = ctx.model(body.model)
         history = await read_history(ctx, body.previous_response_id, given, ids)
         tools = await ctx.offload(ToolSet, body.tools or (), history.items, hosted)
-        return cls(body, model, ids, history, tools, history.items)
+        return cls(body, model, ids, history, tools, uncompacted(history.items), compacts)
 
     def request(
         self, output: Sequence[items.Item] = (), used: int = 0, web: bool = True
@@ -127,6 +133,8 @@ def _messages(item: items.Item, lookups: Mapping[str, WebResult]) -> Iterator[Me
             yield _result(item.call_id, item.output, item.name or "")
         case items.ToolSearchOutput():
             yield _result(item.call_id, json_text({"tools_now_offered": names_in(item.tools)}))
+        case items.CompactionItem():
+            yield summary_message(item)
         case items.WebSearchCall():
             lookup = lookups.get(item.id) or _unstored_result(item.action)
             yield _call(item.id, lookup.name, lookup.arguments)

@@ -19,8 +19,8 @@ from tutti_proto.generation_pb2 import Message, Request
 Metadata = Annotated[dict[str, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
 
 
-class TextFormat(Struct, omit_defaults=True):
-    type: Literal["text", "json_object", "json_schema"]
+class TextFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "json_schema"
     name: str | None = None
     description: str | None = None
     schema: RawObject | None = None
@@ -52,13 +52,15 @@ class ResponseRequest(SamplingOptions, kw_only=True):
     top_logprobs: TopLogprobs | None = None
     store: bool | None = None
     stream: bool | None = None
+    background: bool | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
     metadata: Metadata | None = None
     stop: Stops | None = None
     chat_template_kwargs: RawObject | None = None
 
     unsupported_options: ClassVar[UnsupportedOptions] = {
         **dict.fromkeys(("conversation", "prompt", "context_management", "moderation"), ()),
-        "background": (False,),
         # Chat Completions' names, which would otherwise be ignored as unknown.
         **dict.fromkeys(("messages", "response_format"), ()),
     }

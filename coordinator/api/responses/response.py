@@ -1,20 +1,33 @@
 """The response object: the request's settings, the output, and how it ended."""
 
 import time
-from typing import Literal
+from typing import Any, Literal
 
+import msgspec
 from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from coordinator.api.responses.items import OutputItem, Status, ToolChoice, ToolSpec
-from coordinator.api.responses.request import EffortOptions, ResponseRequest, TextOptions
+from coordinator.api.reasoning import Effort
+from coordinator.api.responses.items import OutputItem, Status, ToolChoice
+from coordinator.api.responses.request import ResponseRequest
 from coordinator.api.responses.tool_set import ToolSet
+from coordinator.api.sampling import first_set
 from coordinator.api.tools import ToolMode
+from coordinator.api.wire import encode
 from coordinator.api.writer import ServingStats
 from coordinator.errors import ApiError
 from coordinator.events import Usage
+from tutti_proto.generation_pb2 import Sampling
 
 IncompleteReason = Literal["max_output_tokens", "max_messages"]
+
+# What the Open Responses schema requires of a tool or a text format, by its type, if not given.
+_REQUIRED: dict[str, dict[str, object]] = {
+    "function": {"description": None, "parameters": None, "strict": None},
+    "json_schema": {"name": "response", "description": None, "strict": False},
+}
+# For a setting that neither the request nor the model names.
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 class InputTokens(Struct):
@@ -43,12 +56,21 @@ class ResponseFailure(Struct):
     message: str
 
 
+class ResponseReasoning(Struct):
+    effort: Effort | None
+    summary: None = None
+
+
+class ResponseText(Struct):
+    format: dict[str, Any]
+
+
 class ResponseObject(Struct, kw_only=True):
     id: str
     object: Literal["response"] = "response"
     created_at: int
     completed_at: int | None = None
-    status: Status | Literal["failed"] = "in_progress"
+    status: Status | Literal["queued", "failed", "cancelled"] = "in_progress"
     error: ResponseFailure | None = None
     incomplete_details: Incomplete | None = None
     model: str
@@ -56,18 +78,23 @@ class ResponseObject(Struct, kw_only=True):
     usage: ResponseUsage | None = None
     instructions: str | None
     previous_response_id: str | None
-    tools: list[ToolSpec]
+    tools: list[dict[str, Any]]
     tool_choice: ToolMode | ToolChoice
     parallel_tool_calls: bool
     max_tool_calls: int | None
     max_output_tokens: int | None
-    reasoning: EffortOptions
-    text: TextOptions
+    reasoning: ResponseReasoning
+    text: ResponseText
     truncation: str
-    temperature: float | None
-    top_p: float | None
+    temperature: float
+    top_p: float
+    presence_penalty: float
+    frequency_penalty: float
     top_logprobs: int
-    background: bool = False
+    background: bool
+    service_tier: Literal["default"] = "default"
+    safety_identifier: str | None
+    prompt_cache_key: str | None
     store: bool
     metadata: dict[str, str]
     warnings: list[str]  # what was asked for and not done
@@ -75,32 +102,55 @@ class ResponseObject(Struct, kw_only=True):
 
 
 def new_response(
-    response_id: str, model: str, body: ResponseRequest, tools: ToolSet
+    response_id: str, model: str, body: ResponseRequest, tools: ToolSet, defaults: Sampling
 ) -> ResponseObject:
-    wanted = body.text_format
-    if wanted.type == "json_schema" and not wanted.name:
-        wanted = replace(wanted, name="response")
+    # The protocol's floats have 32 bits, so 0.7 would read 0.699999988.
+    known = {f.name: round(value, 6) for f, value in defaults.ListFields() if f.name in _NEUTRAL}
+    sampling: dict[str, Any] = {
+        name: first_set(getattr(body, name), known.get(name), neutral)
+        for name, neutral in _NEUTRAL.items()
+    }
     return ResponseObject(
         id=response_id,
         created_at=int(time.time()),
         model=model,
         instructions=body.instructions,
         previous_response_id=body.previous_response_id,
-        tools=tools.specs,
+        tools=[_filled(asdict(spec)) for spec in tools.specs],
         tool_choice=_choice(body.tool_choice or "auto"),
         parallel_tool_calls=body.parallel_tool_calls is not False,
         max_tool_calls=body.max_tool_calls,
         max_output_tokens=body.max_output_tokens,
-        reasoning=EffortOptions(body.effort),
-        text=TextOptions(wanted),
+        reasoning=ResponseReasoning(body.effort),
+        text=ResponseText(_filled(asdict(body.text_format))),
         truncation=body.truncation or "disabled",
-        temperature=body.temperature,
-        top_p=body.top_p,
+        **sampling,
         top_logprobs=body.top_logprobs or 0,
+        background=bool(body.background),
+        safety_identifier=body.safety_identifier,
+        prompt_cache_key=body.prompt_cache_key,
         store=body.store is not False,
         metadata=body.metadata or {},
         warnings=list(tools.left_out.values()),
     )
+
+
+def upgraded(stored: msgspec.Raw) -> msgspec.Raw:
+    """A response of the first release gains the fields that the schema requires."""
+    if "service_tier" in msgspec.json.decode(stored, type=dict[str, msgspec.Raw]):
+        return stored
+    old = msgspec.json.decode(stored)
+    old |= {name: first_set(old.get(name), neutral) for name, neutral in _NEUTRAL.items()}
+    old |= {"service_tier": "default", "safety_identifier": None, "prompt_cache_key": None}
+    old["tools"] = [_filled(tool) for tool in old["tools"]]
+    old["text"]["format"] = _filled(old["text"]["format"])
+    old["reasoning"]["summary"] = None
+    return msgspec.Raw(encode(old))
+
+
+def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in fields.items() if value is not None}
+    return _REQUIRED.get(fields["type"], {}) | given
 
 
 def _choice(choice: ToolMode | ToolChoice) -> ToolMode | ToolChoice:

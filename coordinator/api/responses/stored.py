@@ -1,20 +1,23 @@
-"""Reading and deleting stored responses."""
+"""Reading, cancelling and deleting stored responses."""
 
 import asyncio
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from starlette.responses import Response
 
 from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
-from coordinator.api.errors import invalid, unsupported
+from coordinator.api.errors import invalid
+from coordinator.api.responses.background import background_runs
 from coordinator.api.responses.items import Item
-from coordinator.api.responses.response import ResponseObject
+from coordinator.api.responses.response import ResponseObject, upgraded
 from coordinator.api.responses.storage import response_store
-from coordinator.api.responses.storage.record import Record
 from coordinator.api.validation import validate
-from coordinator.errors import ApiError
+from coordinator.api.wire import SSE
+
+T = TypeVar("T")
 
 router = APIRouter()
 _PATH = "/v1/responses/{response_id}"
@@ -24,6 +27,10 @@ class DeletedResponse(Struct, kw_only=True):
     id: str
     object: Literal["response"] = "response"
     deleted: bool = True
+
+
+class StreamQuery(Struct):
+    starting_after: Annotated[int, Meta(ge=-1)] = -1
 
 
 class PageQuery(Struct):
@@ -40,31 +47,49 @@ class ItemPage(Struct, kw_only=True):
     has_more: bool
 
 
-@router.add("GET", _PATH, ResponseObject)
-async def get_response(ctx: RequestContext) -> msgspec.Raw:
-    """Get a stored response."""
-    if ctx.http.query_params.get("stream", "").lower() == "true":
-        raise unsupported("stream", "streaming a stored response")
-    return (await _record(ctx)).response
+class _Mode(Struct):
+    background: bool
+
+
+@router.add("GET", _PATH, ResponseObject, SSE)
+async def get_response(ctx: RequestContext) -> Response | msgspec.Raw:
+    """Get a stored response, or with `stream=true` a background response's events."""
+    runs, response_id = background_runs(ctx.services), ctx.http.path_params["response_id"]
+    record = await runs.current(ctx.caller, response_id)
+    if ctx.http.query_params.get("stream", "").lower() != "true":
+        return await asyncio.to_thread(upgraded, record.response)
+    if not record.events:
+        raise invalid("stream", "only a response made with `background` and `stream` has events.")
+    after = _query(ctx, StreamQuery, "starting_after").starting_after
+    return await runs.stream(ctx, response_id, after + 1)
+
+
+@router.add("POST", f"{_PATH}/cancel", ResponseObject)
+async def cancel_response(ctx: RequestContext) -> msgspec.Raw:
+    """Cancel a background response. One that has ended stays as it is."""
+    runs, response_id = background_runs(ctx.services), ctx.http.path_params["response_id"]
+    await runs.cancel(ctx.caller, response_id)
+    record = await runs.current(ctx.caller, response_id)
+    if not msgspec.json.decode(record.response, type=_Mode).background:
+        raise invalid("response_id", "only a response made with `background` can be cancelled.")
+    return record.response
 
 
 @router.add("DELETE", _PATH)
 async def delete_response(ctx: RequestContext) -> DeletedResponse:
     """Delete a stored response."""
     store, response_id = response_store(ctx.services), ctx.http.path_params["response_id"]
+    await background_runs(ctx.services).cancel(ctx.caller, response_id)  # or its end would store it
     if not await store.delete(ctx.caller, response_id):
-        raise _not_found(ctx)
+        raise store.missing(response_id)
     return DeletedResponse(id=response_id)
 
 
 @router.add("GET", f"{_PATH}/input_items")
 async def list_input_items(ctx: RequestContext) -> ItemPage:
     """List the items that a stored response answered, a page at a time."""
-    given: dict[str, object] = dict(ctx.http.query_params)
-    if (limit := str(given.get("limit"))).isdecimal():
-        given["limit"] = int(limit[:9])
-    query = validate(given, PageQuery)
-    record = await _record(ctx)
+    query, store = _query(ctx, PageQuery, "limit"), response_store(ctx.services)
+    record = await store.require(ctx.caller, ctx.http.path_params["response_id"])
     items = (await asyncio.to_thread(record.input_items))[:: 1 if query.order == "asc" else -1]
     if query.after:
         places = {item.id: place for place, item in enumerate(items)}
@@ -76,14 +101,9 @@ async def list_input_items(ctx: RequestContext) -> ItemPage:
     return ItemPage(data=page, first_id=first, last_id=last, has_more=len(items) > len(page))
 
 
-async def _record(ctx: RequestContext) -> Record:
-    store = response_store(ctx.services)
-    record = await store.get(ctx.caller, ctx.http.path_params["response_id"])
-    if record is None:
-        raise _not_found(ctx)
-    return record
-
-
-def _not_found(ctx: RequestContext) -> ApiError:
-    message = response_store(ctx.services).not_found(ctx.http.path_params["response_id"])
-    return ApiError(404, message, field="response_id", code="response_not_found")
+def _query(ctx: RequestContext, kind: type[T], number: str) -> T:
+    """`number` names the one parameter that is not text."""
+    given: dict[str, object] = dict(ctx.http.query_params)
+    if (text := str(given.get(number))).removeprefix("-").isdecimal():
+        given[number] = int(text[:9])
+    return validate(given, kind)

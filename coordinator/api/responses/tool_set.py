@@ -18,11 +18,17 @@ from coordinator.api.responses.tools import (
 )
 from coordinator.api.tools import ToolMode, offer_tools, require_offered
 from coordinator.browser import tools as browser
+from coordinator.errors import ApiError
 from tutti_proto.generation_pb2 import Request
 
 _WEB_SEARCH = "web_search"  # also the start of its dated and preview names
-# OpenAI runs these. The model can do without them, so they are refused only when forced.
-_LEFT_OUT = ("file_search", "code_interpreter", "image_generation", "mcp", TOOL_SEARCH)
+# OpenAI runs these, or alone has their schemas. The model can do without them, so they are
+# refused only when forced.
+_LEFT_OUT = (
+    *("file_search", "code_interpreter", "image_generation", "mcp", TOOL_SEARCH),
+    *("computer", "computer_use", "computer_use_preview", "shell", "local_shell", "apply_patch"),
+    *("programmatic_tool_calling", "clock", "video_read"),
+)
 
 
 class ToolSet:
@@ -37,6 +43,7 @@ class ToolSet:
         self.left_out: dict[str, str] = {}  # a warning for each type
         self._names = ByteBudget("the namespaces that tools repeat", "Shorten their names.")
         self._hosted = hosted
+        self._allowed: set[str] | None = None  # by an `allowed_tools` choice, once it is offered
         for index, spec in enumerate(specs):
             tools = self._read(spec, f"tools[{index}]")
             self.client += tools
@@ -58,6 +65,14 @@ class ToolSet:
         """Models also write a member of a namespace with a dot, or bare."""
         alike = self._by_alias.get(name, [])
         return self._by_name.get(name) or (alike[0] if len(alike) == 1 else None)
+
+    def allows(self, name: str) -> bool:
+        """A model may call a tool that it was not offered, as one from earlier turns."""
+        if tool := self.find(name):
+            name = tool.function.name
+        elif browser.is_browser_call(name):
+            name = browser.TOOLS[0].name
+        return self._allowed is None or name in self._allowed
 
     def _add_from(self, history: Iterable[items.Item]) -> None:
         """Tools that came in the input stay on offer, each in its latest form."""
@@ -86,20 +101,16 @@ class ToolSet:
         self.left_out.setdefault(kind, f"{field}: {kind} was left out, because {why}.")
 
     def _add_search(self, spec: ToolSpec, field: str) -> None:
-        # Codex sends this by default, so it is dropped and not refused.
         if spec.external_web_access is False:
             why = "external_web_access is false, and Tutti has no offline index"
-            return self._leave_out(_WEB_SEARCH, field, why)
-        if not self._hosted:
-            cure = (
-                "Start the coordinator with --hosted-search, or remove the tool "
-                '(in Codex, set web_search = "disabled").'
-            )
-            raise unsupported(f"{field}.type", f"the hosted tool {spec.type!r:.60}", cure)
-        if spec.filters and (spec.filters.allowed_domains or spec.filters.blocked_domains):
+        elif not self._hosted:
+            why = "the coordinator was not started with --hosted-search"
+        elif spec.filters and (spec.filters.allowed_domains or spec.filters.blocked_domains):
             raise unsupported(f"{field}.filters", "a filter on domains")
-        self.searches = True
-        self.specs.append(spec)
+        else:
+            self.searches = True
+            return self.specs.append(spec)
+        self._leave_out(_WEB_SEARCH, field, why)
 
     def offer(
         self, request: Request, choice: ToolMode | ToolChoice, parallel: bool | None, web: bool
@@ -114,9 +125,9 @@ class ToolSet:
             mode = choice
         elif choice.type == "allowed_tools":
             mode = choice.mode or "auto"
-            allowed = set()
+            self._allowed = allowed = set()
             for index, each in enumerate(required(choice.tools, "tool_choice.tools")):
-                if each.type not in self.left_out:
+                if not self._is_left_out(each):
                     allowed.update(self._chosen(each, f"tool_choice.tools[{index}]", offered))
             tools = [tool for tool in tools if tool.name in allowed]
         else:
@@ -125,6 +136,8 @@ class ToolSet:
                 allowed = {forced, *others}
                 tools = [tool for tool in tools if tool.name in allowed]
                 mode, forced = "required", None
+        if mode == "required" and not tools and self.left_out:
+            raise _forced(next(iter(self.left_out.values())))
         if searching and not web:
             if others_left := [tool for tool in tools if tool not in searching]:
                 tools = others_left
@@ -132,6 +145,11 @@ class ToolSet:
                 mode = "none"  # which keeps the prompt's start, and so its cache
         offer_tools(request, tools, mode, forced, parallel)
         browser.allow_native_calls(request)
+
+    def _is_left_out(self, choice: ToolChoice) -> bool:
+        if choice.type.startswith(_WEB_SEARCH):
+            return _WEB_SEARCH in self.left_out and not self.searches
+        return choice.type in self.left_out and (choice.type, "") not in self._groups
 
     def _chosen(self, choice: ToolChoice, field: str, offered: Collection[str]) -> list[str]:
         """The functions that one choice stands for; never none."""
@@ -145,7 +163,13 @@ class ToolSet:
             return [name]
         if choice.type in _LEFT_OUT and (choice.type, "") not in self._groups:
             raise cannot_run(choice.type, field)
+        if self._is_left_out(choice):
+            raise _forced(self.left_out[_WEB_SEARCH])
         members = self._groups.get((choice.type, choice.name if choice.type == "namespace" else ""))
         if not members:
             raise invalid(field, f"no tool on offer matches this {choice.type!r:.60} choice.")
         return members
+
+
+def _forced(warning: str) -> ApiError:
+    return unsupported("tool_choice", "forcing a tool that is left out", warning)

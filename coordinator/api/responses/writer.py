@@ -11,7 +11,7 @@ from coordinator.api.responses.response import ResponseObject, failure_of
 from coordinator.api.wire import SSE, encode, one_line, sse_event
 from coordinator.api.writer import MAX_CHUNK_TEXT, Logprob, split_text, token_logprobs
 from coordinator.errors import ApiError
-from coordinator.events import Event
+from coordinator.events import Event, Idle
 from tutti_proto.generation_pb2 import TokenLogprob
 
 _TextItem = items.MessageItem | items.ReasoningItem
@@ -33,6 +33,7 @@ class ResponseWriter:
         stream: bool,
         ids: items.Ids,
         cite: Callable[[str], list[items.Citation]],
+        whole: Callable[[ResponseObject], object] | None = None,
     ) -> None:
         self._response = response
         self._output = response.output
@@ -40,6 +41,7 @@ class ResponseWriter:
         self._stream = stream
         self._ids = ids
         self._cite = cite
+        self._whole = whole
         self._sequence = 0
         self._buffer = b""
         self._open: _TextItem | items.FunctionCall | items.CustomCall | None = None
@@ -51,22 +53,40 @@ class ResponseWriter:
         buffered, self._buffer = self._buffer, b""
         return buffered
 
+    def flush(self) -> bytes:
+        return self.write(Idle(), 0)
+
     def fail(self, error: ApiError) -> bytes:
         """OpenAI's libraries raise only on the first event, and Codex reads only the second."""
-        detail = openai_error(error).error
-        self.emit("error", code=error.code, message=error.message, param=error.field, error=detail)
-        failed = replace(self._response, status="failed", error=failure_of(error))
-        self.emit("response.failed", response=failed)
-        return self._buffer
+        self._abandon_item()
+        self._response.status, self._response.error = "failed", failure_of(error)
+        self.emit("error", **error_fields(error))
+        self.emit("response.failed", response=self._response)
+        return self.flush()
 
-    def whole(self, replies: Sequence[Sequence[Event]]) -> ResponseObject:
-        return self._response
+    def cancel(self) -> bytes:
+        """Neither OpenAI nor the specification has an event for this end."""
+        self._abandon_item()
+        self._response.status = "cancelled"
+        self.emit("response.incomplete", response=self._response)
+        return self.flush()
+
+    def whole(self, replies: Sequence[Sequence[Event]]) -> object:
+        return self._whole(self._response) if self._whole else self._response
+
+    @property
+    def events(self) -> int:
+        return self._sequence
 
     def emit(self, kind: str, **fields: object) -> None:
         if self._stream:
             event = {"type": kind, "sequence_number": self._sequence, **fields}
             self._buffer += sse_event(kind, event)
             self._sequence += 1
+
+    def report_queued(self) -> None:
+        for kind in ("response.created", "response.queued"):
+            self.emit(kind, response=self._response)
 
     def report_progress(self) -> None:
         """Both the opening and the keep-alive: Codex's idle timer ignores SSE comments."""
@@ -116,6 +136,10 @@ class ResponseWriter:
             self.add_call_text(rest)
         self.close_item()
 
+    def add_compaction(self, item: items.CompactionItem) -> None:
+        self._begin(item)
+        self._end(item)
+
     def begin_search(self, search: items.WebSearchCall) -> None:
         self._begin(search)
         self._emit_item("web_search_call.in_progress")
@@ -154,6 +178,15 @@ class ResponseWriter:
             self._emit_item("content_part.done", content_index=0, part=item.content[0])
         self._end(item)
 
+    def _abandon_item(self) -> None:
+        """Keep what the open item has so far, with no event that calls it done."""
+        stream, self._stream = self._stream, False
+        self.close_item("incomplete")
+        self._stream = stream
+        for item in self._output[-1:]:
+            if isinstance(item, items.WebSearchCall) and item.status == "in_progress":
+                item.status = "failed"
+
     def _begin_text(self, item: _TextItem, empty_part: object, kind: bytes) -> None:
         self._begin(item)
         self._open = item
@@ -184,3 +217,9 @@ class ResponseWriter:
     def _emit_item(self, kind: str, **fields: object) -> None:
         place = {"item_id": self._output[-1].id, "output_index": len(self._output) - 1}
         self.emit(f"response.{kind}", **place, **fields)
+
+
+def error_fields(error: ApiError) -> dict[str, object]:
+    """OpenAI's types have them flat, and the specification has them under `error`."""
+    flat = {"code": error.code, "message": error.message, "param": error.field}
+    return {**flat, "error": openai_error(error).error}

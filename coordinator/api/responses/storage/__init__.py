@@ -38,14 +38,18 @@ class ResponseStore:
         response: ResponseObject,
         given: list[Item],
         seen: dict[str, WebResult],
+        events: int,
     ) -> None:
-        key, now = _key(caller, response.id), time.time()
-        data = await asyncio.to_thread(pack, now, response, given, seen)
+        key, now = key_of(caller, response.id), time.time()
+        data = await asyncio.to_thread(pack, now, response, given, seen, events)
         if not (self._shared and await self._shared.put(key, self._lifetime, data)):
             await self._local.put(key, now, data)
+        elif response.background:  # which may have begun while Redis was down
+            with suppress(ApiError):
+                await self._local.delete(key, 0)
 
     async def get(self, caller: Caller, response_id: str) -> Record | None:
-        key = _key(caller, response_id)
+        key = key_of(caller, response_id)
         data = await self._local.get(key) or (self._shared and await self._shared.get(key))
         if not data:
             return None
@@ -53,10 +57,19 @@ class ResponseStore:
         return record if record.stored_at >= self._oldest_kept() else None
 
     async def delete(self, caller: Caller, response_id: str) -> bool:
-        key = _key(caller, response_id)
+        key = key_of(caller, response_id)
         # From both, since a write to Redis may have arrived after we gave up on it.
         shared = bool(self._shared and await self._shared.delete(key))
         return await self._local.delete(key, self._oldest_kept()) or shared
+
+    async def require(self, caller: Caller, response_id: str) -> Record:
+        if record := await self.get(caller, response_id):
+            return record
+        raise self.missing(response_id)
+
+    def missing(self, response_id: str) -> ApiError:
+        message = self.not_found(response_id)
+        return ApiError(404, message, field="response_id", code="response_not_found")
 
     def not_found(self, response_id: str) -> str:
         return (
@@ -87,5 +100,5 @@ def response_store(services: Services) -> ResponseStore:
     return ResponseStore(services.settings, RedisBackend(services.store.link))
 
 
-def _key(caller: Caller, response_id: str) -> str:
+def key_of(caller: Caller, response_id: str) -> str:
     return f"{caller.id}:{response_id[:100]}"

@@ -41,7 +41,7 @@ class SqliteBackend:
 
     async def put(self, key: str, stored_at: float, record: bytes) -> None:
         row = (key, stored_at, record)
-        await self._run(lambda db: db.execute("INSERT INTO responses VALUES (?, ?, ?)", row), True)
+        await self._run(lambda db: db.execute("REPLACE INTO responses VALUES (?, ?, ?)", row), True)
 
     async def get(self, key: str) -> bytes | None:
         query = "SELECT record FROM responses WHERE key = ?"

@@ -38,7 +38,7 @@ def test_a_tool_turn_with_its_unasked_search(api):
     tools = [SHELL, GOALS, OFFLINE_SEARCH]
     api.will([say(reasoning="Look."), call("exec_command", '{"cmd":"cat note"}')])
     first = api.create(OPENING, tools=tools, **OPTIONS)
-    assert first["tools"] == [SHELL, GOALS]
+    assert first["tools"] == [SHELL | {"description": None}, GOALS]
     assert first["warnings"][0].startswith("tools[2]: web_search was left out")
 
     thought, asked = first["output"]

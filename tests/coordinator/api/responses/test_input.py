@@ -82,6 +82,10 @@ def test_options_reach_the_worker_and_are_repeated(api, stream):
         "metadata": {"run": "7"},
     }
     response = api.create(stream=stream, **body)
+    # With the fields that the Open Responses schema requires.
+    body["tools"][0] |= {"description": None, "parameters": None}
+    body["text"]["format"] = {"description": None, "strict": False} | body["text"]["format"]
+    body["reasoning"]["summary"] = None
     assert {key: response[key] for key in body} == body
     request = api.request
     assert (request.sampling.temperature, request.max_tokens) == (0.5, 77)
@@ -116,7 +120,7 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id: this field"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id: no item 'msg_1'"),
         ({"previous_response_id": "resp_1"}, "previous_response_id: No response 'resp_1'"),
-        ({"background": True}, "background: this option is not supported"),
+        ({"background": True, "store": False}, "store: a background response must be stored"),
         ({"conversation": "conv_1"}, "conversation: this option is not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt: this option is not supported"),
         ({"response_format": {"type": "json_object"}}, "response_format: this option"),

@@ -62,7 +62,7 @@ def test_format_1_can_be_read_and_continued(tmp_path, place):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (zlib.compress(b'{"format": 3}'), "format 3, and this Tutti reads up to 2. Upgrade"),
+        (zlib.compress(b'{"format": 4}'), "format 4, and this Tutti reads up to 3. Upgrade"),
         (zlib.compress(b'{"format": 1}'), "is damaged"),
         (b"not zlib", "is damaged"),
     ],

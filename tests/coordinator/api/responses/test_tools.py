@@ -119,7 +119,15 @@ def test_tool_choice(api, choice, mode, forced, tools):
     assert (api.request.tool_choice, api.request.tool_name, offered(api)) == (mode, forced, tools)
 
 
-HOSTED = ("file_search", "code_interpreter", "mcp", "image_generation", "tool_search")
+def test_a_call_outside_allowed_tools_is_dropped(api, stream):
+    api.will([call("patch", '{"input": "x"}'), call("f", "{}")])
+    choice = {"type": "allowed_tools", "tools": [function("f")]}
+    response = api.create(stream=stream, tools=[function("f"), PATCH], tool_choice=choice)
+    assert [item["name"] for item in response["output"]] == ["f"]
+    assert response["warnings"] == ["tool_choice: a call to 'patch' was dropped, as not allowed."]
+
+
+HOSTED = ("file_search", "code_interpreter", "mcp", "image_generation", "tool_search", "computer")
 
 
 @pytest.mark.parametrize("kind", HOSTED)
@@ -133,6 +141,17 @@ def test_a_hosted_tool_is_left_out_unless_it_is_forced(api, refusal, kind):
     assert f"tool_choice.type: the hosted tool {kind!r}" in message
 
 
+@pytest.mark.parametrize("kind", ["web_search", "web_search_preview", "web_search_2025_08_26"])
+def test_search_without_its_flag_is_left_out_unless_it_is_forced(api, refusal, kind):
+    search = {"type": kind}
+    allowed = {"type": "allowed_tools", "tools": [search]}
+    for choice in ("auto", allowed):
+        [warning] = api.create(tools=[search], tool_choice=choice)["tutti"]["warnings"]
+        assert ("--hosted-search" in warning, offered(api)) == (True, [])
+    for choice in (search, "required", allowed | {"mode": "required"}):
+        assert "--hosted-search" in refusal(PATH, input="Hello", tools=[search], tool_choice=choice)
+
+
 def test_a_function_without_strict_is_enforced_if_possible(api):
     schema = {"parameters": {"type": "object"}}
     flags = {"a": {}, "b": {"strict": True}, "c": {"strict": False}}
@@ -144,8 +163,7 @@ def test_a_function_without_strict_is_enforced_if_possible(api):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ({"tools": [{"type": "computer"}]}, "tools[0].type: the hosted tool 'computer'"),
-        ({"tools": [{"type": "web_search_preview"}]}, "Start the coordinator with --hosted-search"),
+        ({"tools": [{"type": "funtcion"}]}, "tools[0].type: the hosted tool 'funtcion'"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name: this field"),
         ({"tools": [CRM | {"tools": [CRM]}]}, "tools[0].tools[0].type"),
         ({"tools": [CRM, function("crm__find")]}, "two tools are named 'crm__find'"),

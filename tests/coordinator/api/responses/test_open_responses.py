@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.clients import events_in, function, user
+from tests.support.clients import PATH, events_in, function, user
 from tests.support.fake_worker import fail, say
+from tutti_proto.generation_pb2 import TokenLogprob
 
 NUMBERS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "top_logprobs")
 REQUIRED = {
@@ -60,3 +61,22 @@ def test_a_messages_phase_is_kept(api):
     response = api.create([*given, user("Again.")])
     listed = api.responses.input_items.list(response["id"], order="asc")
     assert [item.to_dict().get("phase") for item in listed] == [*phases, None]
+
+
+def test_logprobs_have_their_required_fields(api, stream):
+    token = TokenLogprob(piece=b"Hi", logprob=-0.5, top=[TokenLogprob(piece=b"Ho", logprob=-1)])
+    api.will([say(content="Hi", logprobs=[token])])
+    [message] = api.create(stream=stream, top_logprobs=1)["output"]
+    other = {"token": "Ho", "logprob": -1, "bytes": [72, 111]}
+    assert message["content"][0]["logprobs"] == [
+        {"token": "Hi", "logprob": -0.5, "bytes": [72, 105], "top_logprobs": [other]}
+    ]
+
+
+def test_an_unset_option_reads_as_the_models_default(agent_runner):
+    body = {"model": "think", "input": "Hello", "max_output_tokens": 1}
+    response = agent_runner.http.post(PATH, json=body).json()
+    props = agent_runner.http.get("/props?model=think").json()
+    defaults = props["default_generation_settings"]["params"]
+    for name in ("temperature", "top_p"):
+        assert response[name] == pytest.approx(defaults[name])

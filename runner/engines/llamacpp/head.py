@@ -118,7 +118,8 @@ class Head:
             rows, self._context.hidden_states(tokens)[ends[:, 0] - 1], strict=True
         ):
             self._sequences[row.sequence].output = output
-        return self._context.logits(outputs).take(ends[:, 1] - 1, axis=0)
+        logits: Floats = self._context.logits(outputs)[ends[:, 1] - 1]
+        return logits
 
     def release(self, sequence: int, keep: bool = True) -> None:
         if not keep:

@@ -18,32 +18,19 @@ import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.sample_utils import make_sampler
 
-from runner.engines.interface import ANYTHING, DONE, EngineSettings, Logprobs, Next, SamplingParams
+from runner.engines.interface import EngineSettings, SamplingParams
 from runner.engines.mlx.device import use_threads
 from runner.engines.mlx.engine import MlxEngine
 from runner.engines.mlx.environment import worker_environment
 from runner.engines.mlx.model import MlxModel
 from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.scheduler.scheduler import Scheduler
+from tests.support.engines import PlainRequest
 
 Prompts = list[list[int]]
 
 
-class CountedRequest:
-    def __init__(self, prompt: list[int], count: int, sampling: SamplingParams) -> None:
-        self.tokens, self.prompt_length, self.limit = list(prompt), len(prompt), len(prompt) + count
-        self.sampling, self.next, self.guided, self.cached_tokens = sampling, ANYTHING, False, 0
-        self.cache_sources: dict[str, int] = {}
-        self.checkpoints: Any = ()
-        self.media: Any = ()
-        self.cache_salt = ""
-        self.top_logprobs: int | None = None
-
-    def accept(self, token: int, logprobs: Logprobs | None = None) -> Next:
-        self.tokens.append(token)
-        self.next = DONE if len(self.tokens) == self.limit else ANYTHING
-        return self.next
-
+class CountedRequest(PlainRequest):  # type: ignore[misc]
     def fail(self, error: Exception) -> None:
         raise SystemExit(f"a request failed: {error}")
 

@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from coordinator.cluster.affinity import Affinity
 from coordinator.cluster.members import Worker
@@ -216,7 +217,7 @@ class Dispatcher:
         """`embedded` is the tokens of the inputs that were embedded or reranked."""
         state.on_cancel = None
         del self.requests[state.id]
-        fields = state.describe() | {"outcome": outcome}
+        fields: dict[str, Any] = state.describe() | {"outcome": outcome}
         if embedded:
             fields["prompt_tokens"] = embedded
             self._metrics.prompt_tokens.labels(state.model).inc(embedded)

@@ -101,7 +101,7 @@ _OPTIONS = [
     option("--transfer-kl", type=click.FloatRange(0), default=CacheSettings.transfer_kl,
            help="The most that another node's cache may change this one's next tokens, in nats."),
     option("--ignore-fit", is_flag=True, help="Load a model that seems too large."),
-    option("--speculate/--no-speculate", default=True, help="Draft tokens from repeated text."),
+    option("--speculate/--no-speculate", default=True, help="Guess tokens: by lookup and --draft."),
     option("--gpu-layers", type=click.IntRange(0),
            help="llama.cpp: layers on the GPU.  [default: as many as fit]"),
     option("--cpu-moe", metavar="[LAYERS]", is_flag=False, flag_value="all", callback=_layers,

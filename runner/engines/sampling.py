@@ -157,7 +157,8 @@ def _largest(values: Floats, count: int) -> Ids:
     else:
         rank = max(len(values) - count, 0)
         indexes = (values >= np.partition(values, rank)[rank]).nonzero()[0]
-    return indexes.take((-values[indexes]).argsort(kind="stable")[:count])
+    order: Ids = (-values[indexes]).argsort(kind="stable")
+    return indexes[order[:count]]
 
 
 def _typical(weights: Floats, mass: float) -> Ids:
@@ -167,7 +168,7 @@ def _typical(weights: Floats, mass: float) -> Ids:
     distances = np.abs(logarithms - (weights * logarithms).sum() / weights.sum())
     order = distances.argsort()
     held = weights[order].cumsum(dtype=np.float64)
-    return indexes[distances <= distances[order[held.searchsorted(mass * held[-1])]]]
+    return indexes.compress(distances <= distances[order[held.searchsorted(mass * held[-1])]])
 
 
 def _likely_count(ranked: Floats, top_p: float, min_p: float) -> int:

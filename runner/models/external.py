@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -21,6 +21,8 @@ from runner.models.card import Card, Sampling, Weights
 from runner.models.folder import ModelFolder
 from runner.models.source import check_name
 from tutti_proto.toml_files import read_text
+
+T = TypeVar("T")
 
 OLLAMA, LM_STUDIO = "Ollama", "LM Studio"
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
@@ -106,9 +108,9 @@ def _ollama_card(root: Path, manifest: Path) -> Card | None:
     )
 
 
-def _from_options(shape: Any, options: dict[str, Any], names: dict[str, str]) -> Any:
+def _from_options(shape: type[T], options: dict[str, Any], names: dict[str, str]) -> T:
     """A value that a card could not hold, such as a `num_predict` of -1, is left unset."""
-    values = {}
+    values: dict[str, Any] = {}
     for theirs in options.keys() & names.keys():
         with suppress(msgspec.ValidationError):
             msgspec.convert(value := {names[theirs]: options[theirs]}, shape)

@@ -42,13 +42,14 @@ class _TokenTypes:
         import gguf
 
         tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-        words, types = tensors["token_embd.weight"], tensors["token_types.weight"]
+        self._words, self._dequantize = tensors["token_embd.weight"], gguf.dequantize
+        types = tensors["token_types.weight"]
         first, second = gguf.dequantize(types.data, types.tensor_type)[:2]
         self._change = second - first
-        self._rows = lambda tokens: gguf.dequantize(words.data[tokens], words.tensor_type)
 
     def embed(self, tokens: list[int], document: int) -> NDArray[np.float32]:
         """The document begins at that index."""
-        rows = np.array(self._rows(tokens), np.float32)
+        words = self._words
+        rows = np.array(self._dequantize(words.data[tokens], words.tensor_type), np.float32)
         rows[document:] += self._change
         return rows

@@ -24,6 +24,7 @@ from coordinator.api.responses.writer import ResponseWriter
 from coordinator.api.wire import encode
 from coordinator.api.writer import stats_of
 from coordinator.browser.loop import BrowseEvent, BrowseLoop, CallEnded, CallStarted, RoundEnded
+from coordinator.browser.room import ContextRoom
 from coordinator.browser.tools import is_browser_call
 from coordinator.errors import ApiError
 from coordinator.events import (
@@ -36,7 +37,7 @@ from coordinator.events import (
     Output,
     Started,
 )
-from tutti_proto.generation_pb2 import Request, ToolCall
+from tutti_proto.generation_pb2 import TASK_RENDER, RawPrompt, Request, ToolCall
 
 _TRUNCATED = "truncation: the oldest turns were left out, to fit the model's context."
 
@@ -61,8 +62,10 @@ class ResponseGenerator:
             defaults_of(ctx, prepared.model).sampling,
         )
         self._web = WebResults(prepared.history.lookups)
+        context = prepared.model.context
+        room = ContextRoom(context, self._count_tokens) if context else None
         self._loop = BrowseLoop(
-            ctx.services.settings, self._web.visits(), prepared.body.max_tool_calls or None
+            ctx.services.settings, self._web.visits(), prepared.body.max_tool_calls or None, room
         )
         self.cancel = self._loop.cancel
         stream = bool(prepared.body.stream)
@@ -130,6 +133,13 @@ class ResponseGenerator:
             return Summarizer(self._ctx, self._prepared.model, request)
         return self._ctx.submit(self._prepared.model, request)
 
+    async def _count_tokens(self, text: str) -> int:
+        """Not by `ctx.render`, which ends with the client's connection."""
+        model = self._prepared.model.name
+        request = Request(model=model, task=TASK_RENDER, raw=RawPrompt(text=text))
+        update = await self._ctx.services.cluster.ask(request, self._ctx.caller)
+        return len(update.rendered.tokens)
+
     def _is_search(self, call: ToolCall) -> bool:
         tools = self._prepared.tools
         hosted = tools.searches and is_browser_call(call.name)
@@ -166,9 +176,8 @@ class ResponseGenerator:
         """Returns what turns arguments into the item's text. Searches have no deltas."""
         call, tool = ToolCall(id=delta.id, name=delta.name), self._prepared.tools.find(delta.name)
         item = call_item(call, tool, self._prepared.ids)
-        if self._is_search(call) or isinstance(item, ToolSearchCall):
-            return None
-        if not self._prepared.tools.allows(call.name):
+        dropped = not self._prepared.tools.allows(call.name)
+        if dropped or self._is_search(call) or isinstance(item, ToolSearchCall):
             return None
         self.writer.begin_call(item)
         return InputDecoder().decode if isinstance(item, CustomCall) else str

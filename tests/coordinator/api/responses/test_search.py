@@ -9,7 +9,7 @@ from tests.support.clients import KEY, PATH, ResponsesClient, function, kinds, u
 from tests.support.fake_site import Site, article
 from tests.support.fake_worker import ScriptedWorker, call, finish, say
 from tests.support.processes import TIMEOUT, Coordinator, wait_for
-from tutti_proto.generation_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NONE
+from tutti_proto.generation_pb2 import TOOL_CHOICE_AUTO, TOOL_CHOICE_NONE, Rendered, Update
 
 SEARCH = [{"type": "web_search"}]
 FACT = "High water at Brest is at noon, and the tide then falls for six hours. " * 5
@@ -143,6 +143,26 @@ def test_the_web_is_not_touched_unless_asked_for(api, site, tools):
     before = len(site.requests)
     assert kinds(api.create(tools=tools)) == ["function_call"]
     assert len(site.requests) == before
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_page_is_cut_to_the_room_in_the_context(api, site, background):
+    url = site.serve("/long", article("Long", FACT * 20))
+    api.will([call("extract_page", json.dumps({"url": url}))], [say(content="Noon.")])
+    rounds = api.worker.script
+
+    class CountsBytes:
+        def __iter__(self):
+            text = api.request.raw.text
+            return iter([Update(rendered=Rendered(tokens=text.encode()))] if text else rounds)
+
+    api.worker.script = CountsBytes()
+    response_id = api.create(tools=SEARCH, background=background)["id"]
+    wait_for(lambda: api.responses.retrieve(response_id).output_text == "Noon.", "the answer")
+    read = api.messages()[-1][-1]
+    assert "High water" in read
+    assert "the context is full" in read
+    assert len(read) < 4096
 
 
 def test_a_domain_filter_is_refused(api):

@@ -1,26 +1,31 @@
 import re
+import signal
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.coordinator.dashboard.managing import (
+    ADMIN_KEY,
+    GB,
+    KEY,
+    MARKUP,
+    Chat,
+    cancel_buttons,
+    expect_focus_in,
+    sign_in,
+)
 from tests.support.fake_worker import BackgroundWorkers, offer
 from tests.support.processes import Coordinator
 from tutti_proto import cluster_pb2 as wire
 
-KEY, ADMIN_KEY = "user-key", "admin-key"
-GB = 10**9
+LIMITED_KEY = "limited-key"
 
 
 @pytest.fixture(scope="module")
 def coordinator():
-    with Coordinator("--api-key", KEY, "--admin-key", ADMIN_KEY, key=ADMIN_KEY) as started:
+    keys = ("--api-key", KEY, "--api-key", f"{LIMITED_KEY}:2", "--admin-key", ADMIN_KEY)
+    with Coordinator(*keys, key=ADMIN_KEY) as started:
         yield started
-
-
-def sign_in(tab, key):
-    tab.page.get_by_label("Key").fill(key)
-    tab.page.get_by_label("Key").press("Enter")
-    return tab
 
 
 def test_signing_in_with_a_key(fakes, visit):
@@ -133,3 +138,104 @@ def test_a_load_shows_its_progress_and_engine_and_an_older_node_a_warning(fakes,
     expect(tab.page.locator(".models")).to_contain_text("Loading · reading weights 25% · llama.cpp")
     expect(tab.page.get_by_role("progressbar", name="Loading m")).to_have_js_property("value", 0.25)
     expect(tab.page.locator(".warnings")).to_contain_text("mini ignores the cache salt")
+
+
+def test_a_double_click_cancels_one_request_even_at_the_keys_limit(coordinator, fakes, visit):
+    worker = fakes.worker("node")
+    started = [(Chat(coordinator, LIMITED_KEY), worker.accept()) for _ in range(2)]
+    (first, first_request), (second, second_request) = started
+    assert Chat(coordinator, LIMITED_KEY).status() == 429
+
+    tab = sign_in(visit("/#/cluster"), LIMITED_KEY)
+    # The second click comes once the next row has moved under the pointer.
+    cancel_buttons(tab).first.click()
+    expect(cancel_buttons(tab)).to_have_count(1)
+    tab.page.mouse.down(click_count=2)
+    tab.page.mouse.up(click_count=2)
+    expect_focus_in(tab.page.locator(".requests tbody tr"))
+    tab.page.keyboard.press("Enter")
+    assert (first.status(), worker.cancels()) == (410, first_request.id)
+    worker.say(second_request, tokens=[1], content="Still here")
+    expect(tab.page.locator(".requests tbody")).to_contain_text("answering")
+
+    tab.page.keyboard.press("Tab")
+    tab.page.keyboard.press("Enter")
+    assert (second.status(), worker.cancels()) == (410, second_request.id)
+    expect(tab.page.get_by_role("heading", name="Requests")).to_be_focused()
+
+
+def test_a_double_click_pulls_one_model_and_a_pull_can_be_stopped(fakes, visit):
+    absent = [offer(name, state="OFFER_STATE_ABSENT") for name in (MARKUP, "next")]
+    node = fakes.node("mini", catalog=absent, offers=[offer()])
+    tab = sign_in(visit("/#/cluster"), ADMIN_KEY)
+    card, stop = tab.page.get_by_role("region"), tab.button(f"Stop the pull of {MARKUP} on mini")
+    tab.button("2 models to pull").click()
+    tab.button(f"Pull {MARKUP} on mini").click()
+    command = node.commands()
+    assert command.pull == MARKUP
+    node.state.catalog[0].state = wire.OFFER_STATE_PULLING
+    node.send_result(command)
+    expect(stop).to_be_visible()
+    tab.page.mouse.down(click_count=2)
+    tab.page.mouse.up(click_count=2)
+    expect(card.locator(".status")).to_have_text("Downloading")
+    expect(stop).to_be_enabled()
+    expect_focus_in(card)
+
+    stop.press("Enter")
+    command = node.commands()
+    assert command.stop_pull == MARKUP
+    node.state.catalog[0].state = wire.OFFER_STATE_ABSENT
+    node.send_result(command)
+    expect(tab.button(f"Pull {MARKUP} on mini")).to_be_visible()
+    expect_focus_in(card)
+    expect(card.locator("img")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("displaces", "warning"),
+    [(["a", MARKUP], f"this unloads a and {MARKUP}."), ([], f"this may unload {MARKUP} or a.")],
+    ids=["named by the node", "on a node of the first release"],
+)
+def test_a_load_that_unloads_others_asks_first(fakes, visit, displaces, warning):
+    big = offer("big", memory_need=6 * GB, displaces=displaces)
+    small = offer("small", memory_need=GB)
+    node = fakes.node("mini", memory_total=8 * GB, memory_free=2 * GB, offers=[big, small])
+    for model in ("a", MARKUP):
+        fakes.worker("mini", model)
+    tab = sign_in(visit("/#/cluster"), ADMIN_KEY)
+    load, dialog = tab.button("Load big on mini"), tab.page.get_by_role("dialog")
+    for refusal in ("Escape", "Enter"):
+        expect(load).to_be_enabled()
+        load.press("Enter")
+        expect(dialog).to_contain_text(f"6.0 GB, and 2.0 GB is free. To make room, {warning}")
+        tab.page.keyboard.press(refusal)
+        expect(load).to_be_focused()
+
+    tab.button("Load small on mini").click()
+    assert node.commands().load == "small"
+    load.dblclick(delay=50)
+    tab.button("Unload and load").click()
+    assert node.commands().load == "big"
+    node.state.offers[0].state = wire.OFFER_STATE_LOADING
+    node.report()
+    expect(tab.page.locator(".models .loading")).to_contain_text("bigLoading")
+    expect(load).to_be_focused()
+
+
+def test_a_stopped_coordinator_leaves_a_gap_in_the_chart(coordinator, fakes, visit):
+    fakes.node("mini")
+    tab = sign_in(visit("/#/cluster"), ADMIN_KEY)
+    speed, line = tab.page.locator(".chart strong").first, tab.page.locator(".chart .line")
+    expect(line).to_have_attribute("d", re.compile("L"))
+    coordinator.signal_all(signal.SIGSTOP)
+    try:
+        expect(speed).to_have_text("–")
+    finally:
+        coordinator.signal_all(signal.SIGCONT)
+    expect(speed).to_have_text("0")
+    *_, before, after = (
+        [float(x) for x in re.findall(r"([\d.]+),", run)]
+        for run in line.get_attribute("d").split("M")[1:]
+    )
+    assert after[0] - before[-1] > 100 * 5 / 120

@@ -1,18 +1,19 @@
 import { h } from "../lib/dom.js";
-import { cluster, HISTORY_SECONDS } from "./state.js";
+import { ageOf, currentSample, HISTORY_SECONDS, recentSamples } from "./rates.js";
 
 const SIZE = 100;
 
-/** One field of the samples: a filled line, or with `sparse` a bar wherever there is a value. */
+/** One field of the samples: a filled line with gaps, or with `sparse` a bar wherever there is a value. */
 export function chart({ title, field, format, floor, sparse }) {
-  const samples = cluster.samples.filter((sample) => sample[field] !== null);
+  const samples = recentSamples().filter((sample) => sample[field] !== null);
   const top = roundUp(Math.max(floor, ...samples.map((sample) => sample[field])));
-  const end = cluster.samples.at(-1)?.time;
-  const points = samples.map((sample) => [
-    (SIZE * (1 - (end - sample.time) / HISTORY_SECONDS)).toFixed(2),
+  const point = (sample) => [
+    (SIZE * (1 - ageOf(sample) / HISTORY_SECONDS)).toFixed(2),
     (SIZE * (1 - sample[field] / top)).toFixed(2),
-  ]);
-  const latest = samples.length ? format(samples.at(-1)[field]) : "–";
+  ];
+  const runs = [...Map.groupBy(samples, ({ run }) => run).values()].map((run) => run.map(point));
+  const last = sparse ? samples.at(-1) : currentSample();
+  const latest = last ? format(last[field]) : "–";
   return h("figure", { class: "card chart" },
     h("figcaption", {}, h("span", {}, title), h("strong", {}, latest)),
     h("small", { class: "top" }, format(top).replace(".0", "")),
@@ -21,18 +22,18 @@ export function chart({ title, field, format, floor, sparse }) {
       role: "img", "aria-label": `${title} over the last two minutes`,
     },
     h("path", { class: "grid", d: `M0 0H${SIZE}M0 ${SIZE / 2}H${SIZE}M0 ${SIZE}H${SIZE}` }),
-    points.length > 0 && (sparse ? bars(points) : line(points))),
+    runs.length > 0 && (sparse ? bars(runs.flat()) : line(runs))),
     h("div", { class: "axis" }, h("small", {}, "2 min ago"), h("small", {}, "now")));
 }
 
 const bars = (points) =>
   h("path", { class: "bars", d: points.map(([x, y]) => `M${x} ${SIZE}V${y}`).join("") });
 
-function line(points) {
-  const d = `M${points.join("L")}`;
+function line(runs) {
+  const stroke = (points) => `M${points.join("L")}`;
   return [
-    h("path", { class: "area", d: `${d}V${SIZE}H${points[0][0]}Z` }),
-    h("path", { class: "line", d }),
+    h("path", { class: "area", d: runs.map((points) => `${stroke(points)}V${SIZE}H${points[0][0]}Z`).join("") }),
+    h("path", { class: "line", d: runs.map(stroke).join("") }),
   ];
 }
 

@@ -1,31 +1,26 @@
 import { h } from "../lib/dom.js";
 import { duration, number } from "../lib/format.js";
 import { commandButton } from "./commands.js";
+import { empty, table } from "./layout.js";
 import { cluster } from "./state.js";
 
-const SHOWN = 50;
-const COLUMNS = ["Phase", "Model", "Node", "Prompt", "Generated", "Time"];
+const TONES = { queued: "", moving: "warn" };
+
+const tokens = (value) => (value ? number(value) : "–");
+
+const COLUMNS = [
+  { title: "Phase", cell: ({ phase, trace_id }) => h("span", { class: `status ${TONES[phase] ?? "good"}`, title: trace_id }, phase) },
+  { title: "Model", kind: "name", cell: ({ model }) => model },
+  { title: "Node", kind: "name", cell: ({ node, moves }) => [node ?? "–", moves > 0 && h("span", { class: "moved" }, "moved")] },
+  { title: "Key", kind: "name", cell: ({ key }) => key },
+  { title: "Prompt", kind: "number", cell: (request) => tokens(request.prompt_tokens) },
+  { title: "Generated", kind: "number", cell: (request) => tokens(request.completion_tokens) },
+  { title: "Time", kind: "number", cell: ({ seconds }) => duration(seconds) },
+  { kind: "actions", cell: ({ id, trace_id }) => commandButton("Cancel", `Cancel ${trace_id}`, { path: `api/requests/${id}/cancel` }) },
+];
 
 export function requestTable() {
   const { requests, now } = cluster;
-  if (!requests.length) {
-    return h("p", { class: "card empty" }, now.admin ? "No request is running." : "None of yours is running.");
-  }
-  return h("div", { class: "card requests" },
-    h("table", {},
-      h("thead", {}, h("tr", {}, COLUMNS.map((name) => h("th", {}, name)), h("td", {}))),
-      h("tbody", {}, requests.slice(0, SHOWN).map(row))),
-    requests.length > SHOWN && h("p", { class: "empty" }, `and ${number(requests.length - SHOWN)} more`));
-}
-
-function row({ id, trace_id, phase, model, node, moves, prompt_tokens, completion_tokens, seconds }) {
-  const tone = { queued: "", moving: "warn" }[phase] ?? "good";
-  return h("tr", { key: id, title: trace_id },
-    h("td", {}, h("span", { class: `status ${tone}` }, phase)),
-    h("td", {}, model),
-    h("td", {}, node ?? "–", moves > 0 && h("span", { class: "moved" }, "moved")),
-    h("td", {}, prompt_tokens ? number(prompt_tokens) : "–"),
-    h("td", {}, completion_tokens ? number(completion_tokens) : "–"),
-    h("td", {}, duration(seconds)),
-    h("td", {}, commandButton("Cancel", `Cancel ${trace_id}`, `api/requests/${id}/cancel`)));
+  if (!requests.length) return empty(now.admin ? "No request is running." : "None of yours is running.");
+  return table("requests", COLUMNS, requests, ({ id }) => id);
 }

@@ -13,6 +13,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from coordinator import accounts, admin, api
+from coordinator.api.responses.background import background_runs
 from coordinator.browser.routes import routes as browser_routes
 from coordinator.cluster import Cluster
 from coordinator.dashboard.routes import routes as dashboard_routes
@@ -83,6 +84,7 @@ async def run_coordinator(settings: Settings) -> AsyncIterator[Coordinator]:
             reloader = Reloader(services)
             http = http_server(build_app(services, reloader), settings)
             await stack.enter_async_context(serving(http, listener))
+            stack.push_async_callback(background_runs(services).close)
             gc.freeze()  # collections need not walk all that start-up made
             yield Coordinator(access, cluster, listener.getsockname()[1], reloader, http)
 

@@ -157,8 +157,8 @@ def _largest(values: Floats, count: int) -> Ids:
     else:
         rank = max(len(values) - count, 0)
         indexes = (values >= np.partition(values, rank)[rank]).nonzero()[0]
-    order: Ids = (-values[indexes]).argsort(kind="stable")
-    return indexes[order[:count]]
+    ranked: Ids = indexes[(-values[indexes]).argsort(kind="stable")[:count]]
+    return ranked
 
 
 def _typical(weights: Floats, mass: float) -> Ids:

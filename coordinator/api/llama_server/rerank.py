@@ -1,6 +1,6 @@
 """Reranking, in the shape of Jina and Cohere or, with `texts`, of Text Embeddings Inference."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -18,8 +18,8 @@ router = APIRouter()
 
 class Item(Struct):
     text: str | list[str] = ""
-    image: object = None
-    video: object = None
+    image: Any = None
+    video: Any = None
 
 
 Documents = Annotated[list[str | Item], Meta(max_length=MAX_EMBEDDING_INPUTS)]

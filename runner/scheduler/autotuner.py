@@ -52,7 +52,7 @@ class Autotuner(Generic[Option]):
         """`work` is equal for steps that can be compared, and None if no trial may begin."""
         if self._trial and self._trial.work == work and (option := self._trial.option) is not None:
             return option
-        self._trial = None
+        self.cancel()
         if verdict := self._verdicts.get(shape):
             verdict.left -= 1
         best = verdict.best if verdict and verdict.best in options else options[0]
@@ -62,6 +62,9 @@ class Autotuner(Generic[Option]):
         return best
 
     def cancel(self) -> None:
+        """Steps that keep changing would otherwise begin one trial after another."""
+        if self._trial and (verdict := self._verdicts.get(self._trial.shape)):
+            verdict.left = _FIRST_WAIT
         self._trial = None
 
     def record(self, seconds: float) -> None:

@@ -116,8 +116,12 @@ class PrefixCache:
             if not self._free_ids:
                 self._evict(others[0], 0)
             cached = CachedSequence(self._free_ids.pop())
-        if source:
+        while source:
             self._fork(source, cached, match.length)
+            # A fork may have to copy, and so need room.
+            if cached.tokens or source is cached or not self._idle or self._idle[0] is source:
+                break
+            self.evict()
         cached.media = [replace(span, data=None) for span in request.media]
         cached.cache_salt = request.cache_salt
         cached.prompt_length = request.prompt_length

@@ -24,6 +24,12 @@ _EAGLE_TARGETS = frozenset(
     minimax-m2 minimax-m3 mistral-large4 muse-glimmer muse-spark nanbeige nemotron_h qwen3 qwen35
     qwen35moe qwen3moe qwen3next qwen3vl qwen4exp ricursive sensenova_u1 zaya1""".split()  # noqa: SIM905
 )
+# Likewise, only these keep earlier recurrent states.
+_ROLLING_BACK = frozenset(
+    """bailingmoe3 clover_moe deepseek4 deepseek41 glm5-next inkling2
+    inkling2_loop kimi-k3 kimi-k31 lfm2 lfm2moe lfm3 nemotron_h nemotron_h_moe
+    qwen35 qwen35moe qwen4exp""".split()  # noqa: SIM905
+)
 _OTHER_HEADS = ("dflash", "gemma4-assistant")
 
 
@@ -84,7 +90,8 @@ def inspect_draft(draft: Path | Literal["mtp"], path: Path, model: Footprint) ->
     if model.embedding:
         raise RunnerError(f"{path} generates no text, so it has no use for --draft: leave that out")
     with inspected(path) as target:
-        rollback = _ROLLBACK if llama_cpp.llama_model_is_hybrid(target) else 0
+        can = metadata(target, "general.architecture") in _ROLLING_BACK
+        rollback = _ROLLBACK if can and llama_cpp.llama_model_is_hybrid(target) else 0
         if isinstance(draft, Path):
             return _inspect_file(draft, path, target)._replace(rollback=rollback)
         if not model.mtp_per_token:

@@ -93,7 +93,7 @@ def choose_limits(settings: EngineSettings, model: Footprint, memory: MemoryBudg
         room = budget if bounded else memory.total - model.weights
         spare = (room - (sequences + 2) * model.per_sequence) // model.per_token
         if bounded and spare >= 3 * context:  # that leaves room for two conversations besides
-            cells = min(cells, (spare - context) // _CELL_BLOCK * _CELL_BLOCK)
+            cells = max(context, min(cells, (spare - context) // _CELL_BLOCK * _CELL_BLOCK))
         second = max(0, min(context, (spare - cells) // (1 if bounded else 2)))
     return Limits(slots, context, cells, sequences, checkpoint_bytes, second_cells=second)
 

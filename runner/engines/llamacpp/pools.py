@@ -11,6 +11,7 @@ tokens that are new. Checkpoints always have the main pool's format.
 import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from runner.engines.interface import CacheFull, Chunk, Tensors
@@ -111,12 +112,14 @@ class Pools:
 
     def fork(self, source: int, target: int, length: int, checkpoint: State | None) -> bool:
         home = self._home(source)
-        if home is self._main or (source == target and checkpoint is None):
+        if home is self._main or source == target:
+            if checkpoint is not None and home is not self._main:
+                position = home.context.position(home.id(source), length) - 1
+                checkpoint = home.exporter.adopt(checkpoint, self._main.exporter, position)
             forked = _fork_within(home, source, target, length, checkpoint)
         else:
             try:
                 self._copy(source, target, length, self._main, checkpoint)
-                self._homes.pop(target, None)
                 forked = True
             except CacheFull:
                 forked = False
@@ -154,50 +157,48 @@ class Pools:
 
     def _enter(self, sequences: list[int], flash: bool) -> Pool:
         """Bring a step's sequences into one pool. The main one serves if the second cannot."""
-        if not flash:
-            try:
-                return self._enter_second(sequences)
-            except CacheFull:
-                pass
+        if not flash and (second := self._cleared_second(sequences)):
+            with suppress(CacheFull):
+                for sequence in sequences:
+                    self._move(sequence, second)
+                return second
         for sequence in sequences:
             self.to_main(sequence)
         return self._main
 
-    def _enter_second(self, sequences: list[int]) -> Pool:
+    def _cleared_second(self, sequences: list[int]) -> Pool | None:
+        """The second pool, rid of other sequences. Raises CacheFull if the main one lacks room."""
         second = self._second
         if second and second.cells.keys() == set(sequences):
-            for sequence in sequences:
-                self._move(sequence, second)
             return second
-        needed = _distinct(self._home(sequence).cells[sequence] for sequence in sequences)
+        cells = {each: self._home(each).cells.setdefault(each, []) for each in sequences}
+        needed = _distinct(cells.values())
         second = self._second = second or self._opened(needed + _SLACK)
-        if len(sequences) > second.sequences:
-            raise CacheFull
+        if not second or len(sequences) > second.sequences:
+            return None
         others = [sequence for sequence in second.cells if sequence not in sequences]
-        # Another sequence's prefix is worth sharing before it goes, unless there is only one id.
-        for sequence in sequences if second.sequences > 1 else ():
-            _share_prefix(second, sequence, self._home(sequence).cells[sequence])
-        most = _distinct(second.cells.values())
         for sequence in others:
             self.to_main(sequence)
+        # Another sequence's prefix is worth sharing before it goes, unless there is only one id.
+        for sequence in sequences if second.sequences > 1 else ():
+            _share_prefix(second, sequence, cells[sequence])
+        most = _distinct(second.cells.values())
+        for sequence in others:
             second.free(sequence)
         if most > needed + max(_SLACK, needed // 8):
             second.context.resize(needed + _SLACK)  # or the step would pay for the gaps
-        for sequence in sequences:
-            self._move(sequence, second)
         return second
 
-    def _opened(self, cells: int) -> Pool:
-        if open_second := self._open_second:
-            try:
-                return open_second(cells)
-            except native.LoadError:
-                self._open_second = None
-        raise CacheFull
+    def _opened(self, cells: int) -> Pool | None:
+        try:
+            return self._open_second(cells) if self._open_second else None
+        except native.LoadError:
+            self._open_second = None
+            return None
 
     def _move(self, sequence: int, pool: Pool) -> None:
         if (home := self._home(sequence)) is not pool:
-            self._copy(sequence, sequence, len(home.cells[sequence]), pool)
+            self._copy(sequence, sequence, len(home.cells.setdefault(sequence, [])), pool)
             self._homes[sequence] = pool
 
     def _copy(

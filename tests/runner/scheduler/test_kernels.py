@@ -71,6 +71,17 @@ def test_a_short_turn_is_read_by_the_kernel_that_decodes_it(added, count, flash)
     assert scheduler.plans[0].flash_attention == flash
 
 
+def test_a_verdict_holds_while_a_prefill_keeps_interrupting_its_trials():
+    scheduler = RecordingScheduler(SimulatedEngine(**CPU), seconds=attention(0.4))
+    scheduler.add(PlainRequest(text(1, 5000), 3000))
+    while scheduler.step().prefilled or len(scheduler.plans) < 150:
+        pass
+    scheduler.plans.clear()
+    run(scheduler, PlainRequest(text(2, 60_000), 1))
+    decoded = [plan for plan in scheduler.plans if tokens_in(plan) == 1]
+    assert len(decoded) > 100 and share_without_flash(decoded) > 0.95
+
+
 def test_a_verdict_from_a_busy_moment_is_corrected():
     steps, quiet = [], attention(0.4)
 

@@ -12,6 +12,10 @@ from tests.support.sequences import Sequence
 ATTENDING = pytest.mark.parametrize("architecture", ["llama", "gpt-oss", "qwen35"])
 
 
+def slow_flash(plan):
+    return 0.02 if plan.flash_attention else 0.01
+
+
 def step(engine, cold, texts, additions, **plan):
     """Add tokens to some sequences, and hold the logits to a run with no cache."""
     chunks = [Chunk(id, len(texts[id]), tokens, 1) for id, tokens in additions.items()]
@@ -87,6 +91,32 @@ def test_the_second_pool_sheds_other_sequences_and_their_gaps(llamacpp, cold):
     step(engine, cold("llama"), texts, {0: [2]})
 
 
+def test_an_empty_sequence_may_begin_in_the_second_pool(llamacpp, cold):
+    engine, texts = llamacpp("llama").engine, {0: [], 1: []}
+    step(engine, cold("llama"), texts, {0: text(1, 100)})
+    step(engine, cold("llama"), texts, {0: [1], 1: text(2, 15)}, flash_attention=False)
+    assert engine._pools._home(1) is engine._pools._second
+
+
+@ATTENDING
+def test_idle_prefixes_make_room_for_what_leaves_the_second_pool(llamacpp, cold, architecture):
+    """The main pool is full of them, as it is on any server that has run for a while."""
+    scheduler = llamacpp(architecture, seconds=slow_flash, context=1280, slots=2)
+    for seed in range(4):
+        run(scheduler, checked_request(text(20 + seed, 1000), 1))
+    for seed in range(3):
+        first = checked_request(text(seed, 800), 330, checkpoints=[790])
+        run(scheduler, first)
+        assert not scheduler.plans[-1].flash_attention
+        assert scheduler.engine._pools._second.cells.keys() == {
+            scheduler.plans[-1].chunks[0].sequence
+        }
+        second = checked_request(first.tokens[:-1] + text(9, 100), 20)
+        run(scheduler, second)
+        assert second.cached_tokens >= 1129
+        cold(architecture).check(first, second)
+
+
 def test_a_step_that_the_second_pool_cannot_hold_runs_in_the_main_one(llamacpp, cold):
     engine, texts = llamacpp("llama", context=512).engine, {0: [], 1: []}
     step(engine, cold("llama"), texts, {0: text(1, 250), 1: text(2, 250)})
@@ -99,7 +129,7 @@ def test_a_step_that_the_second_pool_cannot_hold_runs_in_the_main_one(llamacpp, 
 def test_a_conversation_decodes_without_flash_attention_where_that_is_faster(
     llamacpp, cold, architecture
 ):
-    scheduler = llamacpp(architecture, seconds=lambda plan: 0.02 if plan.flash_attention else 0.01)
+    scheduler = llamacpp(architecture, seconds=slow_flash)
     first = checked_request(text(1, 900), 40)
     run(scheduler, first)
     second = checked_request(first.tokens + text(2, 90), 40)

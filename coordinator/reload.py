@@ -58,8 +58,8 @@ class Reloader:
             own.warning = "Other coordinators keep their settings: reload each of them too."
         log.info("reloaded", extra={"fields": {k: v for k, v in asdict(own).items() if v}})
         nodes = sorted(self._services.cluster.registry.nodes.items())
-        outcomes = await asyncio.gather(*(_reload_node(node) for _, node in nodes))
-        return own, {name: outcome for (name, _), outcome in zip(nodes, outcomes, strict=True)}
+        # One after another, so that the others serve a model while one restarts it.
+        return own, {name: await _reload_node(node) for name, node in nodes}
 
     async def _reload_own(self) -> Outcome:
         if not (running := self.settings):
@@ -117,7 +117,9 @@ async def reloading_on_hangup(reload: Callable[[], Awaitable[object]]) -> AsyncI
         tasks.add(task := asyncio.create_task(logged()))
         task.add_done_callback(tasks.discard)
 
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
+    # Under nohup it stays ignored, here and in the workers, so that they outlast a logout.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
     try:
         yield
     finally:

@@ -48,7 +48,7 @@ class UsageLog:
         self._folder = home / "usage"
         self._table = store.table("usage:1")
         self._run = secrets.token_hex(6)
-        self._rows: dict[str, dict[tuple[str, str], UsageRow]] = {}  # this run's, by file name
+        self._rows: dict[str, dict[tuple[str, str, str], UsageRow]] = {}  # this run's, by file name
         self._unsaved: set[str] = set()
         self._failing = False
         self._counted: LRUCache[str, bool] = LRUCache(4096)  # HTTP requests, by trace id
@@ -63,7 +63,8 @@ class UsageLog:
         day = time.strftime("%F", time.gmtime())
         name = f"{day}.{self._run}.json"
         rows = self._rows.setdefault(name, {})
-        row = rows.setdefault((caller.id, model), UsageRow(day, caller.id, caller.name, model))
+        key = caller.id, caller.name, model  # the admin keeps the id of a keyless server's callers
+        row = rows.setdefault(key, UsageRow(day, *key))
         row.requests += trace_id not in self._counted
         self._counted[trace_id] = True
         row.prompt_tokens += prompt

@@ -34,6 +34,8 @@ def pytest_configure(config):
     # Or else tests would see the models that these programs have on this machine.
     os.environ["OLLAMA_MODELS"] = os.environ["LMSTUDIO_HOME"] = os.devnull
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that fixtures end their servers
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # or the servers would ignore it too
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_sessionstart(session):

@@ -65,8 +65,11 @@ def deep(setup: Setup, rounds: int, model: str, depth: int) -> Rounds:
 
 def drafted(setup: Setup, rounds: int, text: str) -> Rounds:
     prose = partial(workloads.prose, requests=1)
-    work = partial(workloads.code if text == "code" else prose, tokens=setup.size(96))
-    ours = partial(servers.tutti, "llamacpp", setup.draft_target, setup.threads, _DRAFT_POOL)
+    work = partial(workloads.code if text == "code" else prose, tokens=setup.size(128))
+    context = ("--context", _DRAFT_POOL // 2)  # the draft's cache comes out of the same bound
+    ours = partial(
+        servers.tutti, "llamacpp", setup.draft_target, setup.threads, _DRAFT_POOL, *context
+    )
     peer = partial(_llama_server, setup, setup.draft_target, _DRAFT_POOL)
     starting = {
         TUTTI: ours("--draft", setup.gguf),

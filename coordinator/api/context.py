@@ -75,7 +75,7 @@ class RequestContext:
         loader = AttachmentLoader(self.services.cluster, model, self._files, self.caller.id)
         await loader.load(request.chat)
         self.size += loader.size
-        self.warnings[:] = loader.warnings
+        self.warnings[:] = dict.fromkeys([*self.warnings, *loader.warnings])
         return request
 
     def models(self) -> list[ModelInfo]:

@@ -71,6 +71,8 @@ def new_request(
     thinking_budget: int | None = None,
 ) -> Request:
     """A request with all but its input and tools. `thinking_budget` is the dialect's spelling."""
+    repeats = first_set(options.repetition_penalty, options.repeat_penalty)  # 0 can only mean none
+    typical_p, window = _within(options.typical_p, 0, 1), first_set(options.repeat_last_n, -1) or 0
     return Request(
         max_tokens=_clamped(max_tokens),
         stop=[text for text in ([stop] if isinstance(stop, str) else stop or ()) if text],
@@ -78,15 +80,15 @@ def new_request(
         loop_guard=_loop_guard(options.loop_guard),
         sampling=Sampling(
             logit_bias=_biases(options.logit_bias),
-            repetition_penalty=options.repetition_penalty or options.repeat_penalty,
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            temperature=_within(options.temperature, _MAX_TEMPERATURE),
+            repetition_penalty=None if repeats is None else _within(repeats or 1, 0.01, 100),
+            presence_penalty=_within(options.presence_penalty, -100, 100),
+            frequency_penalty=_within(options.frequency_penalty, -100, 100),
+            temperature=_within(options.temperature, 0, _MAX_TEMPERATURE),
             top_k=_clamped(options.top_k),
-            top_p=_within(options.top_p, 1),
-            min_p=_within(options.min_p, 1),
-            typical_p=None if options.typical_p == 1 else options.typical_p,
-            repeat_last_n=None if options.repeat_last_n == -1 else _clamped(options.repeat_last_n),
+            top_p=_within(options.top_p, 0, 1),
+            min_p=_within(options.min_p, 0, 1),
+            typical_p=None if typical_p == 1 else typical_p,
+            repeat_last_n=None if window < 0 else min(window, 2**31),
             seed=None if options.seed in (None, _RANDOM_SEED) else (options.seed or 0) % 2**64,
         ),
     )
@@ -97,9 +99,9 @@ def _clamped(count: int | None) -> int | None:
     return None if count is None else min(max(count, 0), UINT32_MAX)
 
 
-def _within(value: float | None, most: float) -> float | None:
+def _within(value: float | None, least: float, most: float) -> float | None:
     """Some dialects take any number."""
-    return value and min(max(value, 0), most)
+    return None if value is None else min(max(value, least), most)
 
 
 def first_set(*spellings: T | None) -> T | None:

@@ -26,6 +26,7 @@ class Registry:
         self.aliases = settings.aliases  # a reload replaces them
         self._settings = settings
         self._started = time.monotonic()
+        self._has_served = False
         self._departed: dict[str, tuple[ModelInfo, float]] = {}
 
     def pool(self, model: str) -> WorkerPool:
@@ -48,6 +49,7 @@ class Registry:
 
     def note_departure(self, model: ModelInfo) -> None:
         self._departed[model.name] = (model, time.monotonic())
+        self._has_served = True
 
     def prune(self) -> None:
         since = time.monotonic() - _DEPARTED_SECONDS
@@ -73,20 +75,30 @@ class Registry:
         return [model for name in sorted(self._names()) if (model := self.find(name))]
 
     def _names(self) -> set[str]:
-        return {name for node in self.nodes.values() for name in node.offers} | self.pools.keys()
+        offered = {name for node in self.nodes.values() for name in node.offers}
+        names = offered | self.pools.keys() | self._departed.keys()
+        return {name for name in names if not self._is_hidden(name)}
+
+    def _is_hidden(self, name: str) -> bool:
+        """An alias wins over a model that was only found among another program's downloads."""
+        offers = self.offers(name) if self.aliases else []
+        if not offers or not all(offer.program and not offer.named for _, offer in offers):
+            return False
+        targets = (_folded(served) for _, served in self.aliases)
+        return self._aliased(name) is not None and _folded(name) not in targets
 
     def loaded(self) -> set[str]:
         return {name for name, pool in self.pools.items() if pool.workers}
 
     def ready(self) -> bool:
-        """Whether a model runs or, with none running or starting, could be loaded on request."""
+        """Whether a model runs or, with none on its first start, could be loaded on request."""
         if any(pool.serving() for pool in self.pools.values()):
             return True
         nodes = [node for node in self.nodes.values() if not node.report.draining]
         offers = [o for node in nodes for o in node.offers.values() if _has_weights(o)]
-        return all(o.state == pb.OFFER_STATE_ON_DISK or o.unloading for o in offers) and any(
-            offer.fits and not offer.error for offer in offers
-        )
+        # After the first load, requests wait for one, so a load balancer should still send them.
+        idle = all(offer.state == pb.OFFER_STATE_ON_DISK or offer.unloading for offer in offers)
+        return (idle or self._has_served) and any(o.fits and not o.error for o in offers)
 
     def known(self, name: str) -> ModelInfo | None:
         departed = self._departed.get(name)
@@ -94,7 +106,7 @@ class Registry:
 
     def resolve(self, name: str, listed: Callable[[str], bool] = bool) -> ModelInfo:
         """While `starting`, any name passes. Raises ApiError, which names the `listed` models."""
-        if model := self.known(name):
+        if (model := self.known(name)) and not self._is_hidden(name):
             return model
         target = self.target(name)
         if model := self.known(target):
@@ -108,7 +120,7 @@ class Registry:
 
         An exact name wins, then an exact alias, another spelling of a name, and a pattern.
         """
-        names = {each for each in self._names() | self._departed.keys() if self.known(each)}
+        names = {each for each in self._names() if self.known(each)}
         names.update(others)
         if name in names:
             return name
@@ -120,13 +132,14 @@ class Registry:
 
     def _aliased(self, name: str) -> str | None:
         spellings = (_folded(name), _folded(name) + LATEST)
+        spelt = (served for pattern, served in self.aliases if _folded(pattern) == _folded(name))
         exact = (served for pattern, served in self.aliases if fnmatchcase(name, pattern))
         loose = (
             served
             for pattern, served in self.aliases
             if any(fnmatchcase(spelling, pattern.casefold()) for spelling in spellings)
         )
-        return next(exact, None) or next(loose, None)
+        return next(spelt, None) or next(exact, None) or next(loose, None)
 
     def starting(self) -> bool:
         """Whether the first nodes may still be on their way, so that any name may yet be good."""

@@ -142,6 +142,7 @@ class Offer(_message.Message):
     UNLOADING_FIELD_NUMBER: _builtins.int
     DISPLACES_FIELD_NUMBER: _builtins.int
     PROGRAM_FIELD_NUMBER: _builtins.int
+    NAMED_FIELD_NUMBER: _builtins.int
     state: Global___OfferState.ValueType
     """Where it stands on this node."""
     memory_need: _builtins.int
@@ -166,6 +167,8 @@ class Offer(_message.Message):
     """Its worker takes no more requests, and ends once its replies have moved or finished."""
     program: _builtins.str
     """The other program whose download it is, such as Ollama. Usually empty."""
+    named: _builtins.bool
+    """The operator named it, as by --model."""
     @_builtins.property
     def model(self) -> Global___ModelInfo:
         """Until the model is loaded, as far as its files and card tell."""
@@ -191,10 +194,11 @@ class Offer(_message.Message):
         unloading: _builtins.bool = ...,
         displaces: _abc.Iterable[_builtins.str] | None = ...,
         program: _builtins.str = ...,
+        named: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "load_fraction", b"load_fraction", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "displaces", b"displaces", "engine", b"engine", "error", b"error", "expires", b"expires", "fits", b"fits", "load_fraction", b"load_fraction", "load_stage", b"load_stage", "memory_need", b"memory_need", "model", b"model", "program", b"program", "pull_total_bytes", b"pull_total_bytes", "pulled_bytes", b"pulled_bytes", "state", b"state", "unloading", b"unloading"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction", "displaces", b"displaces", "engine", b"engine", "error", b"error", "expires", b"expires", "fits", b"fits", "load_fraction", b"load_fraction", "load_stage", b"load_stage", "memory_need", b"memory_need", "model", b"model", "named", b"named", "program", b"program", "pull_total_bytes", b"pull_total_bytes", "pulled_bytes", b"pulled_bytes", "state", b"state", "unloading", b"unloading"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__load_fraction: _TypeAlias = _typing.Literal["load_fraction"]  # noqa: Y015
     _WhichOneofArgType__load_fraction: _TypeAlias = _typing.Literal["_load_fraction", b"_load_fraction"]  # noqa: Y015

@@ -134,11 +134,10 @@ def _message(role: str, text: str) -> dict[str, str]:
 
 
 def default_model(client: Client) -> str:
-    served = _chat_models(client)
-    loaded = {name for node in client.get("/api/cluster")["nodes"] for name in node["models"]}
-    if not served:
+    """The server lists those that are loaded first."""
+    if not (served := _chat_models(client)):
         raise RunnerError(f"{client.url} has no chat model yet: start a `runner` that joins it")
-    return str(min(served, key=lambda name: name not in loaded))
+    return served[0]
 
 
 def _chat_models(client: Client) -> list[str]:

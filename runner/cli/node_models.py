@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import click
 
@@ -35,6 +36,8 @@ class NodeModels:
         self._launcher = launcher
         self._default = ""  # the card that it chose for lack of --model
         self._reloading = asyncio.Lock()
+        self._parsed: dict[str, ModelSpec] = {}  # by the text that named it
+        self._fitting: list[ModelSpec] = []
 
     def prepare(self) -> tuple[ModelStore, list[ModelSpec], str]:
         """The node's models, those to load now, and a hint of a better one. Blocks."""
@@ -93,10 +96,18 @@ class NodeModels:
             raise RunnerError("; ".join(catalog.problems))
         return self._specs(self._settings.flags | {n: flags[n] for n in NODE_LIVE}, catalog)
 
+    def _parse(self, text: str, catalog: Catalog) -> ModelSpec:
+        """A model whose files have gone since the start must not hold up a change of keys."""
+        known = self._parsed.get(text)
+        place = known.source.location if known else None
+        if not known or not isinstance(place, Path) or place.exists() or catalog.named(text):
+            known = self._parsed[text] = parse_spec(text, catalog, *self._engines)
+        return known
+
     def _specs(self, flags: Flags, catalog: Catalog) -> tuple[list[ModelSpec], list[ModelSpec]]:
         """Those that the flags name, and those that the node only offers."""
         engines = self._engines
-        specs = [parse_spec(text, catalog, *engines) for text in flags["models"]]
+        specs = [self._parse(text, catalog) for text in flags["models"]]
         if not specs and catalog.named(self._default):
             specs = [parse_spec(self._default, catalog, engines[0])]
         for name, count in Counter(spec.name for spec in specs).items():
@@ -110,6 +121,8 @@ class NodeModels:
         measured_later = flags["shards"] and engines[0] == "llamacpp"
         if flags["models"] and not flags["ignore_fit"] and not measured_later:
             for spec in specs:
-                check_fit(spec, self._launcher.device(spec.engine))
+                if spec not in self._fitting:
+                    check_fit(spec, self._launcher.device(spec.engine))
+            self._fitting = specs
         # A split model has its shards to itself.
         return specs, [] if flags["shards"] else catalog_specs(catalog, *engines)

@@ -40,6 +40,7 @@ def rm(
     catalog, specs = load_catalog(cards), []
     for text in sources:
         specs += (found := _specs(text, catalog, engine))
+        _check_owns_weights(found[0], catalog)
         kept = next(filter(None, map(_why_kept, found)), None)
         if not plan_removal(found):
             raise RunnerError(kept or f"{found[0].name} is not on this machine's disk")
@@ -78,6 +79,16 @@ def _specs(text: str, catalog: Catalog, engine: str) -> list[ModelSpec]:
     if not specs:
         raise errors[0]
     return specs
+
+
+def _check_owns_weights(spec: ModelSpec, catalog: Catalog) -> None:
+    card = spec.card
+    base = catalog.named(card.extends) if card and card.extends else None
+    if card and base and base != card and (base.weights, base.repo) == (card.weights, card.repo):
+        raise RunnerError(
+            f"{card.name} uses the weights of {base.name}: delete its card, or free them for both "
+            f"with `runner rm {base.name}`"
+        )
 
 
 def _why_kept(spec: ModelSpec) -> str | None:

@@ -25,8 +25,6 @@ def resolve(requested: pb.Sampling, defaults: Mapping[str, float]) -> pb.Samplin
     for name in _SETTINGS:
         value = defaults.get(name, getattr(_NEUTRAL, name))
         setattr(resolved, name, max(0, int(value)) if name == "top_k" else value)
-    if defaults.get("repeat_last_n", -1) >= 0:
-        resolved.repeat_last_n = int(defaults["repeat_last_n"])
     resolved.MergeFrom(requested)
     return resolved
 

@@ -170,6 +170,7 @@ class Node:
             fits=self._memory.fits(model),
             error=worker.error if worker else model.error,
             program=model.spec.program,
+            named=model.named,
         )
         if model.spec.name in self._loader.awaiting_turn and (not worker or worker.is_stopping):
             offer.load_stage = "finishing its replies" if worker else "waiting for its turn"

@@ -17,7 +17,7 @@ async def reload_models(
     """Returns what has changed, each in a few words.
 
     Raises RunnerError, with nothing changed, if a model's files cannot be had. One whose worker
-    then fails stays as it was, and the error comes once the other changes are made.
+    then fails stays as it was, any that made way for it comes back, and the error comes last.
     """
     models = loader.store.models
     wanted = {s.name: (s, False) for s in catalog} | {s.name: (s, True) for s in named}
@@ -26,9 +26,19 @@ async def reload_models(
         for name, (spec, is_named) in wanted.items()
         if name not in models or (models[name].spec, models[name].named) != (spec, is_named)
     ]
+    running = {name: models[name] for name in loader.workers}
+    added = [model for model in changed if model.named and model.spec.name not in running]
     steps = [_remove(loader, name) for name in models if name not in wanted]
-    steps += [_replace(loader, model) for model in changed]
+    steps += [_replace(loader, model) for model in changed if model not in added]
     outcomes = await asyncio.gather(*steps, return_exceptions=True)
+    # Only now, since they may need the memory of those that have gone.
+    loads = await asyncio.gather(*(_replace(loader, m) for m in added), return_exceptions=True)
+    if any(isinstance(outcome, RunnerError) for outcome in loads):
+        for name in running.keys() - loader.workers.keys():
+            models[name] = running[name]
+            with suppress(RunnerError):  # its offer then says why
+                await loader.load(name, preempt=False)
+    outcomes += loads
     loader.changed()
     for outcome in outcomes:
         if isinstance(outcome, BaseException):

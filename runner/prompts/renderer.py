@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from dataclasses import replace
 
 from runner.engines.tokenizer import Span, Tokenizer
 from runner.errors import InvalidRequest
@@ -13,6 +14,7 @@ from runner.prompts.limits import MAX_RENDER_TOKENS, PromptLimits, TokenBound
 from runner.prompts.preprocess import preprocess
 from runner.prompts.prompt import Prompt, PromptBuilder, PromptText
 from runner.prompts.template.renderer import TemplateRenderer
+from runner.prompts.template.turns import show_response_format
 from tutti_proto.generation_pb2 import ROLE_SYSTEM, TASK_RENDER, Request
 
 
@@ -52,6 +54,10 @@ class Renderer:
             earlier = [Turn("system", system)]
         try:
             conversation = preprocess(request, self._profile, limits, images, earlier)
+            if chat.context and (wanted := conversation.response_format):
+                # The schema's usual place is at the start, which the context replaces.
+                own = show_response_format(list(conversation.turns[len(earlier) :]), wanted)
+                conversation = replace(conversation, turns=(*earlier, *own), response_format=None)
             render = self._render_with_tools if conversation.tools else self._render
             rendered = render(conversation, limits)
         except RecursionError:

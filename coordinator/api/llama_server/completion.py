@@ -26,7 +26,7 @@ from coordinator.api.openai.options import (
     prepare,
     shared_request,
 )
-from coordinator.api.sampling import Count, TopLogprobs, is_token_id
+from coordinator.api.sampling import BiasPairs, Count, TopLogprobs, is_token_id
 from coordinator.api.validation import UnsupportedOptions
 from coordinator.api.wire import SSE
 from coordinator.cluster.generation import GenerationStream
@@ -46,6 +46,11 @@ class NativeOptions(CompletionOptions, kw_only=True):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    typical_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float | bool] | BiasPairs | None = None
 
     max_completion_tokens: TokenLimit | None = None
     logprobs: TopLogprobs | None = None

@@ -13,6 +13,7 @@ from coordinator.api.llama_server.prompts import Mixed, mixed_prompt
 from coordinator.api.openai.chat_messages import ChatMessage
 from coordinator.api.openai.chat_request import ChatRequest, chat_request
 from coordinator.api.openai.options import prepare
+from coordinator.api.responses import InputTokenCount
 from coordinator.api.sampling import TokenId, first_set
 from coordinator.api.validation import UnsupportedOptions
 from tutti_proto.cluster_pb2 import ModelInfo
@@ -62,10 +63,6 @@ class RenderedPrompt(Struct):
     prompt: str
 
 
-class ChatTokenCount(Struct, tag_field="object", tag="response.input_tokens"):
-    input_tokens: int
-
-
 @router.add("POST", "/apply-template")
 async def apply_template(ctx: RequestContext, body: ChatRequest) -> RenderedPrompt:
     """Show the prompt that a Chat Completions request gives the model."""
@@ -75,15 +72,16 @@ async def apply_template(ctx: RequestContext, body: ChatRequest) -> RenderedProm
 @router.add(
     "POST", "/v1/chat/completions/input_tokens", aliases=("/chat/completions/input_tokens",)
 )
-async def count_chat_tokens(ctx: RequestContext, body: ChatRequest) -> ChatTokenCount:
+async def count_chat_tokens(ctx: RequestContext, body: ChatRequest) -> InputTokenCount:
     """Count the tokens of a Chat Completions request's prompt."""
-    return ChatTokenCount(len((await _render_chat(ctx, ctx.model(body.model), body)).tokens))
+    rendered = await _render_chat(ctx, ctx.model(body.model), body)
+    return InputTokenCount(input_tokens=len(rendered.tokens))
 
 
 @router.add("POST", "/tokenize")
 async def tokenize(ctx: RequestContext, body: TokenizeRequest) -> Tokens:
     """Give the token ids of a text or a conversation."""
-    model = served_model(ctx, body.model)
+    model = _tokenizing_model(ctx, body.model)
     given = body.prompt if body.content is None else body.content
     if given is not None:
         raw = await ctx.offload(mixed_prompt, given, "content")
@@ -104,7 +102,15 @@ async def tokenize(ctx: RequestContext, body: TokenizeRequest) -> Tokens:
 @router.add("POST", "/detokenize", prompt="tokens")
 async def detokenize(ctx: RequestContext, body: DetokenizeRequest) -> Detokenized:
     """Give the text of token ids."""
-    return Detokenized((await _spell(ctx, served_model(ctx, body.model), body.tokens or ())).text)
+    model = _tokenizing_model(ctx, body.model)
+    return Detokenized((await _spell(ctx, model, body.tokens or ())).text)
+
+
+def _tokenizing_model(ctx: RequestContext, name: str | None) -> ModelInfo:
+    """Any kind of model has tokens, so one that is loaded alone is meant."""
+    if len(loaded := ctx.services.cluster.loaded()) == 1:
+        return served_model(ctx, name, lambda model: model.name in loaded)
+    return served_model(ctx, name)
 
 
 async def _render_chat(ctx: RequestContext, model: ModelInfo, body: ChatRequest) -> Rendered:

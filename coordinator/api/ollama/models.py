@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from coordinator.api.context import RequestContext
 from coordinator.api.endpoint import APIRouter
+from coordinator.api.llama_server.models import defaults_of, generates
 from coordinator.api.ollama.body import OllamaBody
 from coordinator.api.wire import json_text, timestamp
 from coordinator.cluster.registry import LATEST, Registry
@@ -109,8 +110,7 @@ async def ollama_show(ctx: RequestContext, body: ModelRequest) -> ShowReply:
     }
     if model.embedding_size:
         info[f"{architecture}.embedding_length"] = model.embedding_size
-    workers = ctx.services.cluster.registry.pool(model.name).workers.values()
-    defaults = next((worker.hello.defaults for worker in workers), ModelDefaults())
+    defaults = defaults_of(ctx, model)
     return ShowReply(
         modified_at=timestamp(model.modified),
         details=_details(model),
@@ -162,8 +162,8 @@ def digest(name: str) -> str:
 
 def _capabilities(model: ModelInfo) -> list[str]:
     has = {
-        "completion": not (model.embedding_size or model.reranks),
-        "embedding": model.embedding_size and not model.reranks,
+        "completion": generates(model),
+        "embedding": model.embedding_size,
         "insert": model.infills,
         "vision": model.vision,
         "tools": model.calls_tools,

@@ -41,7 +41,8 @@ async def ollama_pull(ctx: RequestContext, body: PullRequest) -> Response | Prog
     ctx.caller.check_model(model)
     if registry.find(model) is None:
         ctx.caller.check_admin(f"No node has {model!r:.260}, and downloading a model")
-    progress = _progress(pull_model(registry, name))
+    # An alias may hide a card of that name, which only an admin's pull fetches.
+    progress = _progress(pull_model(registry, name if ctx.caller.admin else model))
     if body.stream is not False:
         return StreamingResponse(_lines(progress), media_type=NDJSON)
     async for _ in progress:

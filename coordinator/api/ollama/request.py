@@ -30,17 +30,9 @@ from coordinator.api.wire import RawObject
 from tutti_proto.cluster_pb2 import ModelInfo
 from tutti_proto.generation_pb2 import ROLE_SYSTEM, ROLE_USER, Message, Request
 
-# Ollama takes any number. One past its range counts as the nearest. `new_request` clamps the rest.
-_RANGES = {
-    "typical_p": (0, 1),
-    "repeat_last_n": (-1, 2**31),
-    "repeat_penalty": (0, 100),
-    "presence_penalty": (-100, 100),
-    "frequency_penalty": (-100, 100),
-}
-
 
 class OllamaOptions(SamplingOptions, kw_only=True):
+    # Ollama takes any number. One past its range counts as the nearest.
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -52,13 +44,6 @@ class OllamaOptions(SamplingOptions, kw_only=True):
     frequency_penalty: float | None = None
     num_predict: int | None = None
     stop: Stops | None = None
-
-    def __post_init__(self) -> None:
-        for name, (lowest, highest) in _RANGES.items():
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, min(max(value, lowest), highest))
-        if self.repeat_penalty is not None:  # it divides logits, so 0 can only mean none
-            self.repeat_penalty = max(self.repeat_penalty or 1, 0.01)
 
 
 class PastMessage(ChatMessage):
@@ -122,7 +107,7 @@ def generate_request(body: GenerateRequest, model: ModelInfo) -> Request:
         content = content_fields([*ollama_images(body.images, "images"), body.prompt])
         request = _conversation(body, model, [*system, Message(role=ROLE_USER, **content)])
         request.chat.context.extend(body.context or ())
-    request.return_tokens = not body.raw
+    request.return_tokens = not (body.raw or body.suffix or body.images)
     return request
 
 

@@ -7,7 +7,7 @@ import { clusterView } from "./cluster/view.js";
 import { session } from "./lib/api.js";
 import { guardClicks } from "./lib/clicks.js";
 import { h, mount, redraw } from "./lib/dom.js";
-import { toasts } from "./lib/toasts.js";
+import { toasts, undoLatest } from "./lib/toasts.js";
 import { watchDragging } from "./shell/dragging.js";
 import { route } from "./shell/route.js";
 import { drawer, sidebar } from "./shell/sidebar.js";
@@ -39,6 +39,9 @@ addEventListener("keydown", (event) => {
   } else if (event.code === "KeyO" && event.shiftKey && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
     location.hash = "#/";
+  } else if (event.code === "KeyZ" && !event.shiftKey && (event.ctrlKey || event.metaKey)) {
+    // A field that holds text has an undo of its own.
+    if (!event.target.value && undoLatest()) event.preventDefault();
   }
 });
 

@@ -26,4 +26,7 @@ def test_the_dialects_agree(scripted, case):
     for way, reply in replies.items():
         keys = (*shared, "stop_reason") if reply["tutti"] else shared
         assert reply["usage"][0] == first["usage"][0], way
-        assert {key: reply[key] for key in keys} == {key: first[key] for key in keys}, way
+        expected = {key: first[key] for key in keys}
+        if way[0] == "messages" and chat_body.get("reasoning_effort") == "none":
+            expected["reasoning"] = ""  # `thinking: disabled` never gets a thinking block
+        assert {key: reply[key] for key in keys} == expected, way

@@ -25,6 +25,6 @@ def test_joining_changes_neither_the_fold_nor_the_order_of_blocks(outputs):
     for event in map(replace, events):
         if not (fewer and joined(fewer[-1], event)):
             fewer.append(event)
-    writer = MessageWriter("m", 1)
+    writer = MessageWriter("m", 1, shows_thinking=True, keep_alive=10)
     assert fold(fewer) == fold(events)
     assert writer.whole([fewer]) == writer.whole([events])

@@ -66,6 +66,23 @@ def test_any_message_can_be_deleted_and_brought_back(worker, visit):
     expect(tab.texts).to_have_text(["1", "Two", "Again"])
 
 
+def test_deletions_can_be_undone_in_any_order_and_by_keyboard(worker, visit):
+    tab = visit()
+    for answer in "123":
+        exchange(tab, worker, "Same", answer)
+    whole = ["Same", "1", "Same", "2", "Same", "3"]
+    for name, left in (("Delete message", 5), ("Delete reply", 4), ("Delete message", 3)):
+        tab.button(name).nth(1).press("Enter")
+        expect(tab.texts).to_have_count(left)
+    expect(tab.button("Undo")).to_have_count(3)
+    tab.page.keyboard.press("Control+z")
+    expect(tab.texts).to_have_text(["Same", "1", "Same", "3"])
+    tab.button("Undo").first.click()
+    expect(tab.texts).to_have_text(whole)
+    tab.page.reload()
+    expect(tab.texts).to_have_text(whole)
+
+
 def test_a_message_that_is_too_long_can_be_edited_or_deleted(worker, visit):
     def overflow():
         tab.send("long" * 5000)

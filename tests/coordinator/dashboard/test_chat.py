@@ -250,7 +250,7 @@ def test_it_fits_a_phone_in_either_theme(worker, visit):
     tab.button("Menu").click()
     tab.button("Theme: system").click()
     tab.page.get_by_role("link", name="Cluster").click()
-    expect(tab.page.get_by_role("navigation")).to_be_hidden()
+    expect(tab.page.get_by_role("navigation", name="Main")).to_be_hidden()
     tab.page.reload()
     expect(tab.page.locator(".node")).to_be_visible()
     expect(root).to_have_css("background-color", "rgb(253, 253, 252)")

@@ -96,3 +96,8 @@ def test_the_files_of_ollama_lm_studio_and_the_user_always_stay(hub, monkeypatch
     for name, cure in cures.items():
         assert cure in run(name, "--yes", "--shared")
     assert len(large_files(tmp_path)) == 3
+
+
+def test_a_card_that_inherits_its_weights_does_not_delete_them(hub, tmp_path):
+    (tmp_path / "helpdesk.toml").write_text('extends = "gpt-oss-20b"\nsystem = "Be kind."')
+    assert "`runner rm gpt-oss-20b`" in run("helpdesk", "--yes", "--cards", tmp_path)

@@ -205,3 +205,9 @@ def test_a_cards_defaults_apply_where_the_request_says_nothing(one):
     assert (told.system, told.stop, told.max_tokens) == (card["system"], ["#"], 7)
     assert (told.template, told.eos, hello.revision) == (one.profile.template, "<|im_end|>", 1)
     assert told.sampling.HasField("temperature") and not told.sampling.HasField("seed")
+
+
+def test_a_schema_is_shown_after_a_context(one):
+    request = prompts.chat(user("Next?"), response_schema='{"description": "a tide"}')
+    request.chat.context.extend([40, 41])
+    assert "a tide" in processor(one).render(request).text

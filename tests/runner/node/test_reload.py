@@ -57,3 +57,10 @@ async def test_a_reload_restarts_only_what_changed(cluster, open_node, monkeypat
 
         assert await node.reload([card(2048)], []) == ["removed other"]
         assert [offer.model.name for offer in node.report().offers] == ["m"]
+
+        # One model takes another's place, which comes back if that fails.
+        (broken,) = specs(broken=bad)
+        with pytest.raises(RunnerError, match="cannot load broken"):
+            await node.reload([broken], [])
+        assert (await cluster.chat()).content == ANSWER
+        assert await node.reload([other], []) == ["removed m", "loaded other"]

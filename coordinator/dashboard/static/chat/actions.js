@@ -72,5 +72,5 @@ export function remove(conversation, message) {
   const current = branch.findLast((each) => !removed.includes(each))?.id ?? null;
   amend(conversation, { remove: removed.map(({ id }) => id), fields: { current } });
   const opening = titleFor(contentOf(message));
-  toast(opening ? `Deleted “${opening}”.` : "Deleted a message.", () => amend(conversation, undo));
+  toast(opening ? `Deleted “${opening}”.` : "Deleted a message.", () => amend(conversation, undo), conversation);
 }

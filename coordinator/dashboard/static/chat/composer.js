@@ -6,7 +6,7 @@ import { contextMeter } from "./context.js";
 import { controls } from "./controls.js";
 import { dropDraft } from "./drafts.js";
 import { Editor } from "./editor.js";
-import { blank } from "./store.js";
+import { blank, isStored } from "./store.js";
 import { isRunning, runningReply, stop } from "./turn.js";
 
 const draftId = (conversation) => (conversation === blank ? "new" : conversation.id);
@@ -22,10 +22,11 @@ export function composer(conversation, branch, model) {
     event.preventDefault();
     if (!model || isRunning(id) || editor.isEmpty) return;
     const { draft } = editor;
-    dropDraft(draftId(conversation));
+    const source = draftId(conversation);
     event.target.elements.message.value = "";
     backToField();
     send(conversation, model, draft);
+    dropDraft(source, isStored(id));
   }
   // Counting a reply as it streams would cost a layout in each frame.
   const counted = branch.filter((message) => message !== runningReply(id));

@@ -14,7 +14,7 @@ const tables = {
 const drafts = new Map();
 
 function remember(id, fields) {
-  drafts.set(id, { content: "", attachments: [], ...drafts.get(id), ...fields });
+  drafts.set(id, { ...drafts.get(id), ...fields });
 }
 
 export async function loadDrafts() {
@@ -22,11 +22,11 @@ export async function loadDrafts() {
   for (const { id, ...fields } of records.flat()) remember(id, fields);
 }
 
-export const hasDrafts = () => [...drafts.values()].some((draft) => draft.content || draft.attachments.length);
+export const hasDrafts = () => [...drafts.values()].some((draft) => draft.content || draft.attachments?.length);
 
 /** Its `content` and `attachments`, or undefined. */
 export function draftOf(id) {
-  const content = preference(`draft.${id}`) ?? drafts.get(id)?.content;
+  const content = preference(`draft.${id}`) ?? drafts.get(id)?.content ?? (drafts.has(id) ? "" : undefined);
   return content === undefined ? undefined : { content, attachments: drafts.get(id)?.attachments ?? [] };
 }
 
@@ -39,10 +39,13 @@ export function keepDraft(id, fields) {
   }
 }
 
-export function dropDraft(id) {
+/** The stored copy stays until `sent` has ended. A part that this tab never had is another tab's. */
+export async function dropDraft(id, sent) {
+  const had = Object.keys(drafts.get(id) ?? {});
   drafts.delete(id);
   prefer(`draft.${id}`, undefined);
-  for (const table of Object.values(tables)) table.delete(id);
+  if (sent && !(await sent)) return;
+  for (const name of had.filter((each) => drafts.get(id)?.[each] === undefined)) tables[name].delete(id);
 }
 
 /** Drops those in a conversation, and returns a function that brings them back. */

@@ -14,6 +14,9 @@ const revisions = new WeakMap();
 
 export const conversations = new Map();
 
+/** The ids of records that this Tutti cannot read, and so must not replace. */
+export const unreadable = new Set();
+
 /** The new chat. It is stored with its first message, and until then its settings last with the tab. */
 export let blank = { ...newConversation(), ...JSON.parse(preference("blank") ?? "{}"), id: newId() };
 
@@ -22,9 +25,12 @@ export const revisionOf = (conversation) => revisions.get(conversation) ?? 0;
 
 export async function loadConversations() {
   try {
-    const records = (await table.open()).map(readConversation);
-    for (const record of records.filter(Boolean)) conversations.set(record.id, record);
-    if (records.includes(null)) {
+    for (const record of await table.open()) {
+      const conversation = readConversation(record);
+      if (conversation) conversations.set(conversation.id, conversation);
+      else unreadable.add(record.id);
+    }
+    if (unreadable.size) {
       toast("Some conversations are in a format that this Tutti cannot read. They are kept as they are.");
     }
   } catch {
@@ -64,11 +70,17 @@ export async function amend(conversation, patch) {
 
 export const change = (conversation, fields) => amend(conversation, { fields });
 
-export function forget(id) {
+export async function forget(id) {
   conversations.delete(id);
+  unsaved.delete(id);
   otherTabs.postMessage({ id });
-  return reported(id, table.delete(id));
+  await reported(id, table.delete(id));
+  // That may have made room for those that did not fit.
+  for (const waiting of [...unsaved].filter((each) => conversations.has(each))) amend(conversations.get(waiting), {});
 }
+
+/** Resolves, once the writes so far have ended, to whether the conversation is stored whole. */
+export const isStored = (id) => table.flush().then(() => !unsaved.has(id), () => false);
 
 export const forgetConversations = () => table.clear();
 
@@ -99,6 +111,8 @@ const reported = (id, writing) =>
     unsaved.add(id);
     toast(`The conversation was not saved (${error?.name}). Export it, and delete some old ones.`);
   });
+
+addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
 
 otherTabs.onmessage = ({ data: { id, conversation, patch } }) => {
   if (conversation) conversations.set(id, conversation);

@@ -4,7 +4,7 @@ import { download, fromDataUrl, readText, toDataUrl } from "../lib/files.js";
 import { count } from "../lib/format.js";
 import { toast } from "../lib/toasts.js";
 import { attachmentsOf, readConversation, VERSION } from "./conversation.js";
-import { conversations, save } from "./store.js";
+import { conversations, save, unreadable } from "./store.js";
 
 const FORMAT = "tutti-conversations";
 
@@ -54,10 +54,10 @@ function decoded(record) {
  */
 function freeId(conversation) {
   const ours = conversations.get(conversation.id);
-  if (!ours) return conversation.id;
+  if (!ours && !unreadable.has(conversation.id)) return conversation.id;
   const hash = hashOf(conversation);
   const copy = `${conversation.id}_${hash}`;
-  return hash === hashOf(ours) || conversations.has(copy) ? null : copy;
+  return (ours && hash === hashOf(ours)) || conversations.has(copy) ? null : copy;
 }
 
 /** FNV-1a, since a page on a plain-HTTP LAN address has no `crypto.subtle`. */

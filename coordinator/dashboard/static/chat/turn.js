@@ -76,6 +76,7 @@ async function read({ conversation, branch, reply, model, options, stopper }, { 
     if (node) {
       reply.rounds.push((round = newRound({ node })));
       reply.out_of_rounds = chunk.out_of_rounds;
+      if (reply.rounds.length === 1) reply.warnings = warnings; // it may never finish
       thinkingSince = null;
     } else if (to) {
       const field = round.content ? "content" : "reasoning";

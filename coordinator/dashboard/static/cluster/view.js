@@ -4,6 +4,7 @@ import { menuButton } from "../shell/sidebar.js";
 import { dialog } from "./dialog.js";
 import { nextStep } from "./join.js";
 import { keysPage } from "./keys.js";
+import { empty } from "./layout.js";
 import { modelsPage } from "./models.js";
 import { overviewPage } from "./overview.js";
 import { cluster } from "./state.js";
@@ -34,5 +35,5 @@ export function clusterView() {
 
 function content(page) {
   if (!cluster.now) return h("div", { class: "welcome" }, nextStep());
-  return isAllowed(page) ? page.view() : h("p", { class: "card empty" }, "Sign in with the admin key to see this page.");
+  return isAllowed(page) ? page.view() : empty("Sign in with the admin key to see this page.");
 }

@@ -109,3 +109,18 @@ def test_a_real_node_downloads_a_card_and_then_serves_it(monkeypatch, tmp_path):
             *_, last = client(runner).pull("Ours:latest", stream=True)
             assert (last.status, hub.downloaded) == ("success", {"ours-F16.gguf"})
             assert client(runner).generate("ours", "Hello").response == ANSWER
+
+
+def test_a_catch_all_alias_yields_only_to_names_that_the_operator_chose():
+    aliases = ("foo=b", "kept=theirs:1b", "*=a")
+    flags = [flag for alias in aliases for flag in ("--alias", alias)]
+    flags += ["--admin-key", "root", "--api-key", "user"]
+    with Coordinator(*flags, key="root") as server, BackgroundWorkers(server) as fakes:
+        theirs = [offer(name, program="Ollama") for name in ("found:8b", "theirs:1b")]
+        named = offer("named:2b", program="Ollama", named=True)
+        fakes.node("box", offers=[offer("a"), offer("b"), named, *theirs], catalog=[offer("card")])
+        meant = {"Foo": "b", "foo:latest": "b", "found:8b": "a", "kept": "theirs:1b"}
+        for name, model in (meant | {"named:2b": "named:2b"}).items():
+            assert server.http.get(f"/v1/models/{name}").json()["id"] == model
+        # For a user, the name means the served model, and so nothing is downloaded.
+        assert client(server, "user").pull("card").status == "success"

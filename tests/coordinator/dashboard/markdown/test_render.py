@@ -77,6 +77,8 @@ def test_an_environment_has_rows_and_columns(opening, around):
     [
         (r"$$\begin{gather*} a=b \\ c \end{gather*}$$", [["a=b"], ["c"]]),
         (r"$$\begin{multline} a \\ +c \\ \end{multline}$$", [["a"], ["+c"]]),
+        (r"$$\begin{aligned} [H] &= 1 \\ [O] &= 2 \end{aligned}$$", [["[H]", "=1"], ["[O]", "=2"]]),
+        (r"$$\begin{cases}{1}&x \\ 2&y \end{cases}$$", [["1", "x"], ["2", "y"]]),
         (r"$$a=b \\ c$$", [["a=b"], ["c"]]),
         (
             r"$$\boxed{\begin{aligned} a &= b \\ [0,1] &= d \end{aligned}}$$",

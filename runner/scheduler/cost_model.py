@@ -79,9 +79,8 @@ class CostModel:
         self._max_draft_tokens = capabilities.max_draft_tokens
         # Both begin as a slow machine's. Decoding is bound by the bytes that it reads.
         token, step = 1 / 32, 1 / 40
-        self.prefill = LinearCost(
-            token * capabilities.prefill_overhead, token, token / 128, token / 4096
-        )
+        prior = token * capabilities.prefill_overhead, token, token / 128, token / 4096
+        self.prefill, self._short_prefill = LinearCost(*prior), LinearCost(*prior)
         cached = step * capabilities.token_bytes / capabilities.weight_bytes
         self.decode = LinearCost(step, step / _DECODE_OVERHEAD, cached, 0)
 
@@ -102,10 +101,20 @@ class CostModel:
             pairs += count * (start + count // 2)
         return 1, tokens, cached, pairs
 
-    def record_prefill(self, terms: Terms, seconds: float) -> None:
+    def record_prefill(self, terms: Terms, seconds: float, padded: bool = False) -> None:
         self._streams = 0  # the contexts change, and so does the baseline
         if terms[1] >= self._tile:
             self.prefill.observe(terms, seconds)
+        elif terms[1] >= self._tile // 2 and not padded:
+            self._short_prefill.observe(terms, seconds)
+
+    def tile_is_faster(self, tokens: int, cached: int) -> bool:
+        """Than a prefill of fewer tokens, which has another kernel. False until both are timed."""
+        if not (self.prefill.count and self._short_prefill.count):
+            return False
+        fixed, per_token = self._short_prefill.at(cached)
+        tile_fixed, per_tiled = self.prefill.at(cached)
+        return tile_fixed + self._tile * per_tiled < fixed + tokens * per_token
 
     def record_decode(self, terms: Terms, streams: int, drafted: int, seconds: float) -> None:
         if streams != self._streams:

@@ -69,11 +69,12 @@ class Scheduler:
         self._cache = PrefixCache(engine, self._offloader)
         self._costs = CostModel(engine.capabilities)
         self._planner = Planner(engine.capabilities, self._costs)
-        self._kernels = KernelTuner(engine.capabilities)
+        self._kernels = KernelTuner(engine.capabilities, self._costs)
         draft = DraftModel(engine.draft_model) if engine.draft_model else engine.draft_head
         self._drafter = draft and Drafter(
             draft, engine.capabilities, self._planner, self._costs, clock
         )
+        self._plan = StepPlan([])  # the latest
         self._requests: dict[EngineRequest, Slot | None] = {}  # by arrival; None while it waits
         self._preempted: set[EngineRequest] = set()
         self._full = False  # nothing more starts until a request leaves
@@ -275,8 +276,8 @@ class Scheduler:
             for item in scheduled if self._capabilities.recurrent else ():
                 if item.drafted > (self._capabilities.rollback if len(scheduled) == 1 else 0):
                     self._cache.prepare_rollback(item.slot.cached)
-            plan = self._kernels.plan([item.chunk for item in scheduled])
-            if (ruined := self._try(plan)) is not None:
+            self._plan = self._kernels.plan(scheduled)
+            if (ruined := self._try(self._plan)) is not None:
                 for slot, chunk, prefill in scheduled:
                     slot.cached.tokens += chunk.tokens
                     if chunk.sequence in ruined:
@@ -408,7 +409,7 @@ class Scheduler:
         if chunks[0].media:
             return  # most of the time was the encoder's
         if scheduled[-1].prefill:
-            self._costs.record_prefill(terms, seconds)
+            self._costs.record_prefill(terms, seconds, padded=self._plan.padding > 0)
         elif self._kernels.record(seconds):
             drafted = sum([item.drafted for item in scheduled])
             self._costs.record_decode(terms, len(chunks), drafted, seconds)

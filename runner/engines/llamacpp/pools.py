@@ -21,6 +21,7 @@ from runner.engines.llamacpp.export import Exporter
 
 _BLOCK = 256  # tokens that are copied at once
 _SLACK = 256  # llama.cpp rounds the cells that a step reads up to this
+_MAX_PADDED_OUTPUTS = 3
 
 
 class Pool:
@@ -74,7 +75,9 @@ class Pools:
         if not flash and padding + sum(len(c.tokens) for c in chunks) > pool.context.batch_size:
             return self.evaluate(chunks, True, padding)
         batch = [chunk._replace(sequence=pool.id(chunk.sequence)) for chunk in chunks]
-        filler = Chunk(pool.sequences, 0, [0] * padding, padding)  # in the exporter's own sequence
+        # It lies in the exporter's own sequence. A decoding step pads its outputs too.
+        outputs = padding if padding <= _MAX_PADDED_OUTPUTS else 0
+        filler = Chunk(pool.sequences, 0, [0] * padding, outputs)
         if padding and pool.context.evaluate([*batch, filler]):
             pool.context.truncate(filler.sequence, 0)
         else:
@@ -173,7 +176,8 @@ class Pools:
             return second
         cells = {each: self._home(each).cells.setdefault(each, []) for each in sequences}
         needed = _distinct(cells.values())
-        second = self._second = second or self._opened(needed + _SLACK)
+        size = needed + max(_SLACK, needed // 2)  # growing would copy it all again
+        second = self._second = second or self._opened(size)
         if not second or len(sequences) > second.sequences:
             return None
         others = [sequence for sequence in second.cells if sequence not in sequences]
@@ -185,8 +189,8 @@ class Pools:
         most = _distinct(second.cells.values())
         for sequence in others:
             second.free(sequence)
-        if most > needed + max(_SLACK, needed // 8):
-            second.context.resize(needed + _SLACK)  # or the step would pay for the gaps
+        if most > needed + max(_SLACK, needed // 4):
+            second.context.resize(size)  # or the step would pay for the gaps
         return second
 
     def _opened(self, cells: int) -> Pool | None:

@@ -87,7 +87,7 @@ def test_a_verdict_from_a_busy_moment_is_corrected():
 
     def seconds(plan):
         steps.append(not plan.flash_attention)
-        return quiet(plan) * (10 if steps[-1] and sum(steps) <= 4 else 1)
+        return quiet(plan) * (10 if steps[-1] and sum(steps) <= 3 else 1)
 
     plans = decoding(seconds, [text(1, 5000)])
     assert share_without_flash(plans[:60]) < 0.1 and share_without_flash(plans[100:]) > 0.95
@@ -113,3 +113,16 @@ def test_a_draft_token_takes_the_place_of_padding():
     run(scheduler, *(PlainRequest(text(n, 10), 200) for n in range(3)))
     plans = [plan for plan in scheduler.plans if len(plan.chunks) == 3][40:]
     assert sum((tokens_in(plan), plan.padding) == (4, 0) for plan in plans) > 0.7 * len(plans)
+
+
+@pytest.mark.parametrize(("slowdown", "padding"), [(2, 6), (1, 0)])
+def test_a_deep_turn_is_padded_to_a_tile_if_that_is_faster(slowdown, padding):
+    def seconds(plan):
+        rows = tokens_in(plan) + plan.padding
+        return rows * 0.003 * (1 if rows >= 64 else slowdown)
+
+    scheduler = RecordingScheduler(SimulatedEngine(**CPU), seconds=seconds)
+    run(scheduler, PlainRequest(system := text(1, 2048), 1))
+    for seed in range(3):
+        run(scheduler, PlainRequest(system + text(2 + seed, 58), 1))
+    assert (tokens_in(scheduler.plans[-1]), scheduler.plans[-1].padding) == (58, padding)

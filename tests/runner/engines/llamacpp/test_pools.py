@@ -54,7 +54,10 @@ def test_any_mix_of_steps_forks_and_exports_gives_cold_logits(llamacpp, cold, ar
         else:
             ids = random.sample(list(texts), random.choice([1, random.randint(1, len(texts))]))
             additions = {id: text(number + id, random.choice([1, 1, 3, 12])) for id in ids}
-            plan = {"flash_attention": random.random() < 0.35, "padding": random.choice([0, 1, 2])}
+            plan = {
+                "flash_attention": random.random() < 0.35,
+                "padding": random.choice([0, 1, 2, 9]),
+            }
             step(engine, reference, texts, additions, **plan)
             visits += engine._pools._home(ids[0]) is engine._pools._second
     assert visits > 15

@@ -68,9 +68,9 @@ def test_each_node_answers_for_itself_and_an_old_or_lost_one_holds_nothing_up():
         good, lost, old = (fakes.node(name) for name in ("good", "lost", "old"))
         asked = pool.submit(reload, server)
         good.send_result(good.commands(), applied=["restarted m"], needs_restart=["slots"])
-        old.send_result(old.commands(), error="this node does not know that command: upgrade it")
         assert lost.commands().reload
         lost.die()
+        old.send_result(old.commands(), error="this node does not know that command: upgrade it")
         assert asked.result(TIMEOUT) == (
             1,
             [

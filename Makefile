@@ -1,5 +1,5 @@
 EXTRAS ?= auto
-JOBS ?= 3
+JOBS ?= 4
 BIN := .venv/bin
 
 .PHONY: run setup test lint proto bench

@@ -88,6 +88,8 @@ def test_requests_show_without_their_text_are_charted_and_can_be_cancelled(fakes
     expect(cells).to_contain_text(["reasoning", "m", "node", "3", "70"])
     assert "private" not in admin.page.locator("main").inner_html()
     expect(admin.page.locator(".chart .bars")).to_be_attached()
+    # The tokens may only be in the next sample.
+    expect(admin.page.locator(".chart .line")).to_have_attribute("d", re.compile(r",\d\d?\."))
     heights = re.findall(r",([\d.]+)", admin.page.locator(".chart .line").get_attribute("d"))
     assert min(map(float, heights)) < 100
 

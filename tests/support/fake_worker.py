@@ -243,15 +243,12 @@ class ScriptedWorker:
         self.model = info.name
         self.script = [ACCEPT, say(content="Hi."), finish()]
         self.requests, self.cancels = [], []
-        self._reports = queue.SimpleQueue()
-        hello = wire.WorkerHello(node=node, instance=node, engine="llamacpp", model=info, slots=64)
-        hello.revision = revision
-        self._reports.put(wire.WorkerReport(hello=hello, load=wire.Load()))
+        self._hello = wire.WorkerHello(
+            node=node, instance=node, engine="llamacpp", model=info, slots=64, revision=revision
+        )
+        self._died = False
         self._channel = grpc.insecure_channel(coordinator.address)
-        metadata = [(PROTOCOL_KEY, PROTOCOL_VERSION)]
-        self._stream = ClusterStub(self._channel).Serve(self._outgoing(), metadata=metadata)
-        self._stream.initial_metadata()  # comes once the coordinator has admitted it
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._listen, args=[self._dial()], daemon=True).start()
 
     def wait_for_requests(self, count=1):
         wait_for(lambda: len(self.requests) >= count, "a request to reach the worker")
@@ -260,6 +257,7 @@ class ScriptedWorker:
         wait_for(lambda: set(self.cancels) == {r.id for r in self.requests}, "the cancels")
 
     def die(self):
+        self._died = True
         self._reports.put(None)
 
     def __enter__(self):
@@ -269,29 +267,45 @@ class ScriptedWorker:
         self.die()
         self._channel.close()
 
-    def _outgoing(self):
+    def _dial(self):
+        self._reports = queue.SimpleQueue()
+        self._reports.put(wire.WorkerReport(hello=self._hello, load=wire.Load()))
+        metadata = [(PROTOCOL_KEY, PROTOCOL_VERSION)]
+        stream = ClusterStub(self._channel).Serve(self._outgoing(self._reports), metadata=metadata)
+        stream.initial_metadata()  # comes once the coordinator has admitted it
+        return stream
+
+    def _outgoing(self, reports):
         while True:
             try:
-                report = self._reports.get(timeout=0.25)
+                report = reports.get(timeout=0.25)
             except queue.Empty:
                 report = wire.WorkerReport(load=wire.Load())
             if report is None:
                 return
             yield report
 
-    def _listen(self):
-        with suppress(grpc.RpcError):
-            for command in self._stream:
-                self.cancels += command.cancels
-                for request in command.requests:
-                    self.requests.append(request)
-                    threading.Thread(target=self._play, args=[request], daemon=True).start()
+    def _listen(self, stream):
+        # A pause of this process on a busy machine gets it dropped. A real worker dials again too.
+        while not stream.done():
+            with suppress(grpc.RpcError):
+                for command in stream:
+                    self._receive(command)
+            if self._died:
+                return
+            stream = self._dial()
 
-    def _play(self, request):
+    def _receive(self, command):
+        self.cancels += command.cancels
+        for request in command.requests:
+            self.requests.append(request)
+            threading.Thread(target=self._play, args=[request, self._reports], daemon=True).start()
+
+    def _play(self, request, reports):
         for step in self.script:
             if callable(step):
                 step()
             else:
                 report = wire.WorkerReport(updates=[step])
                 report.updates[0].id = request.id
-                self._reports.put(report)
+                reports.put(report)

@@ -61,6 +61,17 @@ class Dispatcher:
             error = ApiError(429, message, code="queue_full", retry_after=seconds)
             self._fail(pool.queue.to_shed(state), error)
 
+    def respell(self, pool: WorkerPool) -> None:
+        """Requests that came before their model's first node may spell its name otherwise."""
+        for state in list(pool.queue):
+            with self._isolated(state):
+                if not (name := self._registry.spelling(pool.model)):
+                    return
+                pool.queue.remove(state)
+                state.request.model = state.model = name
+                state.caller.check_model(name)
+                self.enqueue(state)
+
     def dispatch(self, pool: WorkerPool) -> None:
         """Fill free slots: first with draining workers' replies, then from the queue."""
         for worker, state in [(w, each) for w in pool.draining for each in w.assigned.values()]:

@@ -105,6 +105,8 @@ class Loader:
 
     def check(self, pool: WorkerPool, seconds: float = 0.0) -> None:
         """`seconds` have passed since the last check."""
+        if pool.queue and not self._registry.known(pool.model):
+            self._dispatcher.respell(pool)
         served = bool(pool.queue and pool.serving())
         unserved = [
             s for s in pool.queue if not served or (s.constrained and not pool.can_serve(s))

@@ -130,6 +130,10 @@ class Registry:
         target = target or self._aliased(name) or name
         return _spelt_as(target, names) or target
 
+    def spelling(self, name: str) -> str | None:
+        """The known name that differs at most in letter case or `:latest`. Raises ApiError."""
+        return _spelt_as(name, {each for each in self._names() if self.known(each)})
+
     def _aliased(self, name: str) -> str | None:
         spellings = (_folded(name), _folded(name) + LATEST)
         spelt = (served for pattern, served in self.aliases if _folded(pattern) == _folded(name))

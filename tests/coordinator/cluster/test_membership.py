@@ -64,11 +64,12 @@ async def test_aliases_and_unknown_names(cluster):
     assert "weights" not in (await cluster.http.get("/metrics")).text
 
 
+@pytest.mark.parametrize(("asked", "served"), [("m", "m"), ("M", "m"), ("m", "M:latest")])
 @with_cluster()
-async def test_a_request_may_come_before_the_first_node(cluster):
-    chat = cluster.chat()
-    await cluster.queued(1)
-    await (await cluster.worker("a")).answer()
+async def test_a_request_may_come_before_the_first_node(cluster, asked, served):
+    chat = cluster.chat(model=asked)
+    await cluster.queued(1, asked)
+    assert (await (await cluster.worker("a", model=served)).answer()).model == served
     assert (await chat).content == "Hi"
 
 
@@ -86,6 +87,16 @@ async def test_ready_means_that_a_model_can_be_served(cluster):
     assert await status() == 503
     await cluster.node("large", offers=[offer()])
     assert await status() == 200
+
+
+@with_cluster()
+async def test_only_the_first_load_is_not_ready(cluster):
+    await cluster.node("a", offers=[offer(state="OFFER_STATE_LOADING")])
+    assert (await cluster.http.get("/ready")).status_code == 503
+    worker = await cluster.worker("a")
+    assert (await cluster.http.get("/ready")).status_code == 200
+    await worker.die()
+    assert (await cluster.http.get("/ready")).status_code == 200
 
 
 @with_cluster()

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -145,3 +146,23 @@ def test_the_hangup_of_a_closed_terminal_still_ends_the_server():
             assert server.wait(TIMEOUT) == 0
         finally:
             server.kill()
+
+
+def test_under_nohup_a_hangup_neither_ends_nor_reloads(tmp_path):
+    (file := tmp_path / "s.toml").write_text("")
+    with Coordinator("--settings", file, prefix=["nohup"]) as server:
+        file.write_text("alias = 'a=m'")
+        server.popen.send_signal(signal.SIGHUP)
+        assert reload(server) == (0, ["coordinator: changed alias"])
+
+
+def test_a_deleted_model_file_fails_the_reload_and_the_model_goes_on(tmp_path):
+    (tmp_path / "cards").mkdir()
+    (card := tmp_path / "cards" / "m.toml").write_text("context = 1024")
+    weights = shutil.copy(small_model(), tmp_path / "m.gguf")
+    with Runner("llamacpp", {"m": weights}, "--cards", card.parent) as runner:
+        weights.unlink()
+        card.write_text("context = 2048")
+        code, lines = reload(runner)
+        assert code == 1 and "m.gguf" in "".join(lines)
+        assert (context_of(runner, "m"), answer_from(runner)) == (1024, ANSWER)

@@ -9,7 +9,6 @@ import click
 
 from coordinator.flags import Command, option
 from coordinator.settings import Settings
-from tutti_proto.joining import is_loopback
 
 PORT = click.IntRange(0, 65535)
 SECONDS = click.FloatRange(0, min_open=True)
@@ -119,8 +118,7 @@ def settings_from(flags: dict[str, Any]) -> Settings:
     settings = Settings(**{field.name: flags[field.name] for field in fields(Settings)})
     if settings.tls_key and not settings.tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert")
-    keyless = is_loopback(settings.host) and not (settings.api_keys or settings.admin_key)
-    if keyless and "*" in settings.cors_origins:
+    if settings.keyless and "*" in settings.cors_origins:
         raise click.UsageError(
             "--cors '*' lets any web page drive this cluster: add --api-key, or name the origin"
         )

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 
+from tutti_proto.joining import is_loopback
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -37,3 +39,8 @@ class Settings:
     browse_hosts: tuple[str, ...] = ()  # may be fetched though their addresses are not global
     fetch_urls: bool = False  # download the images and files that requests name
     hosted_search: bool = False  # serve the Responses API's `web_search` tool
+
+    @property
+    def keyless(self) -> bool:
+        """Whether these settings ask for no key. A named key in `home` still does."""
+        return is_loopback(self.host) and not self.api_keys and not self.admin_key

@@ -28,7 +28,7 @@ class Access:
     @classmethod
     def of(cls, settings: Settings, needs_keys: bool = False) -> "Access":
         has_named_keys = os.path.exists(settings.home / named_keys.FILE_NAME)
-        if _is_keyless(settings) and not (needs_keys or has_named_keys):
+        if settings.keyless and not (needs_keys or has_named_keys):
             return cls(settings)
         return cls(settings, *ensure_secrets(settings.home))
 
@@ -39,7 +39,7 @@ class Access:
             return []
         given = [Key.parse(text) for text in self.settings.api_keys]
         admin = Key.parse(self.admin_key, admin=True, name="(admin)")
-        if _is_keyless(self.settings):  # what was stored before the first named key is the admin's
+        if self.settings.keyless:  # what was stored before the first named key is the admin's
             admin = replace(admin, caller=replace(admin.caller, id=LOCAL.id))
         return [*(given or [Key.parse(self.secrets.api_key, name="(generated)")]), admin]
 
@@ -73,10 +73,6 @@ class Access:
         if self.secrets and not self.settings.admin_key:
             lines.append(("Admin key", self.secrets.admin_key))
         return [*lines, ("Add a node", self.join_command(grpc_port))]
-
-
-def _is_keyless(settings: Settings) -> bool:
-    return is_loopback(settings.host) and not settings.api_keys and not settings.admin_key
 
 
 def inside_host(settings: Settings) -> str:

@@ -2,12 +2,11 @@
 
 import { h } from "../lib/dom.js";
 import { number } from "../lib/format.js";
+import { sum } from "../lib/math.js";
 import { isImage, sizeOf } from "./attachments.js";
 
 const CHARACTERS_PER_TOKEN = 4;
 const NEARLY_FULL = 0.8;
-
-const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 
 /** The size of an image or a PDF says little about its tokens, so only text files count. */
 export function charactersOf({ instructions }, messages) {

@@ -2,6 +2,7 @@ import { cluster } from "../cluster/state.js";
 import { h } from "../lib/dom.js";
 import { count, duration, loadProgress, number, rate } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
+import { sum } from "../lib/math.js";
 import { problem } from "../lib/widgets.js";
 import { answerOf, hasOutput } from "./conversation.js";
 import { prose } from "./prose.js";
@@ -67,9 +68,8 @@ function stats({ model, rounds }) {
   const visited = rounds.flatMap(({ moves, node }) => [...moves.map((move) => move.from), node]);
   const nodes = visited.filter((node, index) => node !== visited[index - 1]);
   const accounts = rounds.map((round) => round.account).filter(Boolean);
-  const sum = (value) => accounts.reduce((total, each) => total + value(each), 0);
-  const tokens = sum((each) => each.completion_tokens);
-  const speed = (tokens - accounts.length) / sum((each) => each.decode_seconds);
+  const tokens = sum(accounts, (each) => each.completion_tokens);
+  const speed = (tokens - accounts.length) / sum(accounts, (each) => each.decode_seconds);
   const last = rounds.at(-1).account;
   return h("ul", { class: "stats" },
     h("li", { title: `${model} on ${nodes.join(", then ")}` }, icon("cluster"), nodes.join(" → ")),

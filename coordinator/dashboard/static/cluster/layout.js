@@ -6,8 +6,6 @@ import { number } from "../lib/format.js";
 const ROWS_AT_FIRST = 50;
 const expanded = new Set();
 
-export const sum = (values) => values.reduce((total, value) => total + value, 0);
-
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 
 /** A date or Unix milliseconds as YYYY-MM-DD, in UTC like the coordinator's days. */

@@ -2,8 +2,9 @@
 
 import { h } from "../lib/dom.js";
 import { bytes, count } from "../lib/format.js";
+import { sum } from "../lib/math.js";
 import { problem } from "../lib/widgets.js";
-import { day, dotted, empty, section, sum, table } from "./layout.js";
+import { day, dotted, empty, section, table } from "./layout.js";
 import { engineName, offerButton, offerProgress, offerState, ownOffers } from "./offers.js";
 import { cluster } from "./state.js";
 

@@ -1,9 +1,10 @@
 import { h } from "../lib/dom.js";
 import { count, duration, number, rate } from "../lib/format.js";
+import { sum } from "../lib/math.js";
 import { iconButton, problem } from "../lib/widgets.js";
 import { chart } from "./chart.js";
 import { joinHelp, nextStep } from "./join.js";
-import { empty, figure, section, sum, warning } from "./layout.js";
+import { empty, figure, section, warning } from "./layout.js";
 import { nodeCard } from "./node.js";
 import { requestTable } from "./requests.js";
 import { cluster } from "./state.js";

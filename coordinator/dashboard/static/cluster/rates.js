@@ -1,6 +1,6 @@
 // Rates, from the differences between readings of the coordinator's counters.
 
-import { sum } from "./layout.js";
+import { sum } from "../lib/math.js";
 
 export const HISTORY_SECONDS = 120;
 // Between closer readings, a rate would be mostly noise.

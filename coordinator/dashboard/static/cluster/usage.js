@@ -2,8 +2,9 @@ import { h } from "../lib/dom.js";
 import { download } from "../lib/files.js";
 import { number } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
+import { sum } from "../lib/math.js";
 import { toCsv } from "./csv.js";
-import { day, dotted, empty, field, figure, section, sum, table, warning } from "./layout.js";
+import { day, dotted, empty, field, figure, section, table, warning } from "./layout.js";
 import { Resource } from "./resource.js";
 import { cluster } from "./state.js";
 

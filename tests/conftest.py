@@ -33,6 +33,8 @@ def pytest_configure(config):
     os.environ["NO_PROXY"] = "127.0.0.1,localhost"
     # Or else tests would see the models that these programs have on this machine.
     os.environ["OLLAMA_MODELS"] = os.environ["LMSTUDIO_HOME"] = os.devnull
+    # The tests start hundreds of processes, which would each compile Tutti's source.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that fixtures end their servers
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # or the servers would ignore it too
         signal.signal(signal.SIGHUP, lambda *_: None)

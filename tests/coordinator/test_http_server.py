@@ -178,7 +178,7 @@ def test_a_stalled_offer_to_upgrade_gets_408(strict):
     "path", ["//api/chat", "/api//chat", "///api///chat?a=//", "/v1//chat/completions"]
 )
 def test_doubled_slashes_are_single(usual, chat, path):
-    assert "Hi." in httpx.post(usual.url + path, content=chat).text
+    assert "Hi." in httpx.post(usual.url + path, content=chat, timeout=TIMEOUT).text
 
 
 def test_an_escaped_slash_stays(usual):

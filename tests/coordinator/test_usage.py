@@ -34,7 +34,7 @@ def store_day(home, day, key, model, requests):
 
 @with_cluster(queue_timeout=0.1, **ADMIN)
 async def test_tokens_count_however_a_request_ends_and_refusals_do_not(cluster):
-    worker = await cluster.worker("w")
+    worker, began = await cluster.worker("w"), datetime.now(UTC).date()
     keys = {name: await add_key(cluster, name) for name in ("done", "failed", "left", "twice")}
 
     done = cluster.chat(key=keys["done"])
@@ -63,7 +63,8 @@ async def test_tokens_count_however_a_request_ends_and_refusals_do_not(cluster):
         ("twice", 1, 6, 0, 2, 8),
     ]
     (own,) = (await cluster.get("/api/usage", headers=bearer(keys["done"])))["usage"]
-    assert (own["day"], own["key"], own["model"]) == (str(datetime.now(UTC).date()), "done", "m")
+    assert (own["key"], own["model"]) == ("done", "m")
+    assert own["day"] in (str(began), str(datetime.now(UTC).date()))
 
 
 @with_cluster(aliases=(("embedder", "e"),))

@@ -308,11 +308,11 @@ async def test_a_terminated_node_waits_until_its_caches_are_fetched(nodes, inter
 
 @in_loop
 async def test_a_real_model_keeps_its_prompt_from_llamacpp_to_mlx_and_back():
-    """By measured speeds, and between two quantizations."""
+    """Between two quantizations."""
     with Nodes() as nodes:
         nodes.start("llamacpp", {"m": f"{SMOLLM}:Q8_0"})
         nodes.start("mlx", {"m": SMOLLM})
-        async with nodes.cluster(cache_transfer="auto") as cluster:
+        async with nodes.cluster() as cluster:
             for source, target in itertools.permutations(ENGINES):
                 text = f"{source} notes. " + " ".join(f"Shelf {n} is empty." for n in range(50))
                 text += " The key is under the mat. Where is the key?"

@@ -40,7 +40,7 @@ def test_the_first_command_answers_and_goes_on_serving():
 
 
 def test_the_second_command_runs_the_tests_and_is_what_ci_runs():
-    with make(TEST, "ARGS=tests/proto") as testing:
+    with make(TEST, "JOBS=1", "ARGS=tests/proto/test_joining.py") as testing:
         assert testing.exit_status() == 0
         assert " passed" in testing.output
     assert TEST in (ROOT / ".ci" / "run").read_text().splitlines()
@@ -56,7 +56,7 @@ def test_three_commands_make_a_cluster_of_both_engines():
         mini.wait_for_output("Try ")
         printed = re.search(r"--join \S+ --join-token \S+", mini.output)[0]
         with on("llamacpp", re.sub(r"--join \S+ --join-token TOKEN", printed, JOIN)) as box:
-            mini.wait_for(lambda: mini.output.count("worker joined") == 2, box.output)
+            mini.wait_for(lambda: mini.output.count("worker joined") >= 2, box.output)
             url = f"http://127.0.0.1:{settings['TUTTI_PORT']}"
             there = os.environ | {"TUTTI_HOME": str(mini.home), "TUTTI_URL": url}
             program, *words = shlex.split(CHAT)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import httpx
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
@@ -24,7 +23,8 @@ DOCUMENTS = list(SCORES)
 def post():
     folder = Path(try_to_load_from_cache(RERANKER, "model.safetensors")).parent
     models = {"ranker": folder, "chat": scripted_model("think", "llamacpp")}
-    with Runner("llamacpp", models) as runner, httpx.Client(base_url=runner.url) as http:
+    with Runner("llamacpp", models) as runner:
+        http = runner.http
         yield lambda path, **body: http.post(path, json=body) if body else http.get(path)
 
 

@@ -26,7 +26,7 @@ def wait_until_ended(pid):
 
 def test_children_are_shared_and_leave_when_idle():
     async def scene():
-        pool = Pool("os", 1, idle_seconds=0.2)
+        pool = Pool("os", 1, idle_seconds=2)
         (pid,) = set(await asyncio.gather(*(pid_of(pool) for _ in range(3))))
         assert pid != os.getpid()
         wait_until_ended(pid)

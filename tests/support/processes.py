@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import itertools
 import os
 import shutil
 import signal
@@ -19,11 +20,16 @@ import psutil
 
 BIN = Path(sys.executable).parent
 TIMEOUT = 120
+# Below the ports that the kernel hands out, with a range for each process of a test run.
+_FIRST_PORT = 20_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12)
+_ports = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that nothing else takes while its server starts."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_for(condition, what="a condition", timeout=TIMEOUT):

@@ -117,7 +117,8 @@ def test_libraries_pass_keep_alives_on(tuned_coordinator, dialect):
     with ScriptedWorker(tuned_coordinator) as worker:
         worker.script = [ACCEPT, say(content="And then silence")]
         with dialect.events(tuned_coordinator.url, body_for(dialect, worker)) as events:
-            later = list(islice(events, 12))[-5:]
+            next(event for event in events if "And then silence" in event.to_json())
+            later = list(islice(events, 5))
     kinds = {getattr(event, "type", None) or event.object for event in later}
     assert kinds <= {"chat.completion.chunk", "content_block_delta", "response.in_progress"}
     assert len(later) == 5

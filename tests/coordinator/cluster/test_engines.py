@@ -225,13 +225,13 @@ async def test_drain_and_status_commands(pair):
 
 @in_loop
 async def test_sigterm_hands_a_reply_over_and_exits(pair):
+    """The last test with `pair`, since it leaves one node."""
     node = pair.nodes["mlx"]
 
     async with pair.cluster() as cluster:
         await assert_long_reply_moves(cluster, "mlx", "llamacpp", node.popen.terminate)
         assert await cluster.metric("failovers_total", cause="drain") == 1
         assert await asyncio.to_thread(node.exit_status) == 0
-    pair.start("mlx")
 
 
 @in_loop

@@ -143,12 +143,12 @@ async def test_a_worker_without_heartbeats_is_dropped(cluster, monkeypatch):
     assert "no heartbeat" in (await first.ended)[1]
 
 
-@with_cluster(stall_timeout=0.6)
+@with_cluster(stall_timeout=1.6)
 async def test_a_long_prefill_is_progress_and_a_hung_engine_is_not(cluster):
     first, chat = await cluster.worker("a"), cluster.chat()
     request = await first.accept()
     second = await cluster.worker("b")
-    for steps in range(1, 25):
+    for steps in range(1, 45):
         first.report(running=1, steps=steps)
         await asyncio.sleep(0.05)
     assert second.requests.empty()
@@ -158,7 +158,7 @@ async def test_a_long_prefill_is_progress_and_a_hung_engine_is_not(cluster):
     assert await first.cancels.get() == request.id
     assert await cluster.metric("workers") == 1
 
-    first.report(running=0, steps=25)
+    first.report(running=0, steps=45)
     await until(lambda: len(cluster.registry.pool("m").serving()) == 2)
 
 

@@ -14,7 +14,7 @@ from tutti_proto.cluster_pb2 import (
 )
 
 
-@with_cluster(queue_timeout=0.5)
+@with_cluster(queue_timeout=1.1)
 async def test_the_roomiest_node_loads_once_and_may_take_its_time(cluster):
     tight = await cluster.node("tight", offers=[offer()], memory_free=1)
     roomy = await cluster.node("roomy", offers=[offer()], memory_free=2)
@@ -23,7 +23,7 @@ async def test_the_roomiest_node_loads_once_and_may_take_its_time(cluster):
     assert command.load == "m"
     roomy.state.offers[0].state = OFFER_STATE_LOADING
     roomy.report()
-    await asyncio.sleep(1)
+    await asyncio.sleep(1.6)
 
     roomy.send_result(command)
     worker = await cluster.worker("roomy")

@@ -1,7 +1,7 @@
 """The coordinator between a source's and a target's real gRPC streams."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import grpc
 import pytest
@@ -113,10 +113,9 @@ async def test_a_fetch_that_nothing_called_for_is_refused(cluster, fields, reaso
         (lambda transfer, supply: transfer.box.die(), "left"),
         (lambda transfer, supply: supply.done_writing(), "cut"),
         (lambda transfer, supply: supply.write(CacheChunk(data=bytes(1 << 20))), "too large"),
-        (lambda transfer, supply: asyncio.sleep(0), "no progress"),
     ],
 )
-@with_cluster(stall_timeout=1)
+@with_cluster()
 async def test_a_failing_source_ends_the_fetch(cluster, fault, reason):
     async with transfer_in(cluster) as transfer:
         fetch = transfer.fetch()
@@ -124,6 +123,16 @@ async def test_a_failing_source_ends_the_fetch(cluster, fault, reason):
         await supply.write(CHUNK)
         await fault(transfer, supply)
         assert reason in await error_of(fetch)
+
+
+@with_cluster(stall_timeout=1)
+async def test_a_source_that_falls_silent_ends_the_fetch(cluster):
+    async with transfer_in(cluster) as transfer:
+        fetch = transfer.fetch()
+        supply = transfer.supply(await transfer.box.exports.get())
+        with suppress(asyncio.InvalidStateError, grpc.RpcError):  # on a busy machine, too late
+            await supply.write(CHUNK)
+        assert "no progress" in await error_of(fetch)
 
 
 @with_cluster()

@@ -60,6 +60,14 @@ class Dashboard:
     def wait_for_end(self):
         expect(self.reply).to_have_attribute("aria-busy", "false")
 
+    def flush(self):
+        """Wait for the writes to IndexedDB, which a busy machine can hold up."""
+        self.page.evaluate("import('./static/chat/store.js').then((m) => m.flushConversations())")
+
+    def reload(self):
+        self.flush()
+        self.page.reload()
+
     def edit(self, button, text):
         button.click()
         self.page.get_by_label("Edited text").fill(text)

@@ -15,6 +15,18 @@ STORE = """record => new Promise(done => {
     writing.oncomplete = done;
   };
 })"""
+KEEP_TOASTS = """() => {
+  const later = setTimeout;
+  window.setTimeout = (action, ms) => later(action, ms >= 5000 ? 600000 : ms);
+}"""
+FILL_STORAGE = """() => {
+  const { put } = IDBObjectStore.prototype;
+  window.full = true;
+  IDBObjectStore.prototype.put = function (record) {
+    if (window.full) throw new DOMException("", "QuotaExceededError");
+    return put.call(this, record);
+  };
+}"""
 
 
 def test_edits_and_retries_are_branches_that_outlast_the_page(worker, visit):
@@ -37,7 +49,7 @@ def test_edits_and_retries_are_branches_that_outlast_the_page(worker, visit):
     expect(tab.reply).to_contain_text("ZweiEdited.3 / 3")
     assert said(exchange(tab, worker, "Three", "3")) == ["One", "1", "Two", "Zwei", "Three"]
 
-    tab.page.reload()
+    tab.reload()
     expect(tab.texts).to_have_text(["One", "1", "Two", "Zwei", "Three", "3"])
     tab.button("Previous version").last.click()
     expect(tab.answer).to_have_text("II")
@@ -61,15 +73,19 @@ def test_any_message_can_be_deleted_and_brought_back(worker, visit):
     expect(tab.texts).to_have_text(["1", "Two"])
     tab.button("Retry").click()
     assert said(worker.answer(content="Again")) == ["1", "Two"]
+    expect(tab.answer).to_have_text("Again")
     tab.wait_for_end()
-    tab.page.reload()
+    tab.reload()
     expect(tab.texts).to_have_text(["1", "Two", "Again"])
 
 
 def test_deletions_can_be_undone_in_any_order_and_by_keyboard(worker, visit):
     tab = visit()
+    tab.page.evaluate(KEEP_TOASTS)
     for answer in "123":
         exchange(tab, worker, "Same", answer)
+        expect(tab.answer).to_have_text(answer)  # until then, the page may show the turn before
+        tab.wait_for_end()
     whole = ["Same", "1", "Same", "2", "Same", "3"]
     for name, left in (("Delete message", 5), ("Delete reply", 4), ("Delete message", 3)):
         tab.button(name).nth(1).press("Enter")
@@ -79,7 +95,7 @@ def test_deletions_can_be_undone_in_any_order_and_by_keyboard(worker, visit):
     expect(tab.texts).to_have_text(["Same", "1", "Same", "3"])
     tab.button("Undo").first.click()
     expect(tab.texts).to_have_text(whole)
-    tab.page.reload()
+    tab.reload()
     expect(tab.texts).to_have_text(whole)
 
 
@@ -115,7 +131,7 @@ def test_a_retry_that_fails_leaves_the_answer(worker, visit):
     worker.say(request := worker.accept(), tokens=[1], content="Half")
     worker.say(request, failure=pb.Failure(kind=pb.FAILURE_KIND_INVALID, message="No good"))
     expect(tab.reply).to_contain_text("HalfNo good")
-    tab.page.reload()
+    tab.reload()
     tab.button("Previous version").click()
     expect(tab.answer).to_have_text("Good")
 
@@ -168,7 +184,25 @@ def test_a_stored_conversation_of_the_first_release_opens_and_branches(worker, v
     expect(tab.titles).to_have_count(1)
     tab.edit(tab.button("Edit reply"), "Sixteen【1†L3】")
     expect(tab.answer.get_by_role("link")).to_have_text("127.0.0.1")
-    tab.page.reload()
+    tab.reload()
     tab.button("Previous version").click()
     expect(tab.page.locator(".question")).to_have_text(["Highest tide?", "And the lowest?"])
     expect(tab.reply.get_by_role("alert")).to_contain_text("No good")
+
+
+def test_a_conversation_that_did_not_fit_is_stored_once_there_is_room(worker, visit):
+    tab = visit()
+    tab.page.evaluate(KEEP_TOASTS)
+    exchange(tab, worker, "Old", "1")
+    tab.flush()
+    tab.page.evaluate(FILL_STORAGE)
+    tab.page.get_by_role("link", name="New chat").click()
+    expect(tab.texts).to_have_count(0)
+    exchange(tab, worker, "New", "2")
+    expect(tab.page.get_by_text("conversation was not saved (QuotaExceededError)")).to_be_visible()
+    tab.page.evaluate("window.full = false")
+    tab.button("Delete Old").press("Enter")
+    tab.flush()  # the deletion, after which the conversation is written
+    tab.reload()
+    expect(tab.titles).to_have_text(["New"])
+    expect(tab.texts).to_have_text(["New", "2"])

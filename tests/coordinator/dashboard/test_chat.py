@@ -159,7 +159,7 @@ def test_conversations_persist_across_tabs_and_can_be_deleted(worker, visit):
     exchange(other, worker, "Second", "Also")
     titles = tab.page.locator(".conversations a")
     expect(titles).to_have_text(["Second", "First"])
-    tab.page.reload()
+    tab.reload()
     expect(tab.answer.locator("em")).to_have_text("Kept")
 
     tab.button("Delete First").press("Enter")
@@ -167,7 +167,7 @@ def test_conversations_persist_across_tabs_and_can_be_deleted(worker, visit):
     tab.button("Undo").click()
     tab.button("Delete Second").press("Enter")
     expect(other.page.locator(".conversations a")).to_have_text(["First"])
-    tab.page.reload()
+    tab.reload()
     expect(titles).to_have_text(["First"])
 
 

@@ -41,7 +41,7 @@ def test_files_are_attached_by_button_paste_and_drop_and_are_kept(fakes, visit):
     (question,) = exchange(tab, worker, "Well?", "Red").chat.messages
     assert question.content == "notes.txt\nCafé\nau lait\npaper.pdf\nNeap\nWell?"
     assert [image.data for image in question.images] == [circle()]
-    tab.page.reload()
+    tab.reload()
     assert exchange(tab, worker, "Sure?", "Yes").chat.messages[0].content == question.content
 
     exported = tab.download("Export all conversations")

@@ -1,5 +1,7 @@
 """The page under real hands: double-clicks, reloads, focus, touch, scripts and signing out."""
 
+import time
+
 import pytest
 from playwright.sync_api import expect
 
@@ -131,8 +133,13 @@ def test_a_phone_breaks_lines_keeps_the_focus_and_counts_a_double_tap_once(worke
 
     tab.message.fill("More")
     box = tab.button("Send").bounding_box()
-    for _ in range(2):
-        tab.page.touchscreen.tap(box["x"] + 9, box["y"] + 9)
+    expect(tab.button("Send")).to_be_enabled()
+    # With their own times, since a busy machine would deliver two taps too far apart.
+    screen, now = tab.page.context.new_cdp_session(tab.page), time.time()
+    finger = {"x": box["x"] + 9, "y": box["y"] + 9}
+    for index, (kind, points) in enumerate([("touchStart", [finger]), ("touchEnd", [])] * 2):
+        touch = {"type": kind, "touchPoints": points, "timestamp": now + index * 0.05}
+        screen.send("Input.dispatchTouchEvent", touch)
     worker.answer(content="Whole")
     tab.wait_for_end()
     expect(tab.answer).to_have_text("Whole")

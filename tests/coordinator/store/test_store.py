@@ -42,9 +42,10 @@ async def test_a_cache_is_bounded_and_expires(url):
         cache.put("huge", b"x" * 3000)
         await eventually(cache, [*"abc", "huge"], [b"a" * 1000, None, b"c" * 1000, None])
 
-        brief = store.cache("brief", CacheLimits(max_bytes=3000, lifetime=0.05, timeout=5))
-        brief.put("a", b"1")
-        await asyncio.sleep(0.06)
+        brief = store.cache("brief", CacheLimits(max_bytes=3000, lifetime=0.3, timeout=5))
+        while await brief.get(["a"]) != [b"1"]:
+            brief.put("a", b"1")
+            await asyncio.sleep(0.01)
         await eventually(brief, ["a"], [None])
 
 

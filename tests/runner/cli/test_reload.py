@@ -123,6 +123,7 @@ def test_a_joined_node_reads_its_own_file_and_cards(tmp_path):
         Node("box", "llamacpp", {"m": small_model()}, server.address, "--settings", file) as node,
     ):
         node.wait_for_output("Node ")
+        server.wait_for_node(node, "m")
         card.write_text("context = 2048")
         file.write_text("cards = 'cards'\nslots = 1")
         assert reload(server)[1][1:] == ["box: restarted m", "box: needs a restart for slots"]

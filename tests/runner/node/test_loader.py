@@ -41,7 +41,7 @@ def unloadable():
     return small_model().read_bytes().replace(b"token_embd.weight", b"token_embX.weight")
 
 
-@with_cluster(api_keys=("alice",), admin_key="admin", queue_timeout=2)
+@with_cluster(api_keys=("alice",), admin_key="admin")
 async def test_a_model_that_cannot_load_costs_no_working_one(cluster, open_node, tmp_path):
     (folder := tmp_path / "private models").mkdir()
     deleted, cut = (shutil.copy(small_model(), folder / f"{name}.gguf") for name in "dc")

@@ -9,6 +9,7 @@ from runner.node.loader import Loader
 from tests.runner.node.test_loader import specs, unloadable, worker_of
 from tests.support.cluster import until, with_cluster
 from tests.support.models import ANSWER, LONG, scripted_model, small_model
+from tests.support.processes import TIMEOUT
 
 
 @with_cluster(queue_timeout=1)
@@ -34,6 +35,8 @@ async def test_a_reload_restarts_only_what_changed(cluster, open_node, monkeypat
             await until(lambda: not cluster.registry.pool("m").serving())
             chats.append(cluster.chat())
             await unloading
+            # From here on, a busy machine may be slow to connect the new worker.
+            cluster.coordinator.cluster._loader._timeout = TIMEOUT
 
         with monkeypatch.context() as patch:
             patch.setattr(Loader, "unload", unload_during_a_reply)

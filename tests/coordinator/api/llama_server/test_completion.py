@@ -1,9 +1,12 @@
+import json
+import threading
 import time
 
 import pytest
 
 from tests.support.clients import sse_events
 from tests.support.fake_worker import ACCEPT, ScriptedWorker, fail, finish, say
+from tests.support.processes import wait_for
 from tutti_proto import generation_pb2 as pb
 
 CUE = "h-final-only<|end|><|start|>assistant<|channel|>final<|message|>"
@@ -92,8 +95,14 @@ def test_a_failure_ends_a_stream_with_an_error(coordinator, worker):
 
 def test_a_silent_stream_gets_empty_chunks(tuned_coordinator):
     with ScriptedWorker(tuned_coordinator) as worker:
-        worker.script = [ACCEPT, lambda: time.sleep(0.6), say(content="Hi"), finish()]
-        events = complete(tuned_coordinator, worker.model, stream=True)
+        gate = threading.Event()
+        worker.script = [ACCEPT, gate.wait, say(content="Hi"), finish()]
+        body = {"model": worker.model, "prompt": CUE, "stream": True}
+        with tuned_coordinator.http.stream("POST", "/completion", json=body) as response:
+            chunks = (json.loads(line[6:]) for line in response.iter_lines() if "data: {" in line)
+            events = [next(chunks)]
+            gate.set()
+            events += chunks
     assert (events[0]["content"], events[0]["stop"], content_of(events)) == ("", False, "Hi")
 
 
@@ -129,7 +138,15 @@ def test_a_model_without_the_markers_cannot_infill(scripted):
     [({"n_indent": 2}, "a\n  b\n\t\tc\n "), ({"t_max_predict_ms": 1}, "a\n  b\n")],
 )
 def test_a_line_ends_the_completion(coordinator, worker, stream, limit, expected):
-    pieces = [say(content="a\n "), lambda: time.sleep(0.2), say(content=" b\n\t\tc\n d\n")]
+    def pause():
+        def phases():
+            listed = coordinator.http.get("/api/requests").json()["requests"]
+            return [each["phase"] for each in listed if each["model"] == worker.model]
+
+        wait_for(lambda: phases() == ["answering"], "the first piece to be read")
+        time.sleep(0.1)
+
+    pieces = [say(content="a\n "), pause, say(content=" b\n\t\tc\n d\n")]
     worker.script = [ACCEPT, *pieces]
     events = complete(coordinator, worker.model, stream=stream, **limit)
     assert (content_of(events), events[-1]["stop_type"]) == (expected, "limit")

@@ -177,4 +177,4 @@ def test_a_group_serves_as_one_worker_fails_over_and_comes_back():
 
         member.kill()  # while it is idle
         head.wait_for(lambda: not coordinator.nodes()["group"]["models"], "the group to leave")
-        assert f"lost the shard at 127.0.0.1:{port}" in head.output
+        head.wait_for_output(f"lost the shard at 127.0.0.1:{port}")

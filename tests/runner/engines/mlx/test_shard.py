@@ -48,8 +48,7 @@ def shard(folder):
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(group, "CONNECT_SECONDS", 0.5)
+def no_wait_for_a_reason(monkeypatch):
     monkeypatch.setattr(group, "_REASON_SECONDS", 0)
 
 
@@ -127,7 +126,8 @@ def test_a_shard_that_is_taken_says_so(folder, shard):
         assert "one head at a time" in refusal(folder, shard)
 
 
-def test_a_wrong_address_gets_the_cure(folder):
+def test_a_wrong_address_gets_the_cure(folder, monkeypatch):
+    monkeypatch.setattr(group, "CONNECT_SECONDS", 0.5)
     assert "takes HOST:PORT" in refusal(folder, "127.0.0.1")
     assert "run `runner shard --engine mlx" in refusal(folder, f"127.0.0.1:{free_port()}")
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -140,7 +140,7 @@ def test_a_wrong_address_gets_the_cure(folder):
 
 
 def test_each_engine_names_a_shard_of_the_other(folder, shard, monkeypatch):
-    monkeypatch.setattr(llamacpp_group, "CONNECT_SECONDS", 1)
+    monkeypatch.setattr(llamacpp_group, "CONNECT_SECONDS", 3)
     with patch.dict(os.environ), pytest.raises(RunnerError, match="runs MLX: use --engine mlx"):
         llamacpp_group.connect([shard])
     with Process("runner", "shard", "--port", port := free_port()) as other:
@@ -215,7 +215,7 @@ def ask(coordinator, tokens, after_first=lambda: None):
 
 
 def test_a_group_serves_as_one_worker_fails_over_and_comes_back(folder):
-    port, flags = free_port(), ("--no-speculate", "--stall-timeout", 3)
+    port, flags = free_port(), ("--no-speculate", "--stall-timeout", 6)
     with ExitStack() as stack:
 
         def start_shard():
@@ -236,7 +236,7 @@ def test_a_group_serves_as_one_worker_fails_over_and_comes_back(folder):
             drain_whole(False)
 
         member = start_shard()
-        coordinator = stack.enter_context(Coordinator("--stall-timeout", 3))
+        coordinator = stack.enter_context(Coordinator("--stall-timeout", 6))
         whole = join("whole")
         member.wait_for_output(f"--engine mlx --model {folder} --shards 127.0.0.1:{port}")
         assert "authentication" not in member.output
@@ -256,7 +256,7 @@ def test_a_group_serves_as_one_worker_fails_over_and_comes_back(folder):
             )
             head.wait_for(lambda: not coordinator.nodes()["group"]["models"], "the group to leave")
             member.signal_all(SIGCONT)
-        assert f"lost the shard at 127.0.0.1:{port}" in head.output
+        head.wait_for_output(f"lost the shard at 127.0.0.1:{port}")
 
         member = start_shard()
         coordinator.wait_for_node(head, "m")

@@ -1,4 +1,5 @@
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import closing
 from datetime import datetime
 
 import psutil
@@ -47,11 +48,14 @@ def test_a_template_is_kept_within_bounds(sandbox, source, reason):
         sandbox.render(source, {}, max_length=2**20)
 
 
-@pytest.mark.parametrize(("source", "reason"), [(ENDLESS, "seconds"), (GREEDY + ENDLESS, "memory")])
-def test_a_runaway_template_is_stopped_and_the_next_one_runs(sandbox, source, reason):
-    with pytest.raises(LimitExceeded, match=reason):
-        sandbox.render(source, {})
-    assert sandbox.render("{{ 1 + 1 }}", {}) == "2"
+@pytest.mark.parametrize(
+    ("source", "seconds", "reason"), [(ENDLESS, 1, "seconds"), (GREEDY + ENDLESS, 60, "memory")]
+)
+def test_a_runaway_template_is_stopped_and_the_next_one_runs(source, seconds, reason):
+    with closing(Sandbox(seconds=seconds, memory=100 * 2**20)) as sandbox:
+        with pytest.raises(LimitExceeded, match=reason):
+            sandbox.render(source, {})
+        assert sandbox.render("{{ 1 + 1 }}", {}) == "2"
 
 
 def test_probing_gives_up_at_the_first_exceeded_limit(monkeypatch):

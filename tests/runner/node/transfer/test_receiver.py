@@ -94,7 +94,6 @@ def test_a_bad_block_costs_the_rest_of_the_prompt(fetch, alter, error, cached):
 
 
 def test_a_source_that_trickles_is_given_up(fetch, monkeypatch):
-    monkeypatch.setattr(receiver, "_GRACE_SECONDS", 1)
     ended = threading.Event()
 
     def trickle(blocks):
@@ -102,7 +101,11 @@ def test_a_source_that_trickles_is_given_up(fetch, monkeypatch):
         while not ended.wait(0.05):
             yield None
 
-    report, reused = fetch(trickle)
+    for grace in (1, 8, 60):  # on a busy machine, even the first block can be late
+        monkeypatch.setattr(receiver, "_GRACE_SECONDS", grace)
+        report, reused = fetch(trickle)
+        if reused:
+            break
     ended.set()
     assert (report.error, reused) == ("it took too long", 128)
 

@@ -116,10 +116,11 @@ def _truncate(weights: mx.array, truncation: Truncation) -> mx.array:
         weights, top_k = _typical(_truncate(weights, Truncation(top_k=top_k)), typical_p), 0
     likeliest = mx.topk(weights, top_k) if top_k else weights
     if top_p < 1:
-        ranked = mx.sort(likeliest)[:, ::-1]
-        held = ranked.cumsum(-1)
-        last = (held >= top_p * held[:, -1:]).argmax(-1, keepdims=True)
-        weights = _keep(weights, last.astype(mx.int32) + 1, mx.take_along_axis(ranked, last, -1))
+        # Summed from the small end, or float32 would lose the long tail.
+        ranked = mx.sort(likeliest)
+        tail = ranked.cumsum(-1)
+        count = mx.maximum((tail > (1 - top_p) * tail[:, -1:]).sum(-1, keepdims=True), 1)
+        weights = _keep(weights, count, mx.take_along_axis(ranked, ranked.shape[1] - count, -1))
     elif top_k:
         weights = _keep(weights, top_k, likeliest.min(-1, keepdims=True))
     return mx.where(weights >= min_p, weights, 0) if min_p else weights

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from runner.engines import sampling as host
 from runner.engines.interface import Next, SamplingParams
-from runner.engines.mlx.sampler import NO_TOKEN, Sampler, sample
+from runner.engines.mlx.sampler import NO_TOKEN, Sampler, Truncation, _truncate, sample
 from tests.support.engines import PlainRequest, mask_of
 
 SIZE = 700
@@ -70,6 +70,14 @@ def test_they_agree_on_a_vocabulary_of_real_size(sampling):
     tokens, _ = sample(rows, [Sampler(request, len(logits)) for request in requests])
     expected = [host.Sampler(request).sample(logits)[0] for request in requests]
     assert tokens.tolist() == expected
+
+
+@pytest.mark.parametrize("top_p", [0.9, 0.95, 0.99])
+def test_top_p_counts_a_long_tail(top_p):
+    weights = np.arange(1, 151_937) ** -1.4
+    wanted = np.searchsorted(weights.cumsum(), top_p * weights.sum()) + 1
+    kept = _truncate(mx.array(weights[None].astype(np.float32)), Truncation(top_p=top_p))
+    assert (kept > 0).sum().item() == pytest.approx(wanted, rel=0.001)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

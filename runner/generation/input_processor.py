@@ -10,7 +10,7 @@ from runner.errors import InvalidRequest, PromptTooLong
 from runner.generation import sampling
 from runner.generation.embedding import EmbeddingRequest
 from runner.generation.grammar.constraints import read_constraints
-from runner.generation.grammar.gbnf import Tokens
+from runner.generation.grammar.gbnf_parser import Tokens
 from runner.generation.images import ImageProcessor
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
@@ -124,8 +124,9 @@ class InputProcessor:
     def _constraints(
         self, request: pb.Request, optional: set[str]
     ) -> tuple[Constraints, list[str]]:
-        tokenizer = self._model.tokenizer
-        return read_constraints(request, optional, Tokens(tokenizer.markers, len(tokenizer.pieces)))
+        tokenizer, stops = self._model.tokenizer, tuple(self._model.stop_tokens)
+        tokens = Tokens(tokenizer.markers, len(tokenizer.pieces), stops)
+        return read_constraints(request, optional, tokens)
 
     def _token_limit(self, request: pb.Request) -> int:
         if request.HasField("max_tokens"):

@@ -21,7 +21,7 @@ from runner.engines.mlx.tokenizer import MlxTokenizer
 from runner.engines.tokenizer import Span
 from runner.generation.engine_core import EngineCore
 from runner.generation.grammar.constraints import read_constraints
-from runner.generation.grammar.gbnf import Tokens
+from runner.generation.grammar.gbnf_parser import Tokens
 from runner.generation.model import LoadedModel
 from runner.generation.request_state import RequestState
 from runner.models.catalog import Catalog
@@ -231,7 +231,7 @@ def start(model, *, opening="turn", prompt="", schema=None, budget=None, **field
         opening=opening,
         thinking_budget=budget,
     )
-    tokens = Tokens(model.tokenizer.markers, len(model.tokenizer.pieces))
+    tokens = Tokens(model.tokenizer.markers, len(model.tokenizer.pieces), tuple(model.stop_tokens))
     return RequestState(model, request, read_constraints(request, (), tokens)[0], accepted)
 
 

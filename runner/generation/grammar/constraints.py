@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 
 from runner.errors import InvalidRequest
 from runner.generation.grammar import sandbox
-from runner.generation.grammar.gbnf import Tokens
+from runner.generation.grammar.gbnf_parser import Tokens
 from runner.generation.grammar.matcher import GrammarError
 from runner.generation.grammar.schemas import MAX_CHARACTERS, CheckedSchema, SchemaText
 from runner.prompts.grammar import Constraints, Function
@@ -15,7 +15,7 @@ from tutti_proto import generation_pb2 as pb
 MAX_TOOL_CHARACTERS = 4 * MAX_CHARACTERS
 _MAX_WARNINGS = 16
 _NO_PARAMETERS = '{"additionalProperties": false}'
-_NO_TOKENS = Tokens({}, 0)
+_NO_TOKENS = Tokens({}, 0, ())
 
 
 def read_constraints(

@@ -6,188 +6,31 @@ any other each character is a lexeme. Both match exactly what llama.cpp does.
 """
 
 import math
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
 
-from runner.generation.grammar.structure import MAX_FIXED_TEXT, MAX_MINIMUM
-from runner.prompts.grammar.lark import Gbnf, either, literal, repeated
-
-_LEXEME = re.compile(
-    r"""(?P<skipped>[\s\ufeff]+|\#[^\r\n]*)
-    | (?P<rule>[\w-]+)[ \t]*::=
-    | (?P<name>[\w-]+)
-    | "(?P<text>(?:[^"\\]|\\.)*+)"
-    | \[(?P<characters>(?:[^]\\]|\\.)*+)]
-    | (?P<token><[^>\s]+>|!<[^>\s]+>)
-    | (?P<count>[*+?]|\{\s*[0-9]{1,9}\s*(?:,\s*[0-9]{0,9}\s*)?})
-    | (?P<sign>[.|()])
-    | (?P<stray>.)""",
-    re.VERBOSE | re.DOTALL,
-)
-_CHARACTER = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.", re.DOTALL)
-_RANGE = re.compile(f"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
-_IDS = re.compile(r"<\[([0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*)]>")
-_ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {sign: sign for sign in '\\"[]-'}
-_COUNTS = {"*": "0,", "+": "1,", "?": "0,1"}
-_ANY = "/(?s:.)/"
-
-
-class GbnfError(Exception):
-    """The message completes a sentence that begins with the grammar's name."""
-
-
-class Tokens(NamedTuple):
-    """What a grammar may name of a vocabulary."""
-
-    markers: Mapping[str, int]
-    size: int
-
-
-@dataclass
-class _Item:
-    value: "str | list[list[_Item]]"  # a lexeme in Lark's syntax, a rule's name, or a group
-    is_rule: bool = False
-    least: int = 1
-    most: int | None = 1
-
-
-_Options = list[list[_Item]]
+from runner.generation.grammar.gbnf_parser import GbnfError, Item, Options, Parser, Tokens
+from runner.generation.grammar.structure import MAX_FIXED_TEXT
+from runner.prompts.grammar.lark import Gbnf, either, repeated
 
 
 def translate(text: str, tokens: Tokens) -> Gbnf:
     """Raises GbnfError, and RecursionError for deep nesting."""
-    rules = _Parser(text, tokens).rules()
+    rules = Parser(text, tokens).rules()
     uses = _reachable(rules)
-    _check_lengths({name: rules[name] for name in uses})
-    names_tokens = any(
-        isinstance(item.value, str) and item.value.startswith("<")
-        for name in uses
-        for item in _items(rules[name])
-    )
+    rules = {name: rules[name] for name in uses}
+    _check_lengths(rules)
+    names_tokens = any(item.is_token for name in uses for item in _items(rules[name]))
     try:
         TopologicalSorter(uses).prepare()
         regular = not names_tokens
     except CycleError:
         regular = False
-    names = {name: f"{'GBNF' if regular else 'gbnf'}_{n}" for n, name in enumerate(uses)}
-    definitions = {names[name]: _write(rules[name], names) for name in uses}
-    return Gbnf(names["root"], definitions, names_tokens)
+    writer = _Writer(rules, regular)
+    return Gbnf(writer.names["root"], writer.definitions, names_tokens)
 
 
-class _Parser:
-    """A rule ends where the next begins, so unlike llama.cpp's it may break a line anywhere."""
-
-    def __init__(self, text: str, tokens: Tokens) -> None:
-        self._text, self._tokens = text, tokens
-        self._lexemes = (match for match in _LEXEME.finditer(text) if not match["skipped"])
-        self._next = next(self._lexemes, None)
-
-    def rules(self) -> dict[str, _Options]:
-        rules = {}
-        while self._next:
-            if not (name := self._next["rule"]):
-                raise self._error("a rule, as in `root ::= ...`, should begin")
-            self._advance()
-            rules[name] = self._options()
-        return rules
-
-    def _advance(self) -> None:
-        self._next = next(self._lexemes, None)
-
-    def _options(self) -> _Options:
-        options: _Options = [[]]
-        while (match := self._next) and not match["rule"] and match[0] != ")":
-            if match[0] == "|":
-                options.append([])
-            elif not match["count"]:
-                options[-1].append(self._item(match))
-            elif options[-1]:
-                options[-1][-1] = self._repeated(options[-1][-1], match[0])
-            else:
-                raise self._error("nothing comes before this repetition")
-            self._advance()
-        return options
-
-    def _item(self, match: re.Match[str]) -> _Item:
-        if match["name"]:
-            return _Item(match[0], is_rule=True)
-        if match["text"] is not None:
-            characters = map(self._character, _CHARACTER.findall(match["text"]))
-            return _Item([[_Item(literal(character)) for character in characters]])
-        if match["characters"] is not None:
-            return _Item(self._character_class(match["characters"]))
-        if match["token"]:
-            return _Item(self._token_ids(match[0]))
-        if match[0] == ".":
-            return _Item(_ANY)
-        if match[0] != "(":
-            unclosed = match[0] in '"['
-            raise self._error(f"`{match[0]}` is {'never closed' if unclosed else 'not GBNF'}")
-        self._advance()
-        group = self._options()
-        if not self._next or self._next[0] != ")":
-            self._next = match
-            raise self._error("`(` is never closed")
-        return _Item(group)
-
-    def _repeated(self, item: _Item, count: str) -> _Item:
-        low, comma, high = _COUNTS.get(count, count.strip("{}")).partition(",")
-        least = int(low)
-        most = int(high) if high.strip() else None if comma else least
-        if least > MAX_MINIMUM or (most is not None and most < least):
-            raise self._error(f"the least count is over the most, or over {MAX_MINIMUM}")
-        return _Item([[item]], least=least, most=most)
-
-    def _character(self, written: str) -> str:
-        if len(written) == 1:
-            return written
-        if written[1:] in _ESCAPES:
-            return _ESCAPES[written[1:]]
-        if len(written) == 2:
-            raise self._error(f"`{written}` is no escape")
-        if (code := int(written[2:], 16)) > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
-            raise self._error(f"`{written}` is no character")
-        return chr(code)
-
-    def _character_class(self, body: str) -> str:
-        negation, ranges = "^" * body.startswith("^"), []
-        for first, last in _RANGE.findall(body.removeprefix("^")):
-            low, high = ord(self._character(first)), ord(self._character(last or first))
-            if low <= high:  # llama.cpp lets any other match nothing
-                ranges.append(f"\\x{{{low:x}}}-\\x{{{high:x}}}")
-        if not (ranges or negation):
-            raise self._error("this class has no character")
-        return f"/[{negation}{''.join(ranges)}]/" if ranges else _ANY
-
-    def _token_ids(self, written: str) -> str:
-        name, size = written.removeprefix("!"), self._tokens.size
-        if listed := _IDS.fullmatch(name):
-            bounds = (part.split("-") for part in listed[1].split(","))
-            ranges = sorted((int(ends[0]), int(ends[-1])) for ends in bounds)
-        elif name in self._tokens.markers:
-            ranges = [(self._tokens.markers[name],) * 2]
-        else:
-            raise self._error("this is not one of the model's markers; for text, use quotes")
-        if not all(low <= high < size for low, high in ranges):
-            raise self._error(f"ids must ascend, and this model's are 0 to {size - 1}")
-        if name != written:
-            start, others = 0, []
-            for low, high in [*ranges, (size, size)]:
-                others += [(start, low - 1)] * (start < low)
-                start = max(start, high + 1)
-            ranges = others
-        return f"<[{','.join(f'{low}-{high}' for low, high in ranges)}]>"
-
-    def _error(self, problem: str) -> GbnfError:
-        assert self._next
-        line = self._text.count("\n", 0, self._next.start()) + 1
-        return GbnfError(f"has an error in line {line}, at {self._next[0]!r:.60}: {problem}.")
-
-
-def _items(options: _Options) -> Iterator[_Item]:
+def _items(options: Options) -> Iterator[Item]:
     for option in options:
         for item in option:
             yield item
@@ -195,7 +38,7 @@ def _items(options: _Options) -> Iterator[_Item]:
                 yield from _items(item.value)
 
 
-def _reachable(rules: Mapping[str, _Options]) -> dict[str, list[str]]:
+def _reachable(rules: Mapping[str, Options]) -> dict[str, list[str]]:
     """The root and the rules that it leads to, each with those that it names."""
     uses: dict[str, list[str]] = {}
     waiting = ["root"]
@@ -208,14 +51,14 @@ def _reachable(rules: Mapping[str, _Options]) -> dict[str, list[str]]:
     return uses
 
 
-def _check_lengths(rules: Mapping[str, _Options]) -> None:
+def _check_lengths(rules: Mapping[str, Options]) -> None:
     """llguidance computes a run of forced text in one call, on the engine's thread."""
     lengths = dict.fromkeys(rules, math.inf)
 
-    def shortest(options: _Options) -> float:
+    def shortest(options: Options) -> float:
         return min(sum(map(of_item, option)) for option in options)
 
-    def of_item(item: _Item) -> float:
+    def of_item(item: Item) -> float:
         if isinstance(item.value, str):
             return lengths[item.value] if item.is_rule else 1
         return item.least and item.least * shortest(item.value)
@@ -236,12 +79,54 @@ def _check_lengths(rules: Mapping[str, _Options]) -> None:
             )
 
 
-def _write(options: _Options, names: Mapping[str, str]) -> str:
-    def written(item: _Item) -> str:
-        if isinstance(item.value, str):
-            return names[item.value] if item.is_rule else item.value
-        group = _write(item.value, names)
-        return group if item.least == item.most == 1 else repeated(group, item.least, item.most)
+class _Writer:
+    """In Lark, a name in capitals is a terminal, which the lexer matches as a whole."""
 
-    parts = [" ".join(map(written, option)).strip() or '""' for option in options]
-    return parts[0] if len(parts) == 1 else either(parts)
+    def __init__(self, rules: Mapping[str, Options], regular: bool) -> None:
+        self._characters: set[str] = set()  # the rules that match a single character
+        while found := [
+            name
+            for name in rules.keys() - self._characters
+            if all(map(self._is_character, rules[name]))
+        ]:
+            self._characters.update(found)
+        self.names = {
+            name: _name(number, regular or name in self._characters)
+            for number, name in enumerate(rules)
+        }
+        self.definitions = dict.fromkeys(self.names.values(), "")
+        for name, options in rules.items():
+            self.definitions[self.names[name]] = self._options(options, self.names[name].isupper())
+
+    def _is_character(self, option: list[Item]) -> bool:
+        if len(option) != 1 or (item := option[0]).is_repeated:
+            return False
+        if not isinstance(item.value, str):
+            return all(map(self._is_character, item.value))
+        return item.value in self._characters if item.is_rule else not item.is_token
+
+    def _define(self, body: str, terminal: bool) -> str:
+        self.definitions[name := _name(len(self.definitions), terminal)] = body
+        return name
+
+    def _options(self, options: Options, terminal: bool) -> str:
+        parts = []
+        # With a lexeme for each letter, a mask on a real vocabulary passes llguidance's limits.
+        if not terminal and len(characters := list(filter(self._is_character, options))) > 1:
+            parts.append(self._define(self._options(characters, True), True))
+            options = [option for option in options if not self._is_character(option)]
+        for option in options:
+            parts.append(" ".join(self._item(item, terminal) for item in option).strip() or '""')
+        return parts[0] if len(parts) == 1 else either(parts)
+
+    def _item(self, item: Item, terminal: bool) -> str:
+        if isinstance(item.value, str):
+            return self.names[item.value] if item.is_rule else item.value
+        group = self._options(item.value, terminal)
+        if "(" in group:  # llguidance limits the depth of parentheses, but not that of names
+            group = self._define(group, terminal)
+        return repeated(group, item.least, item.most) if item.is_repeated else group
+
+
+def _name(number: int, terminal: bool) -> str:
+    return f"{'GBNF' if terminal else 'gbnf'}_{number}"

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLParserLimits
 
 from runner.errors import InvalidRequest
-from runner.generation.grammar.gbnf import GbnfError, Tokens, translate
+from runner.generation.grammar.gbnf import translate
+from runner.generation.grammar.gbnf_parser import GbnfError, Tokens
 from runner.generation.grammar.keywords import UNENFORCEABLE, children, relax
 from runner.generation.grammar.structure import (
     MAX_REFERENCE_DEPTH,

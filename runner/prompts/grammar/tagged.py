@@ -5,9 +5,10 @@ from parsers.syntax import CallSyntax, Slot, around, is_marker
 from runner.errors import InvalidRequest
 from runner.prompts.grammar.calls import all_calls, call_block
 from runner.prompts.grammar.interface import Entry, Key, ReplyGrammar, Rule
-from runner.prompts.grammar.lark import GAP, either, literal
+from runner.prompts.grammar.lark import GAP, Gbnf, either, literal
 
 _BARE_TRIGGER = len('{"name":"x')  # tells a call with no opener from a JSON answer
+_LAZY_GAP = r"/[ \n]/{0,4}"  # unlike GAP, it leaves a grammar the white space that it begins with
 
 
 class TaggedGrammar(ReplyGrammar):
@@ -66,7 +67,8 @@ class TaggedGrammar(ReplyGrammar):
             # Without reasoning the parser trims nothing, so white space would reach the client.
             leads = (around(part.answer, Slot.BODY)[0] for part in self.format.parts)
             lead = " ".join(lark.sequence(parts, {}) for parts in leads)
-            options.append(f"{GAP if tags else ''} {lead} {lark.content(constraints.content)}")
+            gap = _LAZY_GAP if isinstance(constraints.content, Gbnf) else GAP
+            options.append(f"{gap if tags else ''} {lead} {lark.content(constraints.content)}")
         if self._syntax:
             options.append(all_calls(lark, self._syntax, constraints, self._lead))
         answer = Rule(lark.rule(either(options)), last=True)

@@ -3,11 +3,14 @@
 import itertools
 import random
 import re
+from string import ascii_lowercase
 
 import pytest
 
 from runner.errors import InvalidRequest
-from tests.support.generation import STOP, allowed, fake_model, play, start
+from tests.support.generation import STOP, Served, allowed, fake_model, hub_model, play, start
+from tests.support.models import SMOLLM
+from tutti_proto import generation_pb2 as pb
 
 SUMS = r"""
 # White space may end a term, and a line break ends the sum.
@@ -18,8 +21,14 @@ ws   ::= [ \t\n]*
 """
 
 
-def matches(grammar, text):
-    model = fake_model()
+@pytest.fixture(scope="module")
+def smollm():
+    with Served("llamacpp", hub_model(SMOLLM, "llamacpp")) as served:
+        yield served
+
+
+def matches(grammar, text, *formats):
+    model = fake_model(*formats)
     answer = play(model, text, opening="", grammar=grammar, max_tokens=len(text.encode()) + 2)
     return answer.seen["finish"] == "stop" and answer.said.removesuffix(STOP) == text
 
@@ -46,7 +55,12 @@ def matches(grammar, text):
         ('root ::= "(" root ")" | "x"', "((x))", "((x)"),
         ('root ::= "a\nb"', "a\nb", "ab"),
         ('root ::= ""', "", "a"),
+        (r"root ::= [^\uD800-\uDFFF] [\x80-\UFFFFFFFF]", "a😀", "aa"),
+        ('root ::= x+\nx ::= "a" | y | "(" root ")"\ny ::= [bc] | ("d")', "a(bd)", "a(e)"),
+        ("root ::= " + '("a" | "b" ' * 60 + ")?" * 60, "b" * 59 + "a", "b" * 61),
+        ('root ::= "!" root | ' + '("a" | "b" ' * 60 + ")?" * 60, "!bba", "!ab"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_the_syntax(grammar, good, bad):
     assert matches(grammar, good)
@@ -85,6 +99,41 @@ def test_tokens_are_named_by_their_text_or_their_ids():
     state.accept(70)
     state.accept(closer)
     assert model.decode(state.tokens).endswith(b"</think>x")
+
+
+@pytest.mark.parametrize("rest", ['* </think> "x"', '* "x"', '{0,9} "x"', ' "x"'])
+def test_any_token_but_one_is_never_a_stop_token(rest):
+    model = fake_model("think")
+    state = start(model, opening="", grammar=f"root ::= !</think>{rest}")
+    assert model.tokenizer.markers["<think>"] in allowed(state.next.mask)
+    assert not set(model.stop_tokens) & set(allowed(state.next.mask))
+
+
+def test_text_may_follow_a_run_of_tokens():
+    grammar = 'root ::= !</think>* "Answer: " [A-D]'
+    assert matches(grammar, "An idea.\nAnswer: B", "think")
+    assert not matches(grammar, "Answer: E", "think")
+    grammar = 'root ::= <think> !</think>+ "\\n" </think> "x"'
+    assert matches(grammar, "<think>a\nb\n</think>x", "think")
+    assert not matches(grammar, "<think>a\nb</think>x", "think")
+
+
+@pytest.mark.parametrize(
+    "letters",
+    [" | ".join(f'"{letter}"' for letter in ascii_lowercase), 'v | [b-df-hj-np-tv-z] | " "'],
+    ids=["spelt", "classes"],
+)
+def test_a_choice_of_letters_works_on_a_real_vocabulary(smollm, letters):
+    grammar = f'root ::= letter{{9,}} ("(" root ")")?\nletter ::= {letters}\nv ::= [aeiou]'
+    request = pb.Request(raw=pb.RawPrompt(text="A word: "), grammar=grammar, max_tokens=8)
+    assert re.fullmatch("[a-z ()]{8,}", smollm.ask(request).seen["content"])
+
+
+@pytest.mark.parametrize("gap", ["", "\n\n"])
+def test_a_grammar_keeps_its_first_space_after_reasoning(gap):
+    said = f"<think>\nHm.\n</think>{gap} yes"
+    answer = play(fake_model("think"), said, grammar='root ::= " yes" | " no"')
+    assert answer.said.removesuffix(STOP) == said
 
 
 @pytest.mark.parametrize(
@@ -131,6 +180,7 @@ DOUBLING = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(30)) + 'r30 ::
         ('root ::= "a"{3,2}', "least count"),
         ("root ::= <nothing>", "markers"),
         ("root ::= <[999999]>", "ids"),
+        (r"root ::= [\uD800-\uDFFF]", "no character"),
         ('root ::= "a" root', "never end"),
         (f'root ::= "a" | "b" r0\n{DOUBLING}', "more than 65536"),
         ('root ::= (("a"{9000}){9000})?', "more than 65536"),

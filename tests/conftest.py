@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from contextlib import ExitStack
@@ -53,6 +54,13 @@ def pytest_sessionstart(session):
 
 def pytest_report_header(config):
     return f"network: {'loopback only' if config.isolated else 'not isolated (that needs root)'}"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A collection of all that is imported can pause the fake workers until they are dropped."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -37,8 +37,17 @@ def cuda_compiler() -> str | None:
     )
 
 
+def builds_amx_with_gcc() -> bool:
+    arguments = ("-march=native", "-dM", "-E", "-x", "c++", os.devnull)
+    macros = output_of(os.environ.get("CXX", "c++"), *arguments).split()
+    return "__AMX_INT8__" in macros and "__clang__" not in macros
+
+
 def cmake_flags() -> list[str]:
     flags = ["-DGGML_RPC=ON"]
+    if builds_amx_with_gcc():
+        # Some releases drop most of the tile configuration as dead stores, and ggml then crashes.
+        flags.append("-DCMAKE_CXX_FLAGS=-fno-dse")
     if "GPU " in output_of("nvidia-smi", "-L"):
         if compiler := cuda_compiler():
             flags += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={compiler}"]

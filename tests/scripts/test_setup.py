@@ -18,7 +18,7 @@ def provide(tmp_path, monkeypatch):
         (folder / name).symlink_to(shutil.which(name))
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.setenv("HOME", str(tmp_path))
-    for name in ("PYTHON", "MAKEFLAGS", "HOMEBREW_PREFIX", "CUDACXX", "XDG_CACHE_HOME"):
+    for name in ("PYTHON", "MAKEFLAGS", "HOMEBREW_PREFIX", "CXX", "CUDACXX", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
 
     def write(name, script):
@@ -72,6 +72,15 @@ def test_a_mac_gets_both_engines(bootstrap, monkeypatch, system, machine, extras
     monkeypatch.setattr("sys.argv", ["bootstrap.py", "auto"])
     bootstrap.main()
     assert bootstrap.calls[-1][-1].endswith(extras)
+
+
+@pytest.mark.parametrize(
+    ("macros", "needed"),
+    [("__GNUC__ __AMX_INT8__", True), ("__GNUC__", False), ("__clang__ __AMX_INT8__", False)],
+)
+def test_gcc_keeps_the_stores_that_amx_needs(bootstrap, provide, macros, needed):
+    provide("c++", f"printf '#define %s 1\\n' {macros}")
+    assert ("-DCMAKE_CXX_FLAGS=-fno-dse" in bootstrap.cmake_flags()) == needed
 
 
 def test_a_wheel_is_reused_only_for_the_same_gpu_and_toolkit(bootstrap, provide):

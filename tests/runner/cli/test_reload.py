@@ -157,13 +157,12 @@ def test_under_nohup_a_hangup_neither_ends_nor_reloads(tmp_path):
         assert reload(server) == (0, ["coordinator: changed alias"])
 
 
-def test_a_deleted_model_file_fails_the_reload_and_the_model_goes_on(tmp_path):
-    (tmp_path / "cards").mkdir()
-    (card := tmp_path / "cards" / "m.toml").write_text("context = 1024")
+def test_a_deleted_model_file_holds_up_no_reload_and_its_model_goes_on(tmp_path):
+    (file := tmp_path / "s.toml").write_text("")
     weights = shutil.copy(small_model(), tmp_path / "m.gguf")
-    with Runner("llamacpp", {"m": weights}, "--cards", card.parent) as runner:
+    with Runner("llamacpp", {"m": weights}, "--settings", file) as runner:
         weights.unlink()
-        card.write_text("context = 2048")
+        file.write_text("alias = 'a=m'")
         code, lines = reload(runner)
-        assert code == 1 and "m.gguf" in "".join(lines)
-        assert (context_of(runner, "m"), answer_from(runner)) == (1024, ANSWER)
+        assert code == 0 and "coordinator: changed alias" in lines
+        assert answer_from(runner, "a") == ANSWER

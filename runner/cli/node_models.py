@@ -102,6 +102,9 @@ class NodeModels:
         place = known.source.location if known else None
         if not known or not isinstance(place, Path) or place.exists() or catalog.named(text):
             known = self._parsed[text] = parse_spec(text, catalog, *self._engines)
+        else:
+            cure = "put it back and reload to apply its card"
+            log.warning("%s is gone, so %s keeps its old settings: %s", place, known.name, cure)
         return known
 
     def _specs(self, flags: Flags, catalog: Catalog) -> tuple[list[ModelSpec], list[ModelSpec]]:

@@ -166,3 +166,4 @@ def test_a_deleted_model_file_holds_up_no_reload_and_its_model_goes_on(tmp_path)
         code, lines = reload(runner)
         assert code == 0 and "coordinator: changed alias" in lines
         assert answer_from(runner, "a") == ANSWER
+        runner.wait_for_output("m.gguf is gone, so m keeps its old settings")
